@@ -1,0 +1,1 @@
+"""The engine behind the Compile nodes. Only `host` knows about ComfyUI."""

@@ -1,0 +1,75 @@
+"""The interface that back ends share. On its own it is the simplest one: torch's own kernels."""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from ..attention import Attention, FastestAttention, torch_attention
+from ..cache import Cache
+from ..kernels import reference
+from ..settings import Settings
+from ..status import Status
+
+Block = TypeVar("Block", bound=Callable[..., Any])
+
+
+class BackendError(Exception):
+    """A back end cannot run here. The message gives the cause and the remedy."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a back end is made for."""
+
+    settings: Settings
+    dtype: torch.dtype
+    device: torch.device
+    cache: Cache
+    poll_cancel: Callable[[], None]
+    """Raises if the user has cancelled. Called between the units of a build."""
+
+
+class Backend:
+    name = "torch"
+    first_call_activity = "Preparing this size"
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.group_norm = reference.group_norm
+        self.layer_norm = reference.layer_norm
+        self.geglu = reference.geglu
+        self.bias_residual = reference.bias_residual
+        self.layer_norm_widths: set[int] = set()
+        """Filled in by the blocks, so that `build` knows what they will need."""
+
+    def attention(self, usual: Attention, name: str, replaceable: bool) -> Attention:
+        """The attention to use in place of `usual`, which must stay unless it is `replaceable`."""
+        if not replaceable or not self.target.settings.fusions.attention:
+            return usual
+        if self.target.device.type == "cpu":
+            return torch_attention
+        return usual if torch.version.hip else FastestAttention(usual, name, self.target.cache)
+
+    def compile(self, block: Block, kind: Hashable, repeats: int) -> Block:
+        """`block`, or a faster equal. The model has `repeats` blocks of the same `kind`."""
+        return block
+
+    def build(self, status: Status) -> None:
+        """Do the work that comes before the first call. Raises `BackendError`."""
+
+    @contextmanager
+    def running(self, status: Status) -> Iterator[None]:
+        """Surrounds each call that is not a replay."""
+        yield
+
+    def notes(self) -> list[str]:
+        """What the user asked for and does not get."""
+        ignored = self.target.settings.inductor_only()
+        return [f"ignored here (only the inductor back end reads them): {', '.join(ignored)}"] if ignored else []
+
+    def graph_obstacle(self) -> str | None:
+        """Why this back end cannot run inside a CUDA graph, or None."""
+        return None

@@ -1,0 +1,91 @@
+"""The memory that a twin keeps for itself: copies of weights, some of them rearranged."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .layers import Conv, Layer, Linear
+
+
+class Pack:
+    """Linear layers with one input, run as one matmul while `Buffers` keeps them side by side."""
+
+    def __init__(self, layers: Sequence[Linear]) -> None:
+        self.layers = layers
+        self.widths = [layer.shape[0] for layer in layers]
+        self.joined: Linear | None = None
+
+    def __call__(self, tokens: Tensor) -> Sequence[Tensor]:
+        if self.joined is None:
+            return [layer.forward(tokens) for layer in self.layers]
+        return self.joined.forward(tokens).split(self.widths, dim=-1)
+
+
+class Buffers:
+    """Blocks say what they would like copied; nothing is allocated before `allocate`.
+
+    Required copies stand in for weights that have no steady address. Derived copies only add
+    speed, and are the first thing given up when memory is short.
+    """
+
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self.dtype = dtype
+        self.device = device
+        self.derived: bool | None = None
+        """Whether derived copies are allocated. None while nothing is."""
+        self._required: list[Layer] = []
+        self._channels_last: list[Conv] = []
+        self._packs: list[Pack] = []
+
+    def require(self, layer: Layer) -> None:
+        self._required.append(layer)
+
+    def channels_last(self, conv: Conv) -> None:
+        if conv.shape[2:] != (1, 1):
+            self._channels_last.append(conv)
+
+    def pack(self, layers: Sequence[Linear], wanted: bool) -> Pack:
+        pack = Pack(layers)
+        if wanted and len({(layer.shape[1], layer.has_bias) for layer in layers}) == 1:
+            self._packs.append(pack)
+        return pack
+
+    def size(self, derived: bool) -> int:
+        """The bytes that `allocate(derived)` takes."""
+        return sum(layer.elements for layer in self._layers(derived)) * self.dtype.itemsize
+
+    def allocate(self, derived: bool) -> None:
+        self.free()
+        if derived:
+            for conv in self._channels_last:
+                self._own(conv, torch.channels_last)
+            for pack in self._packs:
+                self._join(pack)
+        for layer in self._required:
+            if not layer.owned:
+                self._own(layer, torch.contiguous_format)
+        self.derived = derived
+
+    def free(self) -> None:
+        for layer in self._layers(derived=True):
+            layer.let_go()
+        for pack in self._packs:
+            pack.joined = None
+        self.derived = None
+
+    def _layers(self, derived: bool) -> set[Layer]:
+        packed = [layer for pack in self._packs for layer in pack.layers]
+        return {*self._required, *self._channels_last, *packed} if derived else set(self._required)
+
+    def _own(self, layer: Layer, layout: torch.memory_format) -> None:
+        weight = torch.empty(layer.shape, dtype=self.dtype, device=self.device, memory_format=layout)
+        layer.hold(weight, weight.new_empty(layer.shape[0]) if layer.has_bias else None, owned=True)
+
+    def _join(self, pack: Pack) -> None:
+        first = pack.layers[0]
+        pack.joined = joined = Linear(torch.Size((sum(pack.widths), first.shape[1])), first.has_bias)
+        self._own(joined, torch.contiguous_format)
+        biases = [None] * len(pack.layers) if joined.bias is None else joined.bias.split(pack.widths)
+        for layer, weight, bias in zip(pack.layers, joined.weight.split(pack.widths), biases, strict=True):
+            layer.hold(weight, bias, owned=True)

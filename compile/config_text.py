@@ -1,0 +1,74 @@
+"""Reads the `config` text of a Compile node. It may come from a stranger's workflow."""
+
+import difflib
+import json
+import re
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+MOST_BYTES = 64_000
+MOST_DEPTH = 16
+
+_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]|\\.)*"?|[\[\]{}]', re.DOTALL)
+
+
+class SettingsError(ValueError):
+    """A setting was refused. The message tells the user which, and why."""
+
+
+def read_config(text: str) -> dict[str, Any]:
+    """The JSON object in `text`. Blank text is an empty object."""
+    if len(text) > MOST_BYTES or len(text.encode(errors="replace")) > MOST_BYTES:
+        raise SettingsError(f"config is longer than {MOST_BYTES // 1000} kB.")
+    text = text.strip().lstrip("\ufeff").strip()
+    if not text:
+        return {}
+    _check_depth(text)
+    try:
+        config = json.loads(text, object_pairs_hook=_without_repeats, parse_constant=_refuse_constant)
+    except SettingsError:
+        raise
+    except json.JSONDecodeError as error:
+        place = f"line {error.lineno}, column {error.colno}"
+        near = quoted(text[error.pos : error.pos + 20])
+        raise SettingsError(f"config is not valid JSON at {place}, near {near}: {error.msg}.") from None
+    except ValueError:
+        raise SettingsError("config holds a number with too many digits.") from None
+    if not isinstance(config, dict):
+        raise SettingsError('config must be a JSON object, such as {"mode": "max-autotune"}.')
+    return config
+
+
+def refuse_unknown(what: str, given: object, valid: Iterable[str]) -> NoReturn:
+    """Refuse `given`, naming the nearest valid spelling."""
+    choices = sorted(valid)
+    nearest = difflib.get_close_matches(str(given)[:100].lower(), choices, n=1, cutoff=0)[0]
+    listing = f" Valid: {', '.join(choices)}." if len(choices) <= 12 else ""
+    raise SettingsError(f'Unknown {what} {quoted(given)}. Did you mean "{nearest}"?{listing}')
+
+
+def quoted(value: object) -> str:
+    """`value` as short, single-line JSON, for a message."""
+    text = json.dumps(value, ensure_ascii=False, default=str).encode(errors="replace").decode()
+    return text if len(text) <= 80 else text[:79] + "…"
+
+
+def _check_depth(text: str) -> None:
+    depth = 0
+    for token in _STRING_OR_BRACKET.findall(text):
+        depth += (token in "[{") - (token in "]}")
+        if depth > MOST_DEPTH:
+            raise SettingsError(f"config is nested more than {MOST_DEPTH} deep.")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in result:
+            raise SettingsError(f"config gives {quoted(key)} twice.")
+        result[key] = value
+    return result
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise SettingsError(f"config holds {name}, which is not a number.")

@@ -1,0 +1,146 @@
+"""CUDA graphs over any function of tensors. Knows nothing of back ends or of ComfyUI."""
+
+import ctypes
+import functools
+import sys
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .nested import map_tensors, tensors_in
+
+MOST_GRAPHS = 8
+
+_capturing = threading.RLock()
+
+
+@dataclass
+class _Recording:
+    graph: torch.cuda.CUDAGraph
+    inputs: list[Tensor]
+    outputs: Any
+
+
+class Graphs:
+    """The graphs of one function on one device. They share a memory pool.
+
+    The owner supplies each key, and calls `clear` when any memory that the function reads, other
+    than its inputs, has moved.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._recordings: OrderedDict[Hashable, _Recording] = OrderedDict()
+        self._in_use: set[Hashable] = set()
+        self._previous_replay: torch.cuda.Event | None = None
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._recordings
+
+    def __len__(self) -> int:
+        return len(self._recordings)
+
+    def __del__(self) -> None:
+        if not sys.is_finalizing():
+            self.clear()
+
+    def has_room(self) -> bool:
+        """False once this run uses every slot: evicting then would recapture on each step."""
+        return len(self._in_use) < MOST_GRAPHS
+
+    def end_run(self) -> None:
+        self._in_use.clear()
+
+    def warm_up(self, function: Callable[[Any], Any], inputs: Any) -> Any:
+        """Run `function` on the capture stream, so that libraries set up before the capture."""
+        stream, current = _capture_stream(self._device), torch.cuda.current_stream(self._device)
+        stream.wait_stream(current)
+        try:
+            with torch.cuda.stream(stream):
+                outputs = function(inputs)
+        finally:
+            stream.synchronize()
+        return outputs
+
+    def capture(self, key: Hashable, function: Callable[[Any], Any], inputs: Any, example: Any) -> None:
+        """Record `function(inputs)`. `example` is what `warm_up` returned for the same inputs."""
+        static_inputs = map_tensors(torch.empty_like, inputs)
+        # Results are copied out, so the graph frees all that it allocates and the next can reuse it.
+        static_outputs = map_tensors(torch.empty_like, example)
+        recording = _Recording(torch.cuda.CUDAGraph(), tensors_in(static_inputs), static_outputs)
+        pool = next((other.graph.pool() for other in self._recordings.values()), None)
+        with _capturing:
+            torch.cuda.synchronize(self._device)
+            torch.cuda.empty_cache()
+            with torch.cuda.stream(_capture_stream(self._device)):
+                recording.graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+                try:
+                    _copy(tensors_in(static_outputs), tensors_in(function(static_inputs)))
+                finally:
+                    recording.graph.capture_end()
+        self._recordings[key] = recording
+        if len(self._recordings) > MOST_GRAPHS:
+            self._recordings.popitem(last=False)
+
+    def replay(self, key: Hashable, inputs: Any) -> Any:
+        recording = self._recordings[key]
+        self._recordings.move_to_end(key)
+        self._in_use.add(key)
+        _copy(recording.inputs, tensors_in(inputs))
+        recording.graph.replay()
+        outputs = map_tensors(Tensor.clone, recording.outputs)
+        # Python could queue a whole run at once. Staying one replay ahead keeps the GPU busy, the
+        # progress bar true and Cancel prompt.
+        previous, self._previous_replay = self._previous_replay, torch.cuda.Event()
+        self._previous_replay.record()
+        if previous is not None:
+            previous.synchronize()
+        return outputs
+
+    def clear(self) -> None:
+        if self._recordings:
+            with _capturing:
+                torch.cuda.synchronize(self._device)
+                self._recordings.clear()
+                _return_graph_memory(self._device)
+        self._in_use.clear()
+
+
+def math_settings() -> Hashable:
+    """The process-wide switches that decide which kernels a capture records. Part of every key."""
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    precision = (
+        (matmul.fp32_precision, cudnn.conv.fp32_precision)  # type: ignore[attr-defined]
+        if hasattr(cudnn, "conv")
+        else (matmul.allow_tf32, cudnn.allow_tf32)
+    )
+    return (
+        precision,
+        cudnn.enabled,
+        matmul.allow_fp16_accumulation,
+        matmul.allow_fp16_reduced_precision_reduction,
+        matmul.allow_bf16_reduced_precision_reduction,
+    )
+
+
+def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """One stream for all captures, because cuBLAS keeps a workspace for each stream it has seen."""
+    return torch.cuda.Stream(device)
+
+
+def _return_graph_memory(device: torch.device) -> None:
+    """Under cudaMallocAsync the driver keeps dead graphs' memory, and torch has no call to free it."""
+    if torch.version.hip is None and torch.cuda.get_allocator_backend() == "cudaMallocAsync":
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        driver.cuDeviceGraphMemTrim(device.index)

@@ -1,0 +1,57 @@
+"""A layer's bias and a residual connection, added in one pass."""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from .launch import Kernel, ceil_div, vector_width
+
+_TILE_ROWS = 32
+_TILE_COLUMNS = 64
+
+
+@Kernel
+def _add(
+    values: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    output: tl.tensor,
+    has_bias: int,
+    has_residual: int,
+    rows: int,
+    column_vectors: int,
+    VECTOR: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    columns = column_vectors * VECTOR
+    tiles_across = tl.cdiv(columns, COLUMNS)
+    row = (tl.program_id(0) // tiles_across).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(0) % tiles_across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside = (row < rows) & (column < columns)
+    place = row * columns + column
+
+    total = tl.load(values + place, inside, 0.0).to(tl.float32)
+    total += tl.load(bias + column, (column < columns) & (has_bias != 0), 0.0).to(tl.float32)
+    total += tl.load(residual + place, inside & (has_residual != 0), 0.0).to(tl.float32)
+    tl.store(output + place, total.to(output.dtype.element_ty), inside)
+
+
+def bias_residual(values: Tensor, bias: Tensor | None, residual: Tensor | None = None) -> Tensor:
+    """See `reference.bias_residual`."""
+    values = values.contiguous()
+    residual = None if residual is None else residual.expand_as(values).contiguous()
+    output = torch.empty_like(values)
+    columns = values.shape[-1]
+    rows = values.numel() // columns
+    vector = vector_width((columns,), (values, bias, residual))
+    _add.launch(
+        ceil_div(rows, _TILE_ROWS) * ceil_div(columns, _TILE_COLUMNS),
+        *(values, values if bias is None else bias, values if residual is None else residual, output),
+        *(int(bias is not None), int(residual is not None), rows, columns // vector),
+        warps=4,
+        VECTOR=vector,
+        ROWS=_TILE_ROWS,
+        COLUMNS=_TILE_COLUMNS,
+    )
+    return output

@@ -1,0 +1,56 @@
+"""Bias, split and exact GELU: `value * gate * (1 + erf(gate / sqrt(2))) / 2`."""
+
+import triton.language as tl
+from torch import Tensor
+
+from .launch import Kernel, ceil_div, vector_width
+
+_TILE_ROWS = 8
+_TILE_COLUMNS = 256
+
+
+@Kernel
+def _gate(
+    projected: tl.tensor,
+    bias: tl.tensor,
+    output: tl.tensor,
+    has_bias: int,
+    rows: int,
+    column_vectors: int,
+    VECTOR: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    columns = column_vectors * VECTOR
+    tiles_across = tl.cdiv(columns, COLUMNS)
+    row = (tl.program_id(0) // tiles_across).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(0) % tiles_across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside = (row < rows) & (column < columns)
+    biased = (column < columns) & (has_bias != 0)
+
+    source = projected + row * 2 * columns + column
+    value = tl.load(source, inside, 0.0).to(tl.float32)
+    gate = tl.load(source + columns, inside, 0.0).to(tl.float32)
+    value += tl.load(bias + column, biased, 0.0).to(tl.float32)
+    gate += tl.load(bias + columns + column, biased, 0.0).to(tl.float32)
+    gated = value * gate * 0.5 * (1.0 + tl.erf(gate * 0.7071067811865476))
+    tl.store(output + row * columns + column, gated.to(output.dtype.element_ty), inside)
+
+
+def geglu(projected: Tensor, bias: Tensor | None = None) -> Tensor:
+    """See `reference.geglu`."""
+    projected = projected.contiguous()
+    columns = projected.shape[-1] // 2
+    output = projected.new_empty((*projected.shape[:-1], columns))
+    rows = output.numel() // columns
+    vector = vector_width((columns,), (projected, bias))
+    _gate.launch(
+        ceil_div(rows, _TILE_ROWS) * ceil_div(columns, _TILE_COLUMNS),
+        *(projected, projected if bias is None else bias, output),
+        *(int(bias is not None), rows, columns // vector),
+        warps=4,
+        VECTOR=vector,
+        ROWS=_TILE_ROWS,
+        COLUMNS=_TILE_COLUMNS,
+    )
+    return output

@@ -1,0 +1,93 @@
+"""Builds and launches Triton kernels.
+
+Two things differ from Triton's own launcher. Sizes never specialise a kernel, so a new
+resolution builds nothing. Tensors are passed as bare addresses, because Triton refuses memory
+that cudaMallocAsync hands out while a CUDA graph is being captured.
+"""
+
+import os
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+from triton.compiler import ASTSource
+
+Argument = Tensor | int | float
+
+_POINTER_TYPES = {torch.float16: "*fp16", torch.bfloat16: "*bf16", torch.float32: "*fp32"}
+_ALIGNMENT = 16
+WIDE_VECTOR = 8
+
+
+def vector_width(sizes: Iterable[int], tensors: Iterable[Tensor | None]) -> int:
+    """How many neighbouring elements a kernel may load at once: its `VECTOR` constant."""
+    whole = all(size % WIDE_VECTOR == 0 for size in sizes)
+    aligned = all(t is None or t.data_ptr() % _ALIGNMENT == 0 for t in tensors)
+    return WIDE_VECTOR if whole and aligned else 1
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def next_power_of_two(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+class Kernel:
+    """A Triton function whose run-time arguments come first and whose constants come last."""
+
+    builds = 0
+    cache_loads = 0
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self._function = triton.jit(function)
+        self._interpreted = not isinstance(self._function, triton.JITFunction)
+        self._built: dict[tuple[Any, ...], Any] = {}
+
+    def launch(self, programs: int, *arguments: Argument, warps: int, **constants: int) -> None:
+        if programs == 0:
+            return
+        if self._interpreted:
+            self._function[(programs,)](*arguments, **constants)
+            return
+        device = torch.cuda.current_device()
+        tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+        if any(tensor.get_device() != device for tensor in tensors):
+            raise ValueError("a tensor is not on the current GPU")
+        key = (device, warps, *constants.values(), *[tensor.dtype for tensor in tensors])
+        built = self._built.get(key) or self.build(arguments, warps, constants)
+        addresses = [a.data_ptr() if isinstance(a, Tensor) else a for a in arguments]
+        built[(programs, 1, 1)](*addresses, *constants.values())
+        self._built[key] = built
+
+    def build(
+        self, arguments: Iterable[Argument], warps: int, constants: dict[str, int], target: Any = None
+    ) -> Any:
+        """Compile for `target`, or for the current device."""
+        types = [_type_name(argument) for argument in arguments]
+        names = self._function.arg_names
+        assert names[len(types) :] == list(constants), "constants must be given in order"
+        signature = dict(zip(names, types + ["constexpr"] * len(constants), strict=True))
+        aligned = {
+            (position,): [["tt.divisibility", _ALIGNMENT]]
+            for position, name in enumerate(types)
+            if name.startswith("*") and constants["VECTOR"] > 1
+        }
+        source = ASTSource(self._function, signature, constants, aligned)
+        began = time.time()
+        built = triton.compile(source, target=target, options={"num_warps": warps})
+        if max(map(os.path.getmtime, built.metadata_group.values())) >= began:
+            Kernel.builds += 1
+        else:
+            Kernel.cache_loads += 1
+        return built
+
+
+def _type_name(argument: Argument) -> str:
+    if isinstance(argument, Tensor):
+        return _POINTER_TYPES[argument.dtype]
+    return "fp32" if isinstance(argument, float) else "i32"

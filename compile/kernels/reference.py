@@ -1,0 +1,48 @@
+"""What each kernel computes, in plain torch. These run wherever a kernel is off or cannot."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def group_norm(
+    image: Tensor,
+    groups: int,
+    weight: Tensor,
+    bias: Tensor,
+    eps: float,
+    *,
+    silu: bool = False,
+    conv_bias: Tensor | None = None,
+    shift: Tensor | None = None,
+) -> Tensor:
+    """GroupNorm of `image + conv_bias + shift`, then SiLU if asked.
+
+    `conv_bias` has one value per channel; `shift` has one per picture and channel.
+    """
+    offset = conv_bias
+    if shift is not None:
+        offset = shift if conv_bias is None else shift + conv_bias
+    if offset is not None:
+        image = image + offset[..., None, None]
+    normed = F.group_norm(image, groups, weight, bias, eps)
+    return F.silu(normed, inplace=True) if silu else normed
+
+
+def layer_norm(
+    tokens: Tensor, weight: Tensor, bias: Tensor, eps: float, *, update: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The sum `tokens + update`, and its LayerNorm."""
+    total = tokens if update is None else tokens + update
+    return total, F.layer_norm(total, total.shape[-1:], weight, bias, eps)
+
+
+def geglu(projected: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Add the bias, split the last axis into value and gate, and return `value * gelu(gate)`."""
+    value, gate = (projected if bias is None else projected + bias).chunk(2, dim=-1)
+    return value * F.gelu(gate)
+
+
+def bias_residual(values: Tensor, bias: Tensor | None, residual: Tensor | None = None) -> Tensor:
+    """`values + bias + residual`, with the bias along the last axis."""
+    total = values if bias is None else values + bias
+    return total if residual is None else total + residual
