@@ -84,7 +84,7 @@ class Buffers:
 
     def _join(self, pack: Pack) -> None:
         first = pack.layers[0]
-        pack.joined = joined = Linear(torch.Size((sum(pack.widths), first.shape[1])), first.has_bias)
+        pack.joined = joined = Linear(torch.Size((sum(pack.widths), first.shape[1])), first.has_bias, self.dtype)
         self._own(joined, torch.contiguous_format)
         biases = [None] * len(pack.layers) if joined.bias is None else joined.bias.split(pack.widths)
         for layer, weight, bias in zip(pack.layers, joined.weight.split(pack.widths), biases, strict=True):

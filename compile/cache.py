@@ -19,7 +19,7 @@ _VARIABLES = {"TRITON_CACHE_DIR": "triton", "TORCHINDUCTOR_CACHE_DIR": "inductor
 
 def _set_by_user(variable: str) -> bool:
     # Importing torch._dynamo sets these to folders below "torchinductor_<user>" in the temp folder.
-    torch_default = os.path.join(tempfile.gettempdir(), "torchinductor_")
+    torch_default = str(Path(tempfile.gettempdir(), "torchinductor_"))
     return variable in os.environ and not os.environ[variable].startswith(torch_default)
 
 

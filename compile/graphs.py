@@ -1,11 +1,13 @@
 """CUDA graphs over any function of tensors. Knows nothing of back ends or of ComfyUI."""
 
+import contextlib
 import ctypes
 import functools
+import gc
 import sys
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +39,7 @@ class Graphs:
         self._device = device
         self._recordings: OrderedDict[Hashable, _Recording] = OrderedDict()
         self._in_use: set[Hashable] = set()
+        self._pool: Any = None
         self._previous_replay: torch.cuda.Event | None = None
 
     def __contains__(self, key: Hashable) -> bool:
@@ -73,19 +76,34 @@ class Graphs:
         # Results are copied out, so the graph frees all that it allocates and the next can reuse it.
         static_outputs = map_tensors(torch.empty_like, example)
         recording = _Recording(torch.cuda.CUDAGraph(), tensors_in(static_inputs), static_outputs)
-        pool = next((other.graph.pool() for other in self._recordings.values()), None)
-        with _capturing:
+        if not self._recordings:
+            self._pool = torch.cuda.graph_pool_handle()
+        with _capturing, _without_garbage_collection():
             torch.cuda.synchronize(self._device)
             torch.cuda.empty_cache()
             with torch.cuda.stream(_capture_stream(self._device)):
-                recording.graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+                recording.graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
                 try:
                     _copy(tensors_in(static_outputs), tensors_in(function(static_inputs)))
                 finally:
-                    recording.graph.capture_end()
+                    self._end_capture(recording.graph)
         self._recordings[key] = recording
         if len(self._recordings) > MOST_GRAPHS:
             self._recordings.popitem(last=False)
+
+    def _end_capture(self, graph: torch.cuda.CUDAGraph) -> None:
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            # torch leaves its allocator and its random generator in capture mode, and the next job
+            # would fail on either. Only a capture that ends well resets the generator.
+            with contextlib.suppress(RuntimeError):
+                torch._C._cuda_endAllocateToPool(self._device.index, self._pool)
+            scratch, harmless = torch.empty(1, device=self._device), torch.cuda.CUDAGraph()
+            harmless.capture_begin(capture_error_mode="thread_local")
+            scratch.zero_()
+            harmless.capture_end()
+            raise
 
     def replay(self, key: Hashable, inputs: Any) -> Any:
         recording = self._recordings[key]
@@ -131,6 +149,18 @@ def math_settings() -> Hashable:
 def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
     for target, source in zip(targets, sources, strict=True):
         target.copy_(source)
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A collected model frees pinned memory, and that call would break the capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @functools.cache

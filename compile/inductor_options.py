@@ -33,9 +33,7 @@ def checked_option(name: str, value: object) -> OptionValue:
     if name in _WORDS:
         return _checked_words(name, value)
     if not kinds or not kinds <= {bool, int, float, type(None)}:
-        raise SettingsError(
-            f"Option {quoted(name)} is refused: it can name a program, path, module or callable."
-        )
+        raise SettingsError(f"Option {quoted(name)} is refused: it can name a program, path, module or callable.")
     for pattern, why in _REFUSED.items():
         if re.search(pattern, name):
             raise SettingsError(f"Option {quoted(name)} is refused: {why}.")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_PLAIN = (bool, int, float, str, type(None), torch.dtype)
+_PLAIN: tuple[type, ...] = (bool, int, float, str, type(None), torch.dtype)
 
 
 def map_tensors(change: Callable[[Tensor], Tensor], nest: Any) -> Any:
@@ -40,3 +40,8 @@ def layout_of(nest: Any) -> Hashable:
     if isinstance(nest, _PLAIN):
         return (type(nest), nest)
     raise TypeError(f"an input is a {type(nest).__name__}")
+
+
+def fresh_containers(nest: Any) -> Any:
+    """The same tensors in new lists, for a function that empties the lists it is given."""
+    return map_tensors(lambda tensor: tensor, nest)

@@ -3,9 +3,11 @@
 import torch
 
 from ..settings import Settings
-from .base import Backend
+from .base import Backend, BackendError, Target
 from .fused import FusedBackend, interpreting
 from .inductor import InductorBackend
+
+__all__ = ["Backend", "BackendError", "Target", "ladder"]
 
 
 def ladder(settings: Settings, device: torch.device) -> list[type[Backend]]:

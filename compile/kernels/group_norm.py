@@ -63,9 +63,7 @@ def _measure(
     channel_spread = tl.sum(squares, 0) - channel_sum * channel_sum / count
     channel_mean = pivot + channel_sum / count
     channel_mean += tl.load(conv_bias + channel, in_span & (has_conv_bias != 0), 0.0).to(tl.float32)
-    channel_mean += tl.load(
-        shift + picture * shift_stride + channel, in_span & (has_shift != 0), 0.0
-    ).to(tl.float32)
+    channel_mean += tl.load(shift + picture * shift_stride + channel, in_span & (has_shift != 0), 0.0).to(tl.float32)
 
     slot = tl.arange(0, GROUPS)
     member = (lane // group_size)[None, :] == slot[:, None]
@@ -135,9 +133,7 @@ def _normalise(
     centre = tl.sum(tl.where(member, (pivot + drift)[:, None], 0.0), 0)
     scale = tl.sum(tl.where(member, tl.rsqrt(variance + eps)[:, None], 0.0), 0)
     centre -= tl.load(conv_bias + channel, in_span & (has_conv_bias != 0), 0.0).to(tl.float32)
-    centre -= tl.load(
-        shift + picture * shift_stride + channel, in_span & (has_shift != 0), 0.0
-    ).to(tl.float32)
+    centre -= tl.load(shift + picture * shift_stride + channel, in_span & (has_shift != 0), 0.0).to(tl.float32)
     scale *= tl.load(weight + channel, in_span, 0.0).to(tl.float32)
     offset = tl.load(bias + channel, in_span, 0.0).to(tl.float32)
 
@@ -195,9 +191,7 @@ def group_norm(
     tile = {"VECTOR": vector, "PIXELS": tile_pixels, "CHANNELS": tile_channels, "GROUPS": _TILE_GROUPS}
     programs = pictures * runs * spans
     _measure.launch(programs, *inputs, *geometry, warps=4, **tile)
-    _normalise.launch(
-        programs, *inputs, weight, bias, output, float(eps), int(silu), *geometry, warps=4, **tile
-    )
+    _normalise.launch(programs, *inputs, weight, bias, output, float(eps), int(silu), *geometry, warps=4, **tile)
     return output.permute(0, 3, 1, 2)
 
 

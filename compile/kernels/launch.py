@@ -64,9 +64,7 @@ class Kernel:
         built[(programs, 1, 1)](*addresses, *constants.values())
         self._built[key] = built
 
-    def build(
-        self, arguments: Iterable[Argument], warps: int, constants: dict[str, int], target: Any = None
-    ) -> Any:
+    def build(self, arguments: Iterable[Argument], warps: int, constants: dict[str, int], target: Any = None) -> Any:
         """Compile for `target`, or for the current device."""
         types = [_type_name(argument) for argument in arguments]
         names = self._function.arg_names
@@ -80,7 +78,8 @@ class Kernel:
         source = ASTSource(self._function, signature, constants, aligned)
         began = time.time()
         built = triton.compile(source, target=target, options={"num_warps": warps})
-        if max(map(os.path.getmtime, built.metadata_group.values())) >= began:
+        files = getattr(built, "metadata_group", {}).values()
+        if max(map(os.path.getmtime, files), default=began) >= began:
             Kernel.builds += 1
         else:
             Kernel.cache_loads += 1

@@ -1,0 +1,80 @@
+"""Runs a function on a back end: as a graph replay where it can, else call by call."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+
+from .agreement import disagreement
+from .backends import Backend
+from .graphs import MOST_GRAPHS, Graphs, math_settings
+from .nested import fresh_containers, layout_of
+from .status import Status, summary
+
+_MOST_LAYOUTS_REMEMBERED = 256
+
+
+class Engine:
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.graphs = Graphs(backend.target.device)
+        self._graph_failure: str | None = None
+        self._layouts_seen: set[Hashable] = set()
+
+    def run(self, function: Callable[[Any], Any], inputs: Any, status: Status, graph: bool) -> tuple[Any, str]:
+        """`function(inputs)`, and the name of the path that it took.
+
+        Pass `graph` only if the function depends on nothing but its inputs and steady weights.
+        """
+        try:
+            key = (layout_of(inputs), math_settings())
+        except TypeError as error:
+            status.note(f"no CUDA graph: {error}")
+            key, graph = None, False
+        if graph and (key in self.graphs or self._may_capture(status)):
+            if key in self.graphs:
+                return self.graphs.replay(key, inputs), f"{self.backend.name}+graph"
+            return self._capture(key, function, inputs, status)
+        if key in self._layouts_seen:
+            with self.backend.running(status):
+                return function(fresh_containers(inputs)), self.backend.name
+        if len(self._layouts_seen) >= _MOST_LAYOUTS_REMEMBERED:
+            self._layouts_seen.clear()
+        self._layouts_seen.add(key)
+        with status.working(self.backend.first_call_activity), self.backend.running(status):
+            return function(fresh_containers(inputs)), self.backend.name
+
+    def _may_capture(self, status: Status) -> bool:
+        target = self.backend.target
+        if target.device.type != "cuda" or not target.settings.cuda_graphs:
+            return False
+        obstacle = self._graph_failure or self.backend.graph_obstacle()
+        if obstacle is None and not self.graphs.has_room():
+            obstacle = f"this run has more than {MOST_GRAPHS} sizes"
+        if obstacle is not None:
+            status.note(f"no CUDA graph: {obstacle}")
+        return obstacle is None
+
+    def _capture(self, key: Hashable, function: Callable[[Any], Any], inputs: Any, status: Status) -> tuple[Any, str]:
+        if len(self.graphs):
+            status.note("captured a new size or prompt length")
+        with status.working(self.backend.first_call_activity), self.backend.running(status):
+            expected = self.graphs.warm_up(function, fresh_containers(inputs))
+        self.backend.target.poll_cancel()
+        try:
+            with status.working("Capturing a CUDA graph"), self.backend.running(status):
+                self.graphs.capture(key, function, inputs, expected)
+                replayed = self.graphs.replay(key, inputs)
+                wrong = disagreement(replayed, expected, self.backend.target.dtype)
+            problem = wrong and f"its replay gave {wrong}"
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            problem = f"the capture failed ({summary(error)})"
+        if problem is None:
+            status.captures += 1
+            return replayed, f"{self.backend.name}+graph"
+        self.graphs.clear()
+        self._graph_failure = f"{problem}; switch cuda_graphs off to skip the attempt"
+        status.note(f"no CUDA graph: {self._graph_failure}")
+        return expected, self.backend.name

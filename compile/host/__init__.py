@@ -1,0 +1,1 @@
+"""All that Quickstep knows of ComfyUI's internals."""

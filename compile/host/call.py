@@ -1,0 +1,33 @@
+"""One call of a model, described so that a `Runner` can make it on any path."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from .twin import Family
+
+
+@dataclass(frozen=True)
+class Call:
+    module: nn.Module
+    family: Family
+    patcher: Any
+    dtype: torch.dtype
+    device: torch.device
+    working_bytes: float
+    """The host's estimate of the call's activations."""
+    inputs: Any
+    """Tensors and plain values in nested containers: all that the unpatched model reads."""
+    on_host: Callable[[Any], Any]
+    """The host's forward over `inputs`, without patches. It has no side effects."""
+    on_twin: Callable[[Any, Any], Any]
+    """The same, on what the family's `rewrite` returned."""
+    fall_back: Callable[[], Any]
+    """The call just as ComfyUI would have made it."""
+    with_patches: Callable[[Any, Any], Any] | None = None
+    """Takes the place of `on_twin` when other nodes' code must run inside the model."""
+    graph_obstacle: str | None = None
+    """Why the call must not be replayed. An empty reason is not worth telling the user."""

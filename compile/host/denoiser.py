@@ -1,0 +1,97 @@
+"""Attaches Quickstep to a MODEL, through keyed wrappers on a clone of its patcher."""
+
+from functools import partial
+from typing import Any
+
+from comfy.patcher_extension import WrappersMP
+
+from ..status import HOST
+from .obstacle import Obstacle
+from .run import Compiled, Run
+from .runner import make_call
+from .unet import is_unet, unet_call
+
+KEY = "quickstep"
+_OTHER_COMPILERS_KEY = "torch.compile"
+_OPTIONS_POSITION = 5
+
+
+def compile_model(model: Any, compiled: Compiled) -> Any:
+    """A clone of `model` that runs through Quickstep. It replaces an earlier Compile node's work."""
+    clone = plain_model(model)
+    clone.set_attachments(KEY, compiled)
+    clone.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, partial(_sample, compiled))
+    clone.add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, partial(_apply_model, compiled))
+    return clone
+
+
+def plain_model(model: Any) -> Any:
+    """A clone of `model` with our compilation taken off, and its LoRAs and patches kept."""
+    clone = model.clone()
+    clone.remove_attachments(KEY)
+    for kind in (WrappersMP.OUTER_SAMPLE, WrappersMP.APPLY_MODEL):
+        clone.remove_wrappers_with_key(kind, KEY)
+    return clone
+
+
+def compiled_of(model: Any) -> Compiled | None:
+    compiled: Compiled | None = model.get_attachment(KEY)
+    return compiled
+
+
+def _sample(compiled: Compiled, executor: Any, *args: Any, **kwargs: Any) -> Any:
+    guider, status = executor.class_obj, compiled.status
+    run = Run(lambda: getattr(guider, "loaded_models", ()))
+    outer, compiled.run = compiled.run, run
+    status.begin()
+    try:
+        result = executor(*args, **kwargs)
+        if not status.calls:
+            status.note("another node runs the model in its own way")
+            status.count(HOST)
+        return result
+    finally:
+        compiled.run = outer
+        run.end()
+        status.publish()
+
+
+def _apply_model(compiled: Compiled, executor: Any, *args: Any, **kwargs: Any) -> Any:
+    """Adds the innermost DIFFUSION_MODEL wrapper, so that other packs' wrappers stay outside graphs."""
+    base_model, run = executor.class_obj, compiled.run
+    by_position = len(args) > _OPTIONS_POSITION
+    options = args[_OPTIONS_POSITION] if by_position else kwargs.get("transformer_options", {})
+    wrappers = options.get("wrappers", {})
+    if run is None or base_model.current_patcher is None:
+        return _on_host(compiled, "the model is called outside a sampler", executor, args, kwargs)
+    if wrappers.get(WrappersMP.APPLY_MODEL, {}).get(_OTHER_COMPILERS_KEY):
+        return _on_host(compiled, "another compile node is in charge; keep only one", executor, args, kwargs)
+    if not is_unet(base_model.diffusion_model):
+        name = type(base_model.diffusion_model).__name__
+        return _on_host(compiled, f"there is no speed-up for this kind of model ({name})", executor, args, kwargs)
+    innermost = [partial(_diffusion_model, compiled, run, base_model)]
+    around_model = {**wrappers.get(WrappersMP.DIFFUSION_MODEL, {}), KEY: innermost}
+    options = {**options, "wrappers": {**wrappers, WrappersMP.DIFFUSION_MODEL: around_model}}
+    if by_position:
+        return executor(*args[:_OPTIONS_POSITION], options, *args[_OPTIONS_POSITION + 1 :], **kwargs)
+    return executor(*args, **{**kwargs, "transformer_options": options})
+
+
+def _diffusion_model(compiled: Compiled, run: Run, base_model: Any, executor: Any, *args: Any, **kwargs: Any) -> Any:
+    try:
+        if executor.idx + 1 < len(executor.wrappers) or not is_unet(executor.class_obj):
+            raise Obstacle("another node wraps the model's forward on every step")
+        call = unet_call(base_model, executor.class_obj, partial(executor, *args, **kwargs), *args, **kwargs)
+    except Obstacle as obstacle:
+        reason = str(obstacle)
+    else:
+        return make_call(call, compiled, run)
+    return _on_host(compiled, reason, executor, args, kwargs)
+
+
+def _on_host(compiled: Compiled, reason: str, executor: Any, args: Any, kwargs: Any) -> Any:
+    if compiled.run is not None:
+        compiled.run.give_back()
+    compiled.status.note(reason)
+    compiled.status.count(HOST)
+    return executor(*args, **kwargs)

@@ -1,0 +1,140 @@
+"""One back end over one twin: its weights, its memory and its proof that it matches the host."""
+
+from collections.abc import Hashable, Sequence
+from functools import partial
+from typing import Any
+
+import comfy.cli_args
+
+from ..agreement import disagreement
+from ..backends import Backend, BackendError
+from ..engine import Engine
+from ..nested import fresh_containers
+from ..status import Status
+from ..toolkit import Toolkit
+from .call import Call
+from .loans import DOES_NOT_FIT, Loans
+from .memory import Tier, best_tier, spare_bytes
+from .obstacle import Obstacle
+from .twin import Twin
+
+_GIVEN_UP = {
+    Tier.GRAPHS: "memory is short, so weights are used as they lie",
+    Tier.KERNELS: "memory is short, so there is no CUDA graph",
+}
+
+
+class FastPath:
+    def __init__(self, backend: Backend, call: Call, status: Status) -> None:
+        self.backend = backend
+        kit = Toolkit(backend)
+        self._buffers = kit.buffers
+        self._twin = Twin(call.module, call.family, kit)
+        self._loans = Loans(self._twin.pairs, call.device)
+        self._engine = Engine(backend)
+        self._sizes = {derived: kit.buffers.size(derived) for derived in (False, True)}
+        self._paged_bytes: int | None = None
+        self._graph_bytes = 0
+        self._checked: set[bool] = set()
+        self._tiers: dict[float, Tier] = {}
+        self._weights_version: Hashable = None
+        self.caution = 1.0
+        """Multiplies the estimate of a call's memory. Grows each time that it proves too low."""
+        backend.build(status)
+
+    @property
+    def held_bytes(self) -> int:
+        derived = self._buffers.derived
+        return (0 if derived is None else self._sizes[derived]) + self._graph_bytes
+
+    def __call__(self, call: Call, companions: Sequence[Any], status: Status) -> Any:
+        tier = self._tier(call, companions, status)
+        derived = all(each is Tier.DERIVED_WEIGHTS for each in self._tiers.values())
+        obstacle = call.graph_obstacle
+        if getattr(comfy.cli_args.args, "disable_cuda_graphs", False):
+            obstacle = "ComfyUI was started with --disable-cuda-graphs"
+        if obstacle and call.device.type == "cuda" and self.backend.target.settings.cuda_graphs:
+            status.note(f"no CUDA graph: {obstacle}")
+        graph = tier >= Tier.GRAPHS and obstacle is None and call.with_patches is None
+        if tier < Tier.GRAPHS:
+            self._drop_graphs()
+
+        expected = None
+        if derived not in self._checked:
+            self._loans.give_back()
+            with status.working("Checking against plain ComfyUI"):
+                expected = call.on_host(fresh_containers(call.inputs))
+        self._have_weights(call, derived, status)
+        if expected is not None or call.with_patches is None:
+            result, path = self._engine.run(partial(call.on_twin, self._twin.model), call.inputs, status, graph)
+        if expected is not None:
+            status.checks += 1
+            if wrong := disagreement(result, expected, call.dtype):
+                raise BackendError(f"the {self.backend.name} back end gave {wrong} in its self-check, and is off")
+            self._checked.add(derived)
+        if call.with_patches is not None:
+            result, path = self._engine.run(partial(call.with_patches, self._twin.model), call.inputs, status, False)
+        if path.endswith("+graph"):
+            self._graph_bytes = max(self._graph_bytes, int(call.working_bytes))
+        status.held_bytes = self.held_bytes
+        status.count(path)
+        return result
+
+    def give_back(self) -> None:
+        self._loans.give_back()
+
+    def end_run(self) -> None:
+        self._loans.give_back()
+        self._engine.graphs.end_run()
+        self._tiers.clear()
+
+    def release(self) -> None:
+        """Free all GPU memory. The next call takes it again."""
+        self._drop_graphs()
+        self._loans.give_back()
+        self._buffers.free()
+        self._tiers.clear()
+
+    def _drop_graphs(self) -> None:
+        self._engine.graphs.clear()
+        self._graph_bytes = 0
+
+    def _tier(self, call: Call, companions: Sequence[Any], status: Status) -> Tier:
+        working = call.working_bytes
+        if working not in self._tiers:
+            if self._paged_bytes is None:
+                self._paged_bytes = self._loans.paged_bytes()
+            spare = spare_bytes(call.patcher, self._paged_bytes, companions, call.device) + self.held_bytes
+            self._tiers[working] = best_tier(spare, working * self.caution, self._sizes[False], self._sizes[True])
+        tier = self._tiers[working]
+        if tier is Tier.HOST:
+            self._drop_graphs()
+            self._loans.give_back()
+            self._buffers.free()
+            raise Obstacle(DOES_NOT_FIT)
+        if tier in _GIVEN_UP:
+            status.note(_GIVEN_UP[tier])
+        return tier
+
+    def _have_weights(self, call: Call, derived: bool, status: Status) -> None:
+        if self._buffers.derived != derived:
+            self._drop_graphs()
+            self._loans.give_back()
+            self._buffers.allocate(derived)
+            self._loans.forget_copies()
+        patcher = call.patcher
+        version = (patcher.model.current_weight_patches_uuid, patcher.model.model_loaded_weight_memory)
+        # Hooks rewrite weights in place, even between the two halves of a step, and leave no trace.
+        hooked = bool(patcher.hook_patches or patcher.hook_backup)
+        if version == self._weights_version and not hooked and self._loans.are_current():
+            return
+        addresses = self._loans.addresses
+        try:
+            self._loans.borrow()
+        except BaseException:
+            self._drop_graphs()
+            raise
+        self._weights_version = version
+        if self._loans.addresses != addresses and len(self._engine.graphs):
+            status.note("captured again because ComfyUI moved the weights")
+            self._drop_graphs()

@@ -1,0 +1,94 @@
+"""Decides how much memory speed may cost, and lets ComfyUI take it back."""
+
+import enum
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import comfy.model_management as management
+import torch
+from comfy.model_patcher import ModelPatcher
+from torch import nn
+
+
+class Tier(enum.IntEnum):
+    """What fits. Each adds to the one before."""
+
+    HOST = enum.auto()
+    KERNELS = enum.auto()
+    GRAPHS = enum.auto()
+    DERIVED_WEIGHTS = enum.auto()
+
+
+def spare_bytes(patcher: Any, paged_bytes: int, companions: Sequence[Any], device: torch.device) -> float:
+    """The memory left once this model and its companions in the job have all their weights loaded."""
+    needed = [patcher, *companions]
+    idle = sum(
+        other.loaded_size()
+        for other in management.loaded_models()
+        if other is not None and other.is_dynamic() and other.load_device == device
+        if not any(other.model is each.model for each in needed)
+    )
+    missing = max(0, paged_bytes - patcher.loaded_size()) + sum(
+        max(0, other.model_size() - other.loaded_size())
+        for other in companions
+        if other.is_dynamic() and other.load_device == device and other.model is not patcher.model
+    )
+    return float(management.get_free_memory(device) + idle - missing - management.extra_reserved_memory())
+
+
+def best_tier(spare: float, working: float, required: int, derived: int) -> Tier:
+    """`working` is one call's activations. A graph keeps a second set of them to itself."""
+    costs = {
+        Tier.DERIVED_WEIGHTS: derived + 2.5 * working,
+        Tier.GRAPHS: required + 2.5 * working,
+        Tier.KERNELS: required + 1.5 * working,
+    }
+    return next((tier for tier, cost in costs.items() if cost <= spare), Tier.HOST)
+
+
+class QuickstepBuffers(nn.Module):
+    """The name under which ComfyUI logs our memory."""
+
+
+class Claim(ModelPatcher):  # type: ignore[misc]
+    """Our buffers and graphs, listed as a loaded model so that ComfyUI unloads them like one."""
+
+    def __init__(self, device: torch.device, release: Callable[[], None]) -> None:
+        self._release = release
+        self._held = 0
+        super().__init__(QuickstepBuffers(), device, device)
+
+    def keep(self, held_bytes: int) -> None:
+        """Keep `held_bytes` until the next run, unless memory is short even now."""
+        self._held = held_bytes
+        if held_bytes == 0:
+            return
+        if any(self is other for other in management.loaded_models()):
+            return
+        short = management.get_free_memory(self.load_device) < management.minimum_inference_memory()
+        if short or management.DISABLE_SMART_MEMORY:
+            self._give_up()
+        else:
+            management.load_models_gpu([self])
+
+    def model_size(self) -> int:
+        return self._held
+
+    def loaded_size(self) -> int:
+        return self._held
+
+    def partially_load(self, *_: Any, **__: Any) -> int:
+        return 0
+
+    def partially_unload(self, *_: Any, **__: Any) -> int:
+        return self._give_up()
+
+    def detach(self, unpatch_all: bool = True) -> Any:
+        if unpatch_all:
+            self._give_up()
+        return self.model
+
+    def _give_up(self) -> int:
+        freed, self._held = self._held, 0
+        self._release()
+        return freed

@@ -1,0 +1,96 @@
+"""Notices what other nodes do to a model: hooks, replaced forwards, changed layers and settings.
+
+It looks before every call, at thousands of modules, so each look is a few passes of `map` over
+lists that are made once.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import chain, repeat
+from operator import itemgetter
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+
+from .obstacle import Obstacle
+
+_METHODS = ("forward", "_forward", "_conv_forward", "forward_comfy_cast_weights")
+_PLAIN = (bool, int, float, str, tuple, type(None))
+_BOOKKEEPING = ("comfy", "lowvram", "seed_key", "weight", "bias", "memory")
+_REMEDY = "remove the node that does this for full speed"
+
+State = dict[str, Any]
+
+
+def is_stock(function: Any) -> bool:
+    """Whether ComfyUI or torch defined `function`. Unlike its name, `wraps` cannot fake this."""
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    return bool(home.startswith(("comfy.", "torch.nn.")))
+
+
+class Watch:
+    """Holds the attribute dictionaries of a module tree, and never its root."""
+
+    def __init__(self, root: nn.Module, functions: Iterable[tuple[ModuleType, str]]) -> None:
+        by_class: dict[type, list[State]] = defaultdict(list)
+        for module in root.modules():
+            by_class[type(module)].append(vars(module))
+        self._states = list(chain.from_iterable(by_class.values()))
+        self._parents = [state for state in self._states if state["_modules"]]
+        self._layers = [state for state in self._states if state["_parameters"]]
+        self._settings = [(_settings_getter(states), states) for states in by_class.values()]
+        self._overridable = [
+            (kind, name, states) for kind, states in by_class.items() for name in _METHODS if hasattr(kind, name)
+        ]
+        bases = {base for kind in by_class for base in kind.__mro__}
+        methods = [(base, name) for base in bases for name in _METHODS if name in vars(base)]
+        self._functions: list[tuple[Any, str]] = [*methods, *functions]
+        self._arrangement = self._look()
+
+    def rearranged(self) -> bool:
+        """Whether a layer was swapped or a setting changed, so that a twin is out of date."""
+        try:
+            return self._look() != self._arrangement
+        except (KeyError, RuntimeError):  # A setting is gone, or has become a tensor.
+            return True
+
+    def refuse_intrusions(self) -> None:
+        """Raise `Obstacle` if other code would run inside the model."""
+        shared = nn.modules.module
+        hooks = chain(_values(self._states, "_forward_hooks"), _values(self._states, "_forward_pre_hooks"))
+        if any(hooks) or shared._global_forward_hooks or shared._global_forward_pre_hooks:
+            raise Obstacle(f"a layer has a forward hook; {_REMEDY}")
+        for owner, name in self._functions:
+            if not is_stock(getattr(owner, name)):
+                raise Obstacle(f"{owner.__name__.rpartition('.')[2]}.{name} is replaced; {_REMEDY}")
+        for kind, name, states in self._overridable:
+            if any(_values(states, name)) and not all(_is_own_method(state, kind, name) for state in states):
+                raise Obstacle(f"a layer's {name} is replaced, as by a bypass LoRA; {_REMEDY}")
+        if any(chain(_values(self._layers, "weight_function"), _values(self._layers, "bias_function"))):
+            raise Obstacle("weights are patched anew on each call, which ComfyUI does when memory is short")
+
+    def _look(self) -> list[Any]:
+        children = chain.from_iterable(map(dict.values, _values(self._parents, "_modules")))
+        return [list(children), *(list(map(getter, states)) for getter, states in self._settings)]
+
+
+def _values(states: list[State], name: str) -> Iterator[Any]:
+    return map(dict.get, states, repeat(name))
+
+
+def _is_own_method(state: State, kind: type, name: str) -> bool:
+    """Nodes undo a replacement by storing the original method on the module."""
+    method = state.get(name)
+    original = getattr(method, "__func__", None) is getattr(kind, name)
+    return method is None or (original and vars(method.__self__) is state)
+
+
+def _settings_getter(states: list[State]) -> Any:
+    names = [
+        name
+        for name, value in states[0].items()
+        if isinstance(value, _PLAIN) and not name.startswith("_") and all(name in state for state in states)
+        if not any(word in name for word in _BOOKKEEPING)
+    ]
+    return itemgetter(*names)

@@ -1,0 +1,10 @@
+"""The nodes. They only describe inputs and hand them on."""
+
+from comfy_api.latest import ComfyExtension, io
+
+from .compile_unet import CompileUNet
+
+
+class Quickstep(ComfyExtension):
+    async def get_node_list(self) -> list[type[io.ComfyNode]]:
+        return [CompileUNet]

@@ -1,0 +1,79 @@
+"""What all Compile nodes share: their settings and their status line."""
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..compile.config_text import SettingsError
+from ..compile.host.notify import status_listener
+from ..compile.host.run import Compiled
+from ..compile.settings import BACKENDS, DYNAMIC, MODES, parse_settings
+from ..compile.status import Status
+
+CATEGORY = "Quickstep"
+
+
+def settings_inputs() -> list[Any]:
+    return [
+        io.Combo.Input(
+            "backend",
+            options=list(BACKENDS),
+            default="auto",
+            tooltip="auto picks the best for this model and card. fused runs Quickstep's own kernels and is "
+            "ready in seconds. inductor runs torch.compile and takes longer to build.",
+        ),
+        io.Combo.Input(
+            "mode",
+            options=list(MODES),
+            default="default",
+            advanced=True,
+            tooltip="torch.compile's mode. Any but default makes auto pick inductor. max-autotune takes minutes.",
+        ),
+        io.Boolean.Input(
+            "channels_last",
+            default=True,
+            advanced=True,
+            tooltip="Keep images in the memory layout that convolutions are fastest in.",
+        ),
+        io.Boolean.Input(
+            "cuda_graphs",
+            default=True,
+            advanced=True,
+            tooltip="Record the GPU work once and replay it, with no Python in between. Costs some memory, "
+            "and is given up by itself when memory is short.",
+        ),
+        io.Combo.Input(
+            "dynamic",
+            options=list(DYNAMIC),
+            default="auto",
+            advanced=True,
+            tooltip="For inductor. on compiles once for all sizes, off compiles for each size, and auto "
+            "turns on after the first change of size. fused never builds for a size.",
+        ),
+        io.String.Input(
+            "config",
+            default="",
+            multiline=True,
+            advanced=True,
+            placeholder='config (optional JSON), such as {"fusions": {"geglu": false}}',
+            tooltip="JSON with any of the keys mode, options, memory_format, dynamic, fullgraph and fusions. "
+            "It wins over the inputs above.",
+        ),
+    ]
+
+
+class CompileNode(io.ComfyNode):
+    @classmethod
+    def validate_inputs(cls, config: str | None = "") -> bool | str:
+        """Refuses a bad config when the job is queued. A linked one is None here, and checked later."""
+        try:
+            parse_settings(config=config)
+        except SettingsError as error:
+            return str(error)
+        return True
+
+    @classmethod
+    def compiled(cls, **settings: Any) -> Compiled:
+        compiled = Compiled(parse_settings(**settings), Status(status_listener(cls.hidden.unique_id)))
+        compiled.status.publish()
+        return compiled
