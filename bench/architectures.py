@@ -1,0 +1,122 @@
+"""The names and shapes of the weights in real model files. Needs ComfyUI on `sys.path`."""
+
+import json
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import comfy.clip_model
+import comfy.ops
+import torch
+from comfy.cldm.cldm import ControlNet
+from comfy.ldm.models.autoencoder import AutoencoderKL
+from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
+
+Shapes = dict[str, torch.Size]
+
+_HOST = Path(comfy.ops.__file__).parent
+_BARE: dict[str, Any] = {"dtype": torch.float16, "device": "meta", "operations": comfy.ops.disable_weight_init}
+
+
+def shapes_of(make: Callable[[], torch.nn.Module], prefix: str = "") -> Shapes:
+    with torch.device("meta"):
+        return {prefix + name: tensor.shape for name, tensor in make().state_dict().items()}
+
+
+def _unet_config(widths: list[int], depths: list[int], middle: int, context: int, **more: Any) -> dict[str, Any]:
+    blocks = more.pop("blocks", 2)
+    return {
+        "image_size": 32,
+        "in_channels": 4,
+        "model_channels": 320,
+        "num_res_blocks": [blocks] * len(widths),
+        "channel_mult": widths,
+        "transformer_depth": [depth for depth in depths for _ in range(blocks)],
+        "transformer_depth_output": [depth for depth in depths for _ in range(blocks + 1)],
+        "transformer_depth_middle": middle,
+        "context_dim": context,
+        "use_spatial_transformer": True,
+        "use_linear_in_transformer": context != 768,
+        "num_head_channels": 64,
+        "legacy": False,
+        **more,
+    }
+
+
+_XL = {"adm_in_channels": 2816, "num_classes": "sequential"}
+_REFINER = {"adm_in_channels": 2560, "num_classes": "sequential", "model_channels": 384}
+_UNETS = {
+    "sd15": _unet_config([1, 2, 4, 4], [1, 1, 1, 0], 1, 768),
+    "sd21": _unet_config([1, 2, 4, 4], [1, 1, 1, 0], 1, 1024),
+    "sdxl": _unet_config([1, 2, 4], [0, 2, 10], 10, 2048, **_XL),
+    "small-sd15": _unet_config([1, 1], [1, 0], 1, 768, blocks=1),
+    "small-sd15-inpaint": _unet_config([1, 1], [1, 0], 1, 768, blocks=1, in_channels=9),
+    "small-sd21": _unet_config([1, 1], [1, 0], 1, 1024, blocks=1),
+    "small-sdxl": _unet_config([1, 1, 1], [0, 1, 2], 2, 2048, **_XL),
+    "small-refiner": _unet_config([1, 1, 1, 1], [0, 4, 4, 0], 4, 1280, **_REFINER),
+}
+_CLIP_L, _CLIP_H, _CLIP_G = "sd1_clip_config.json", "text_encoders/sd2_clip_config.json", "clip_config_bigg.json"
+_TEXT_ENCODERS = {
+    768: {"cond_stage_model.transformer.": _CLIP_L},
+    1024: {"cond_stage_model.model.transformer.": _CLIP_H},
+    1280: {"conditioner.embedders.0.model.transformer.": _CLIP_G},
+    2048: {"conditioner.embedders.0.transformer.": _CLIP_L, "conditioner.embedders.1.model.transformer.": _CLIP_G},
+}
+
+
+def unet(name: str, prefix: str = "") -> Shapes:
+    return shapes_of(lambda: UNetModel(out_channels=4, **json.loads(json.dumps(_UNETS[name])), **_BARE), prefix)
+
+
+def controlnet(name: str) -> Shapes:
+    config = json.loads(json.dumps(_UNETS[name]))
+    return shapes_of(lambda: ControlNet(hint_channels=3, **config, **_BARE), "control_model.")
+
+
+def vae(prefix: str = "", latent_channels: int = 4) -> Shapes:
+    config = {
+        "double_z": True,
+        "z_channels": latent_channels,
+        "resolution": 256,
+        "in_channels": 3,
+        "out_ch": 3,
+        "ch": 128,
+        "ch_mult": [1, 2, 4, 4],
+        "num_res_blocks": 2,
+        "attn_resolutions": [],
+    }
+    shapes = shapes_of(lambda: AutoencoderKL(ddconfig=config, embed_dim=latent_channels), prefix)
+    # Flux's VAE, with 16 channels, has no quantising convolutions.
+    return {name: shape for name, shape in shapes.items() if latent_channels == 4 or "quant_conv" not in name}
+
+
+def checkpoint(name: str) -> Shapes:
+    shapes = {**unet(name, "model.diffusion_model."), **vae("first_stage_model.")}
+    for prefix, file in _TEXT_ENCODERS[_UNETS[name]["context_dim"]].items():
+        config = json.loads((_HOST / file).read_text("utf-8"))
+        shapes |= shapes_of(partial(comfy.clip_model.CLIPTextModel, config, **_BARE), prefix)
+    return shapes
+
+
+def lora(weights: Shapes, prefix: str = "diffusion_model.", rank: int = 4) -> Shapes:
+    """A LoRA on every matrix and convolution in `weights` that lies inside a numbered block."""
+    shapes = {}
+    for name, shape in weights.items():
+        if name.endswith(".weight") and len(shape) in (2, 4) and ("blocks." in name or "layers." in name):
+            layer = prefix + name.removesuffix(".weight")
+            shapes[f"{layer}.lora_down.weight"] = torch.Size((rank, *shape[1:]))
+            shapes[f"{layer}.lora_up.weight"] = torch.Size((shape[0], rank, *[1] * (len(shape) - 2)))
+    return shapes
+
+
+def shapes_for(folder: str, name: str) -> Shapes:
+    """The weights of the file that ComfyUI's models `folder` would hold for architecture `name`."""
+    makers: dict[str, Callable[[str], Shapes]] = {
+        "checkpoints": checkpoint,
+        "diffusion_models": unet,
+        "controlnet": controlnet,
+        "loras": lambda name: lora(unet(name)),
+        "vae": lambda name: vae(latent_channels=16 if name == "flux" else 4),
+    }
+    return makers[folder](name)

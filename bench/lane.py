@@ -1,0 +1,75 @@
+"""One contestant, with one model, in its own server: the measurements that scenarios are made of."""
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from .client import Outcome, run_prompt
+from .peak_memory import GIB, PeakMemory, gpu_bytes_in_use
+from .prompts import Job, Prompt
+from .server import Server
+
+REPEATS = 3
+_SHORT_STEPS = 4
+_FEWEST_MORE_STEPS = 6
+_SECONDS_BETWEEN_SHORT_AND_LONG = 0.8
+
+
+class Lane:
+    def __init__(self, job: Job, server: Server, restarted: Server | None = None) -> None:
+        """`restarted` is a second server with the same caches, which has run nothing yet."""
+        self.job = job
+        self.server = server
+        self.restarted = restarted
+        self.figures: dict[str, Any] = {}
+        self.latents: dict[str, torch.Tensor] = {}
+        self.path = ""
+        """What Quickstep said that it ran in the latest prompt."""
+        self._device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+        self._idle_bytes: int | None = None
+        self._seeds = itertools.count(1)
+
+    def send(self, prompt: Prompt, server: Server | None = None) -> Outcome:
+        if self._idle_bytes is None:
+            self._idle_bytes = gpu_bytes_in_use(self._device)
+        outcome = run_prompt(server or self.server, prompt)
+        self.path = "; ".join(status["line"] for status in outcome.statuses.values())
+        return outcome
+
+    def run(self, **changes: Any) -> Outcome:
+        """The job with `changes`. A new seed keeps the sampler's result from being cached."""
+        return self.send(replace(self.job, **{"seed": self.new_seed(), **changes}).prompt())
+
+    def new_seed(self) -> int:
+        return next(self._seeds)
+
+    def warm_seconds(self, run: Callable[[], Outcome], repeats: int = REPEATS) -> float:
+        return statistics.median(run().seconds for _ in range(repeats))
+
+    def step_ms(self, **changes: Any) -> float:
+        """The slope between a short and a long prompt, which leaves out all that happens once."""
+        self.run(**changes, steps=2)
+        short = self.warm_seconds(lambda: self.run(**changes, steps=_SHORT_STEPS))
+        more = _FEWEST_MORE_STEPS
+        longer = self.run(**changes, steps=_SHORT_STEPS + more).seconds - short
+        if longer < _SECONDS_BETWEEN_SHORT_AND_LONG:
+            more = min(200, round(more * _SECONDS_BETWEEN_SHORT_AND_LONG / max(longer, 0.01)))
+        long = self.warm_seconds(lambda: self.run(**changes, steps=_SHORT_STEPS + more))
+        return (long - short) / more * 1000
+
+    def peak_gib(self, work: Callable[[], object]) -> float | None:
+        """The most GPU memory in use during `work`, over that of the idle server."""
+        if self._idle_bytes is None:
+            self._idle_bytes = gpu_bytes_in_use(self._device)
+        with PeakMemory(self._device) as peak:
+            work()
+        return None if peak.gpu_bytes is None else (peak.gpu_bytes - (self._idle_bytes or 0)) / GIB
+
+    def unload(self) -> None:
+        self.server.request("/free", {"unload_models": True})
+        time.sleep(2)

@@ -1,0 +1,21 @@
+"""Where the pack and its scratch files are. Uses the standard library only."""
+
+import os
+import sys
+from pathlib import Path
+
+PACK = Path(__file__).resolve().parents[1]
+COMMAND = (sys.executable, str(PACK / "bench" / "__main__.py"))
+
+
+class CommandError(Exception):
+    """A command cannot go on. The message is shown without a traceback."""
+
+
+def work_folder() -> Path:
+    """Holds the virtual environment, the test host and the random models. Safe to delete."""
+    return Path(os.environ.get("QUICKSTEP_HOME") or PACK / ".quickstep").resolve()
+
+
+def is_comfyui(folder: Path) -> bool:
+    return (folder / "main.py").is_file() and (folder / "comfy" / "model_patcher.py").is_file()

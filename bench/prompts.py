@@ -1,0 +1,180 @@
+"""The prompts that contestants are timed on, in the server's API format."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from .random_weights import file_name
+
+Link = list[Any]
+
+SHORT_TEXT = "a lighthouse on a cliff at dusk"
+LONG_TEXT = ", ".join([SHORT_TEXT] * 12)
+
+
+class Prompt(dict[str, Any]):
+    def add(self, node_id: str, class_type: str, **inputs: Any) -> Link:
+        """Returns a link to the node's first output."""
+        self[node_id] = {"class_type": class_type, "inputs": inputs}
+        return [node_id, 0]
+
+    def compile(self, node_id: str, part: str, source: Link, **settings: Any) -> Link:
+        """Add the Compile node for `part`: "UNet", "VAE", "CLIP" or "ControlNet"."""
+        socket = {"UNet": "model", "VAE": "vae", "CLIP": "clip", "ControlNet": "control_net"}[part]
+        defaults = {"backend": "auto", "mode": "default", "channels_last": True, "cuda_graphs": True, "dynamic": "auto"}
+        config = settings.pop("config", "")
+        config = config if isinstance(config, str) else json.dumps(config)
+        return self.add(node_id, f"QuickstepCompile{part}", **{socket: source, **defaults, **settings}, config=config)
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    size: int
+    context_shape: tuple[int, int] | None = None
+    """Set for transformers, which get random conditioning in place of a large text encoder."""
+    file: Path | None = None
+    """A user's checkpoint."""
+
+    @property
+    def random_weights(self) -> list[str]:
+        folder = "checkpoints" if self.context_shape is None else "diffusion_models"
+        return [] if self.file else [f"{folder}/{self.name}"]
+
+
+MODELS = {
+    model.name: model
+    for model in (
+        Model("sd15", 512),
+        Model("sd21", 768),
+        Model("sdxl", 1024),
+        Model("flux", 1024, (512, 4096)),
+        Model("z-image", 1024, (128, 2560)),
+        Model("small-sd15", 128),
+    )
+}
+
+
+@dataclass(frozen=True)
+class Contestant:
+    name: str
+    node: str | None = None
+    """The node between loader and sampler. "quickstep" stands for ours."""
+    inputs: Mapping[str, Any] = field(default_factory=dict)
+    flags: tuple[str, ...] = ()
+    slow_to_build: bool = False
+
+
+CONTESTANTS = {
+    contestant.name: contestant
+    for contestant in (
+        Contestant("plain"),
+        Contestant("quickstep", "quickstep"),
+        Contestant("quickstep-inductor", "quickstep", {"backend": "inductor"}, slow_to_build=True),
+        Contestant("built-in", "TorchCompileModel", {"backend": "inductor"}, slow_to_build=True),
+        Contestant("expert", "RaceExpertRecipe", flags=("--disable-cuda-malloc",), slow_to_build=True),
+    )
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    """One picture. With `whole_pipeline`, Quickstep also compiles the text encoder and the VAE."""
+
+    model: Model
+    contestant: Contestant
+    width: int
+    height: int
+    batch: int = 1
+    steps: int = 20
+    cfg: float = 7.0
+    seed: int = 0
+    text: str = SHORT_TEXT
+    lora_strength: float = 0.0
+    controlnet: bool = False
+    attention_patch: bool = False
+    fp32: bool = False
+    decode: bool = False
+    whole_pipeline: bool = False
+    settings: Mapping[str, Any] = field(default_factory=dict)
+
+    def prompt(self) -> Prompt:
+        prompt = Prompt()
+        model, positive, negative = self._load(prompt)
+        if self.controlnet:
+            positive, negative = self._control(prompt, positive, negative)
+        empty = "EmptyLatentImage" if self.model.context_shape is None else "EmptySD3LatentImage"
+        samples = prompt.add(
+            "sampler",
+            "KSampler",
+            model=self._speed_up(prompt, self._patch(prompt, model)),
+            positive=positive,
+            negative=negative,
+            latent_image=prompt.add("empty", empty, width=self.width, height=self.height, batch_size=self.batch),
+            seed=self.seed,
+            steps=self.steps,
+            cfg=self.cfg if self.model.context_shape is None else 1.0,
+            sampler_name="euler",
+            scheduler="normal" if self.model.context_shape is None else "simple",
+            denoise=1.0,
+        )
+        if self.decode:
+            image = prompt.add("decode", "VAEDecode", samples=samples, vae=self.part(prompt, "VAE", ["loader", 2]))
+            prompt.add("sink", "RaceSink", anything=image)
+        else:
+            prompt.add("latent", "SaveLatent", samples=samples, filename_prefix="race")
+        return prompt
+
+    def load_checkpoint(self, prompt: Prompt) -> Link:
+        name = self.model.file.name if self.model.file else file_name(self.model.random_weights[0])
+        return prompt.add("loader", "CheckpointLoaderSimple", ckpt_name=name)
+
+    def part(self, prompt: Prompt, part: str, source: Link) -> Link:
+        compiled = self.whole_pipeline and self.contestant.node == "quickstep"
+        return prompt.compile(f"compile {part}", part, source) if compiled else source
+
+    def _load(self, prompt: Prompt) -> tuple[Link, Link, Link]:
+        if self.model.context_shape is None:
+            model = self.load_checkpoint(prompt)
+            clip = self.part(prompt, "CLIP", ["loader", 1])
+            positive = prompt.add("positive", "CLIPTextEncode", clip=clip, text=self.text)
+            return model, positive, prompt.add("negative", "CLIPTextEncode", clip=clip, text="")
+        name = file_name(self.model.random_weights[0])
+        tokens, width = self.model.context_shape
+        tokens += len(self.text) - len(SHORT_TEXT)
+        random = prompt.add("positive", "RaceRandomConditioning", tokens=tokens, width=width)
+        return prompt.add("loader", "UNETLoader", unet_name=name, weight_dtype="default"), random, random
+
+    def _control(self, prompt: Prompt, positive: Link, negative: Link) -> tuple[Link, Link]:
+        loaded = prompt.add("control", "ControlNetLoader", control_net_name=file_name(f"controlnet/{self.model.name}"))
+        hint = prompt.add("hint", "EmptyImage", width=self.width, height=self.height, batch_size=1, color=0x4080C0)
+        prompt.add(
+            "apply",
+            "ControlNetApplyAdvanced",
+            positive=positive,
+            negative=negative,
+            control_net=self.part(prompt, "ControlNet", loaded),
+            image=hint,
+            strength=0.8,
+            start_percent=0.0,
+            end_percent=1.0,
+        )
+        return ["apply", 0], ["apply", 1]
+
+    def _patch(self, prompt: Prompt, model: Link) -> Link:
+        if self.lora_strength:
+            name = file_name(f"loras/{self.model.name}")
+            model = prompt.add(
+                "lora", "LoraLoaderModelOnly", model=model, lora_name=name, strength_model=self.lora_strength
+            )
+        if self.attention_patch:
+            model = prompt.add("patch", "RaceAttentionPatch", model=model)
+        return prompt.add("fp32", "ModelComputeDtype", model=model, dtype="fp32") if self.fp32 else model
+
+    def _speed_up(self, prompt: Prompt, model: Link) -> Link:
+        node, inputs = self.contestant.node, self.contestant.inputs
+        if node == "quickstep":
+            return prompt.compile("compile", "UNet", model, **{**inputs, **self.settings})
+        return model if node is None else prompt.add("compile", node, model=model, **inputs)

@@ -1,0 +1,126 @@
+"""Races contestants against each other, each in a real server of its own."""
+
+import tempfile
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from .lane import Lane
+from .places import PACK, CommandError
+from .prompts import Job
+from .random_weights import ensure_models
+from .results import Results
+from .scenarios import SCENARIOS, first_image
+from .server import Server
+
+RACE_NODES = PACK / "bench" / "race_nodes"
+
+
+@dataclass
+class Race:
+    host: Path
+    jobs: Sequence[Job]
+    scenarios: Sequence[str]
+    results: Results
+    flags: Sequence[str] = ()
+    together: bool = False
+    """Start all servers at once, and let the slow builders build at the same time."""
+
+    def run(self) -> None:
+        wanted = [name for job in self.jobs for name in job.model.random_weights]
+        wanted += [f"{folder}/{job.model.name}" for job in self.jobs for folder in self._needs(job)]
+        self._models = ensure_models(self.host, wanted)
+        self._references: dict[str, dict[str, Tensor]] = {}
+        jobs = sorted(self.jobs, key=lambda job: job.contestant.node is not None)
+        with tempfile.TemporaryDirectory(prefix="qs", ignore_cleanup_errors=True) as scratch:
+            for heat in [jobs] if self.together else [[job] for job in jobs]:
+                with ExitStack() as servers:
+                    self._run_heat([self._lane(job, Path(tempfile.mkdtemp(dir=scratch)), servers) for job in heat])
+
+    def _needs(self, job: Job) -> list[str]:
+        return [folder for name in self._scenarios_for(job) for folder in SCENARIOS[name].needs]
+
+    def _scenarios_for(self, job: Job) -> list[str]:
+        return [
+            name
+            for name, scenario in SCENARIOS.items()
+            if name in self.scenarios
+            and (scenario.for_slow_builders or not job.contestant.slow_to_build)
+            and (scenario.for_transformers or job.model.context_shape is None)
+            and not (scenario.needs and job.model.file)
+        ]
+
+    def _lane(self, job: Job, folder: Path, servers: ExitStack) -> Lane:
+        def start(name: str) -> Server:
+            server = Server(
+                self.host,
+                folder / name,
+                self._models,
+                flags=[*job.contestant.flags, *self.flags],
+                files=[job.model.file] if job.model.file else [],
+                packs=[RACE_NODES],
+                environment={"TRITON_CACHE_DIR": str(folder / "t"), "TORCHINDUCTOR_CACHE_DIR": str(folder / "i")},
+            )
+            servers.callback(server.stop)
+            return server
+
+        return Lane(job, start("first"), start("second") if "restart" in self._scenarios_for(job) else None)
+
+    def _run_heat(self, lanes: list[Lane]) -> None:
+        for lane in lanes:
+            lane.server.wait_until_ready()
+            if lane.restarted is not None:
+                lane.restarted.wait_until_ready()
+        slow = [lane for lane in lanes if lane.job.contestant.slow_to_build]
+        for lane in lanes:
+            if lane not in slow:
+                self._attempt(lane, "first image", _cold_start)
+                self._finish(lane)
+        with ThreadPoolExecutor(max(1, len(slow))) as pool:
+            list(pool.map(self._build, slow))
+        for lane in slow:
+            self._finish(lane)
+
+    def _build(self, lane: Lane) -> None:
+        self._attempt(lane, "first image", _cold_start)
+        if "batch" in self._scenarios_for(lane.job):
+            self._attempt(lane, "batch", lambda lane: lane.run(batch=8, steps=1))
+
+    def _finish(self, lane: Lane) -> None:
+        for name in self._scenarios_for(lane.job):
+            if name == "restart":
+                lane.server.stop()
+            self._attempt(lane, name, SCENARIOS[name].measure)
+        lane.server.stop()
+        if lane.job.contestant.node is None:
+            self._references[lane.job.model.name] = lane.latents
+        reference = self._references.get(lane.job.model.name, {})
+        if "first" in reference and "first" in lane.latents and lane.job.contestant.node is not None:
+            lane.figures["latent error against plain"] = relative_error(lane.latents["first"], reference["first"])
+        if "fp32" in reference and "short" in lane.latents:
+            lane.figures["latent error against fp32"] = relative_error(lane.latents["short"], reference["fp32"])
+        self.results.record(lane.job, lane.figures)
+
+    def _attempt(self, lane: Lane, name: str, measure: Callable[[Lane], Any]) -> None:
+        """A failure is reported with the figures, and the race goes on."""
+        print(f"{lane.job.model.name}, {lane.job.contestant.name}: {name}", flush=True)
+        try:
+            self.results.describe_machine(lane.server)
+            measure(lane)
+        except (CommandError, OSError) as error:
+            lane.figures[f"failed: {name}"] = str(error)[:300]
+            print(f"  failed: {error}", flush=True)
+        self.results.record(lane.job, lane.figures)
+
+
+def _cold_start(lane: Lane) -> None:
+    lane.figures["first image with empty caches, s"] = first_image(lane)
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    return float((actual.double() - expected.double()).norm() / expected.double().norm())

@@ -1,0 +1,71 @@
+"""Nodes that only the benchmark's own servers load."""
+
+from typing import Any
+
+import torch
+from comfy.ldm.modules.attention import optimized_attention
+from torch import Tensor
+
+from .expert_recipe import with_expert_recipe
+
+_IMAGE_TOKENS = 4
+
+
+def _inputs(**required: str) -> Any:
+    return classmethod(lambda _: {"required": {name: (kind, {}) for name, kind in required.items()}})
+
+
+class RaceSink:
+    """Makes its input run, without the cost of saving it."""
+
+    INPUT_TYPES, RETURN_TYPES, FUNCTION, OUTPUT_NODE = _inputs(anything="*"), (), "run", True
+
+    def run(self, anything: Any) -> tuple[()]:
+        return ()
+
+
+class RaceRandomLatent:
+    INPUT_TYPES, RETURN_TYPES, FUNCTION = _inputs(size="INT", seed="INT"), ("LATENT",), "run"
+
+    def run(self, size: int, seed: int) -> tuple[Any]:
+        return ({"samples": torch.randn(1, 4, size // 8, size // 8, generator=torch.Generator().manual_seed(seed))},)
+
+
+class RaceRandomConditioning:
+    INPUT_TYPES, RETURN_TYPES, FUNCTION = _inputs(tokens="INT", width="INT"), ("CONDITIONING",), "run"
+
+    def run(self, tokens: int, width: int) -> tuple[Any]:
+        generator = torch.Generator().manual_seed(0)
+        context, pooled = torch.randn(1, tokens, width, generator=generator), torch.randn(1, 768, generator=generator)
+        return ([[context, {"pooled_output": pooled}]],)
+
+
+class RaceAttentionPatch:
+    """Does what an IPAdapter does on every cross-attention: reads the sigma, and attends twice."""
+
+    INPUT_TYPES, RETURN_TYPES, FUNCTION = _inputs(model="MODEL"), ("MODEL",), "run"
+
+    def run(self, model: Any) -> tuple[Any]:
+        def attend(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Any:
+            weight = 0.5 if options["sigmas"][0].item() > 0 else 0.0
+            image = optimized_attention(query, key[:, :_IMAGE_TOKENS], value[:, :_IMAGE_TOKENS], options["n_heads"])
+            return optimized_attention(query, key, value, options["n_heads"]) + weight * image
+
+        patched = model.clone()
+        for stage in ("input", "middle", "output"):
+            for number in range(12):
+                patched.set_model_attn2_replace(attend, stage, number)
+        return (patched,)
+
+
+class RaceExpertRecipe:
+    INPUT_TYPES, RETURN_TYPES, FUNCTION = _inputs(model="MODEL"), ("MODEL",), "run"
+
+    def run(self, model: Any) -> tuple[Any]:
+        return (with_expert_recipe(model),)
+
+
+NODE_CLASS_MAPPINGS = {
+    node.__name__: node
+    for node in (RaceSink, RaceRandomLatent, RaceRandomConditioning, RaceAttentionPatch, RaceExpertRecipe)
+}

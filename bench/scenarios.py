@@ -1,0 +1,205 @@
+"""What `run.py bench` measures. Each scenario adds figures to its lane; their names end in a unit."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from ..compile.settings import FUSION_NAMES
+from .client import Outcome
+from .lane import Lane
+from .peak_memory import GIB
+from .prompts import LONG_TEXT, Prompt
+from .server import Server
+
+_ACCURACY_STEPS = 4
+_CONTEXT_BYTES = GIB // 2
+
+
+@dataclass(frozen=True)
+class Scenario:
+    measure: Callable[[Lane], None]
+    needs: tuple[str, ...] = ()
+    """The model folders in which it needs a random-weight file for the lane's architecture."""
+    for_slow_builders: bool = False
+    for_transformers: bool = False
+
+
+def first_image(lane: Lane, server: Server | None = None) -> float:
+    """From a server that has loaded nothing to a decoded picture."""
+    job, outcomes = lane.job, []
+    peak = lane.peak_gib(lambda: outcomes.append(lane.send(job.prompt(), server)))
+    if server is None:
+        lane.latents["first"] = outcomes[0].latent()
+        lane.figures["path of the first image"] = lane.path
+        if not job.contestant.slow_to_build:
+            lane.figures["peak GPU memory while sampling, GiB"] = peak
+    if job.model.context_shape is None:
+        outcomes.append(lane.send(replace(job, decode=True).prompt(), server))
+    return sum(outcome.seconds for outcome in outcomes)
+
+
+def speed(lane: Lane) -> None:
+    lane.figures["step, ms"] = lane.step_ms()
+    lane.figures["path"] = lane.path
+    lane.figures[f"warm {lane.job.steps}-step prompt, s"] = lane.warm_seconds(lane.run)
+
+
+def restart(lane: Lane) -> None:
+    if lane.restarted is not None:
+        with lane.restarted:
+            lane.figures["first image after a restart, s"] = first_image(lane, lane.restarted)
+            lane.figures["path after a restart"] = lane.path
+
+
+def changes(lane: Lane) -> None:
+    job = lane.job
+    lane.figures["first prompt at a new size, s"] = lane.run(width=job.width - 64, height=job.height + 64).seconds
+    lane.figures["first prompt at a new prompt length, s"] = lane.run(text=LONG_TEXT).seconds
+    lane.figures["first prompt at another new size, s"] = lane.run(
+        width=job.width + 64, height=job.height - 128
+    ).seconds
+
+
+def accuracy(lane: Lane) -> None:
+    lane.latents["short"] = lane.run(steps=_ACCURACY_STEPS, seed=0).latent()
+    if lane.job.contestant.node is None:
+        lane.latents["fp32"] = lane.run(steps=_ACCURACY_STEPS, seed=0, fp32=True).latent()
+
+
+def small(lane: Lane) -> None:
+    lane.figures["step at 512², ms"] = lane.step_ms(width=512, height=512)
+
+
+def batch(lane: Lane) -> None:
+    lane.figures["step at batch 8, ms"] = lane.step_ms(batch=8)
+
+
+def large(lane: Lane) -> None:
+    side = round(lane.job.width * 10**0.5 / 64) * 64
+    name = "at ten times the pixels"
+    lane.unload()
+    lane.figures[f"peak GPU memory {name}, GiB"] = lane.peak_gib(lambda: lane.run(width=side, height=side, steps=2))
+    times = [lane.run(width=side, height=side, steps=steps).seconds for steps in (1, 4)]
+    lane.figures[f"step {name}, ms"] = (times[1] - times[0]) / 3 * 1000
+
+
+def turbo(lane: Lane) -> None:
+    step = lane.step_ms(cfg=1.0)
+    whole = lane.warm_seconds(lambda: lane.run(cfg=1.0, steps=4), repeats=5) * 1000
+    lane.figures["4-step prompt at cfg 1, outside its steps, ms"] = whole - 4 * step
+
+
+def lora(lane: Lane) -> None:
+    lane.run(lora_strength=1.0, steps=2)
+    strengths = iter((0.9, 0.8, 0.7))
+    swapped = lane.warm_seconds(lambda: lane.run(lora_strength=next(strengths), steps=2))
+    lane.figures["path after a LoRA change"] = lane.path
+    lane.figures["cost of a LoRA change, s"] = swapped - lane.warm_seconds(lambda: lane.run(lora_strength=0.7, steps=2))
+    lane.figures["step with a LoRA, ms"] = lane.step_ms(lora_strength=0.7)
+
+
+def attention_patch(lane: Lane) -> None:
+    lane.figures["step with an attention patch, ms"] = lane.step_ms(attention_patch=True)
+    lane.figures["path with an attention patch"] = lane.path
+
+
+def controlnet(lane: Lane) -> None:
+    lane.figures["step with a ControlNet, ms"] = lane.step_ms(controlnet=True, whole_pipeline=True)
+    lane.figures["path with a ControlNet"] = lane.path
+
+
+def pipeline(lane: Lane) -> None:
+    job = replace(lane.job, whole_pipeline=True)
+
+    def only(part: str, output: int, node: Callable[[Prompt, Any], Any]) -> Outcome:
+        prompt = Prompt()
+        job.load_checkpoint(prompt)
+        prompt.add("sink", "RaceSink", anything=node(prompt, job.part(prompt, part, ["loader", output])))
+        return lane.send(prompt)
+
+    def decode(prompt: Prompt, vae: Any) -> Any:
+        samples = prompt.add("random", "RaceRandomLatent", size=1024, seed=lane.new_seed())
+        return prompt.add("decode", "VAEDecode", samples=samples, vae=vae)
+
+    def encode(prompt: Prompt, clip: Any) -> Any:
+        return prompt.add("text", "CLIPTextEncode", clip=clip, text=f"picture {lane.new_seed()}")
+
+    def whole() -> Outcome:
+        return lane.run(whole_pipeline=True, decode=True, text=f"picture {lane.new_seed()}")
+
+    lane.unload()
+    only("VAE", 2, decode)
+    lane.figures["peak GPU memory of a 1024² decode, GiB"] = lane.peak_gib(lambda: only("VAE", 2, decode))
+    lane.figures["1024² decode, ms"] = lane.warm_seconds(lambda: only("VAE", 2, decode), repeats=5) * 1000
+    only("CLIP", 1, encode)
+    lane.figures["new prompt text, ms"] = lane.warm_seconds(lambda: only("CLIP", 1, encode), repeats=5) * 1000
+    whole()
+    lane.figures["from new text to decoded image, s"] = lane.warm_seconds(whole, repeats=5)
+    lane.figures["path of the whole pipeline"] = lane.path
+
+
+def budgets(lane: Lane) -> None:
+    """This process holds the rest of the card. Half a GiB of each budget stands for the CUDA context."""
+    if not torch.cuda.is_available():
+        return
+    for budget in (4, 6, 8) if lane.job.model.context_shape is None else (16,):
+        lane.unload()
+        ballast = torch.empty(
+            max(0, torch.cuda.mem_get_info()[0] - budget * GIB + _CONTEXT_BYTES), dtype=torch.uint8, device="cuda"
+        )
+        try:
+            times = [lane.run(steps=steps).seconds for steps in (2, 2, 10)]
+        finally:
+            del ballast
+            torch.cuda.empty_cache()
+        lane.figures[f"step in {budget} GiB, ms"] = (times[2] - times[1]) / 8 * 1000
+        lane.figures[f"path in {budget} GiB"] = lane.path
+
+
+def ablation(lane: Lane) -> None:
+    """Switch on one thing after another."""
+    if lane.job.contestant.node != "quickstep":
+        return
+    rungs = [
+        "nothing",
+        "attention",
+        "channels_last",
+        *(name for name in FUSION_NAMES if name != "attention"),
+        "cuda_graphs",
+    ]
+    for size in (1, 8):
+        for count, rung in enumerate(rungs, 1):
+            on = rungs[:count]
+            settings = {
+                "channels_last": "channels_last" in on,
+                "cuda_graphs": "cuda_graphs" in on,
+                "config": {"fusions": {name: name in on for name in FUSION_NAMES}},
+            }
+            _measure_rung(lane, f"ladder at batch {size}: + {rung}", batch=size, settings=settings)
+
+
+def _measure_rung(lane: Lane, name: str, **changes: Any) -> None:
+    lane.run(steps=1, **changes)
+    lane.figures[f"{name}, GiB"] = lane.peak_gib(lambda: lane.run(steps=1, **changes))
+    times = [min(lane.run(steps=steps, **changes).seconds for _ in range(2)) for steps in (2, 12)]
+    lane.figures[f"{name}, ms"] = (times[1] - times[0]) / 10 * 1000
+
+
+SCENARIOS = {
+    "speed": Scenario(speed, for_slow_builders=True, for_transformers=True),
+    "changes": Scenario(changes, for_transformers=True),
+    "accuracy": Scenario(accuracy),
+    "small": Scenario(small),
+    "batch": Scenario(batch, for_slow_builders=True),
+    "turbo": Scenario(turbo),
+    "lora": Scenario(lora, needs=("loras",)),
+    "attention-patch": Scenario(attention_patch),
+    "controlnet": Scenario(controlnet, needs=("controlnet",)),
+    "pipeline": Scenario(pipeline),
+    "large": Scenario(large),
+    "budgets": Scenario(budgets, for_transformers=True),
+    "ablation": Scenario(ablation),
+    "restart": Scenario(restart, for_transformers=True),
+}
