@@ -1,0 +1,74 @@
+"""Starts the real ComfyUI in this process, through its own main.py, before anything imports torch.
+
+Tests of host-neutral code import `comfyui_quickstep`. Tests in the host use `hosting`.
+"""
+
+import importlib.util
+import os
+import runpy
+import shlex
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[1]
+spec = importlib.util.spec_from_file_location("comfyui_quickstep", ROOT / "__init__.py")
+sys.modules["comfyui_quickstep"] = importlib.util.module_from_spec(spec)
+
+from comfyui_quickstep.bench import server  # noqa: E402
+from comfyui_quickstep.bench.environment import find_host  # noqa: E402
+from comfyui_quickstep.bench.random_weights import ensure_models, models_folder  # noqa: E402
+
+HOST = find_host(None, None)
+BASE = Path(tempfile.mkdtemp(prefix="qs"))
+KEPT_OPEN = []
+
+
+def start_comfyui():
+    if not server.has_gpu():
+        os.environ["TRITON_INTERPRET"] = "1"
+    server.copy_pack(BASE / "custom_nodes" / "Quick step.v1")
+    shutil.copytree(ROOT / "tests" / "helper_pack", BASE / "custom_nodes" / "helper_pack")
+    flags = shlex.split(os.environ.get("QUICKSTEP_TEST_FLAGS", ""))
+    before = sys.argv, sys.stdin, sys.stdout, sys.stderr
+    sys.argv = ["main.py", *server.host_arguments(BASE, models_folder()), "--quick-test-for-ci", *flags]
+    sys.path.insert(0, str(HOST))
+    # The host closes stdin as it exits, and wraps the other two streams for its log.
+    KEPT_OPEN.extend(Path(os.devnull).open(mode) for mode in "rww")  # noqa: SIM115
+    sys.stdin, sys.stdout, sys.stderr = KEPT_OPEN
+    try:
+        runpy.run_path(str(HOST / "main.py"), run_name="__main__")
+    except SystemExit as stop:
+        assert stop.code == 0
+    finally:
+        KEPT_OPEN.extend((sys.stdout, sys.stderr))
+        sys.argv, sys.stdin, sys.stdout, sys.stderr = before
+
+
+start_comfyui()
+
+
+def pytest_collection_modifyitems(items):
+    import torch
+
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+def pytest_unconfigure():
+    shutil.rmtree(BASE, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def host_folder():
+    return HOST
+
+
+@pytest.fixture(scope="session")
+def models():
+    """Call with names such as "loras/small-sd15". Returns the models folder that then holds them."""
+    return lambda *names: ensure_models(HOST, names)
