@@ -1,5 +1,6 @@
 """The names and shapes of the weights in real model files. Needs ComfyUI on `sys.path`."""
 
+import importlib
 import json
 from collections.abc import Callable
 from functools import partial
@@ -10,6 +11,7 @@ import comfy.clip_model
 import comfy.ops
 import torch
 from comfy.cldm.cldm import ControlNet
+from comfy.ldm.flux.model import Flux
 from comfy.ldm.models.autoencoder import AutoencoderKL
 from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
 
@@ -69,6 +71,38 @@ def unet(name: str, prefix: str = "") -> Shapes:
     return shapes_of(lambda: UNetModel(out_channels=4, **json.loads(json.dumps(_UNETS[name])), **_BARE), prefix)
 
 
+def _flux(width: int, double: int, single: int) -> torch.nn.Module:
+    shape = {"hidden_size": width, "num_heads": width // 128, "depth": double, "depth_single_blocks": single}
+    sizes = {"in_channels": 16, "out_channels": 16, "vec_in_dim": 768, "context_in_dim": 4096, "patch_size": 2}
+    rope = {"axes_dim": [16, 56, 56], "theta": 10000, "txt_ids_dims": []}
+    return Flux(mlp_ratio=4.0, qkv_bias=True, guidance_embed=True, **shape, **sizes, **rope, **_BARE)
+
+
+def _transformer(module: str, name: str, **config: Any) -> Callable[[], torch.nn.Module]:
+    return lambda: getattr(importlib.import_module(f"comfy.ldm.{module}"), name)(**config, **_BARE)
+
+
+_Z_IMAGE = {
+    **{"in_channels": 16, "cap_feat_dim": 2560, "qk_norm": True, "ffn_dim_multiplier": 8 / 3},
+    **{"axes_dims": [32, 48, 48], "z_image_modulation": True, "pad_tokens_multiple": 32},
+}
+_SD3 = {
+    **{"input_size": None, "in_channels": 16, "adm_in_channels": 2048, "pos_embed_max_size": 32, "num_patches": 1024},
+    "context_embedder_config": {"target": "torch.nn.Linear", "params": {"in_features": 4096, "out_features": 256}},
+}
+_TRANSFORMERS: dict[str, Callable[[], torch.nn.Module]] = {
+    "flux": partial(_flux, 3072, 19, 38),
+    "small-flux": partial(_flux, 256, 2, 2),
+    "z-image": _transformer("lumina.model", "NextDiT", dim=3840, n_heads=30, n_layers=30, **_Z_IMAGE),
+    "small-sd3": _transformer("modules.diffusionmodules.mmdit", "MMDiT", depth=4, **_SD3),
+    "small-wan": _transformer("wan.model", "WanModel", dim=256, ffn_dim=512, num_heads=2, num_layers=2),
+}
+
+
+def denoiser(name: str) -> Shapes:
+    return shapes_of(_TRANSFORMERS[name]) if name in _TRANSFORMERS else unet(name)
+
+
 def controlnet(name: str) -> Shapes:
     config = json.loads(json.dumps(_UNETS[name]))
     return shapes_of(lambda: ControlNet(hint_channels=3, **config, **_BARE), "control_model.")
@@ -114,9 +148,9 @@ def shapes_for(folder: str, name: str) -> Shapes:
     """The weights of the file that ComfyUI's models `folder` would hold for architecture `name`."""
     makers: dict[str, Callable[[str], Shapes]] = {
         "checkpoints": checkpoint,
-        "diffusion_models": unet,
+        "diffusion_models": denoiser,
         "controlnet": controlnet,
-        "loras": lambda name: lora(unet(name)),
+        "loras": lambda name: lora(denoiser(name)),
         "vae": lambda name: vae(latent_channels=16 if name == "flux" else 4),
     }
     return makers[folder](name)

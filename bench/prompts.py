@@ -96,6 +96,7 @@ class Job:
     controlnet: bool = False
     attention_patch: bool = False
     fp32: bool = False
+    profile: bool = False
     decode: bool = False
     whole_pipeline: bool = False
     settings: Mapping[str, Any] = field(default_factory=dict)
@@ -169,6 +170,8 @@ class Job:
             model = prompt.add(
                 "lora", "LoraLoaderModelOnly", model=model, lora_name=name, strength_model=self.lora_strength
             )
+        if self.profile:
+            model = prompt.add("profile", "RaceProfile", model=model)
         if self.attention_patch:
             model = prompt.add("patch", "RaceAttentionPatch", model=model)
         return prompt.add("fp32", "ModelComputeDtype", model=model, dtype="fp32") if self.fp32 else model

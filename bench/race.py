@@ -114,7 +114,7 @@ class Race:
             measure(lane)
         except (CommandError, OSError) as error:
             lane.figures[f"failed: {name}"] = str(error)[:300]
-            print(f"  failed: {error}", flush=True)
+            print(f"  failed: {error}\n{lane.server.log_tail()}", flush=True)
         self.results.record(lane.job, lane.figures)
 
 

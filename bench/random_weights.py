@@ -71,7 +71,7 @@ def _random_tensors(shapes: "dict[str, torch.Size]", seed: str) -> "dict[str, to
 
     chooser = random.Random(seed)
     pool = torch.randn(_POOL_SIZE, generator=torch.Generator().manual_seed(chooser.getrandbits(32)))
-    dtype = torch.bfloat16 if "flux" in seed else torch.float16
+    dtype = torch.bfloat16 if "flux" in seed or "z-image" in seed else torch.float16
     tensors = {}
     for name, shape in shapes.items():
         count = shape.numel()

@@ -1,5 +1,7 @@
 """What `run.py bench` measures. Each scenario adds figures to its lane; their names end in a unit."""
 
+import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,6 +17,15 @@ from .server import Server
 
 _ACCURACY_STEPS = 4
 _CONTEXT_BYTES = GIB // 2
+_KINDS_OF_KERNEL = {
+    "attention": r"flash|sdpa|fmha|^_attend",
+    "convolutions": r"fprop|conv|cudnn",
+    "matmuls": r"nvjet|gemm|cublas|^_multiply",
+    "GroupNorm": r"^_measure|^_normalise",
+    "add and LayerNorm": r"^_add_and_normalise",
+    "GEGLU": r"^_gate",
+    "the rest": r"",
+}
 
 
 @dataclass(frozen=True)
@@ -140,6 +151,25 @@ def pipeline(lane: Lane) -> None:
     lane.figures["path of the whole pipeline"] = lane.path
 
 
+def profile(lane: Lane) -> None:
+    """Where a step's GPU time goes: the difference between a short and a longer run."""
+    if not torch.cuda.is_available() or lane.job.contestant.node is None:
+        return
+    runs = []
+    for steps in (2, 6):
+        lane.run(profile=True, steps=steps)
+        runs.append(json.loads((lane.server.base / "output" / "profile.json").read_text("utf-8")))
+    kernels = {
+        name: [(now - before) / 4 for now, before in zip(totals, runs[0].get(name, (0, 0)), strict=True)]
+        for name, totals in runs[1].items()
+    }
+    for name, (milliseconds, _) in kernels.items():
+        kind = next(kind for kind, pattern in _KINDS_OF_KERNEL.items() if re.search(pattern, name))
+        lane.figures[f"profile: {kind}, ms"] = lane.figures.get(f"profile: {kind}, ms", 0.0) + milliseconds
+    slowest = sorted(kernels.items(), key=lambda item: -item[1][0])[:45]
+    lane.figures["kernels, ms and launches"] = [[name[:130], round(ms, 3), count] for name, (ms, count) in slowest]
+
+
 def budgets(lane: Lane) -> None:
     """This process holds the rest of the card. Half a GiB of each budget stands for the CUDA context."""
     if not torch.cuda.is_available():
@@ -198,6 +228,7 @@ SCENARIOS = {
     "attention-patch": Scenario(attention_patch),
     "controlnet": Scenario(controlnet, needs=("controlnet",)),
     "pipeline": Scenario(pipeline),
+    "profile": Scenario(profile, for_transformers=True),
     "large": Scenario(large),
     "budgets": Scenario(budgets, for_transformers=True),
     "ablation": Scenario(ablation),

@@ -85,7 +85,7 @@ class TransformerBlock(Block):
         self.attend, self.own, self.cross = attend, own, cross
         self.norm, self.widen, self.narrow = feed_forward
         self.qkv = kit.buffers.pack((own.query, own.key, own.value), kit.fusions.packed_qkv)
-        kit.backend.layer_norm_widths.add(self.norm.shape[0])
+        kit.backend.transformer_shapes.add((self.norm.shape[0], own.heads))
 
     def __call__(  # type: ignore[override]
         self, tokens: Tensor, update: Tensor | None, key: Tensor, value: Tensor
@@ -105,7 +105,7 @@ class TransformerBlock(Block):
 
     def feed_forward(self, tokens: Tensor, update: Tensor) -> tuple[Tensor, Tensor]:
         tokens, normed = self.kit.layer_norm(self.norm, tokens, update)
-        return tokens, self.narrow.forward(self.kit.backend.geglu(self.widen.without_bias(normed), self.widen.bias))
+        return tokens, self.narrow.forward(self.kit.backend.linear_geglu(normed, self.widen.weight, self.widen.bias))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The memory that a twin keeps for itself: copies of weights, some of them rearranged."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -22,6 +23,16 @@ class Pack:
         return self.joined.forward(tokens).split(self.widths, dim=-1)
 
 
+@dataclass
+class Derived:
+    """A channels_last tensor computed from a layer's weight. None while memory is short."""
+
+    source: Layer
+    shape: torch.Size
+    compute: Callable[[Tensor], Tensor]
+    tensor: Tensor | None = None
+
+
 class Buffers:
     """Blocks say what they would like copied; nothing is allocated before `allocate`.
 
@@ -37,6 +48,7 @@ class Buffers:
         self._required: list[Layer] = []
         self._channels_last: list[Conv] = []
         self._packs: list[Pack] = []
+        self._computed: list[Derived] = []
 
     def require(self, layer: Layer) -> None:
         self._required.append(layer)
@@ -51,9 +63,22 @@ class Buffers:
             self._packs.append(pack)
         return pack
 
+    def derive(self, conv: Conv, shape: torch.Size, compute: Callable[[Tensor], Tensor]) -> Derived:
+        """The result takes the place of the convolution's channels_last copy."""
+        self._channels_last.remove(conv)
+        self._computed.append(Derived(conv, shape, compute))
+        return self._computed[-1]
+
+    def refresh(self) -> None:
+        """Call whenever the layers may have been given other weights."""
+        for each in self._computed:
+            if each.tensor is not None:
+                each.tensor.copy_(each.compute(each.source.weight))
+
     def size(self, derived: bool) -> int:
         """The bytes that `allocate(derived)` takes."""
-        return sum(layer.elements for layer in self._layers(derived)) * self.dtype.itemsize
+        computed = sum(each.shape.numel() for each in self._computed) if derived else 0
+        return (computed + sum(layer.elements for layer in self._layers(derived))) * self.dtype.itemsize
 
     def allocate(self, derived: bool) -> None:
         self.free()
@@ -62,6 +87,8 @@ class Buffers:
                 self._own(conv, torch.channels_last)
             for pack in self._packs:
                 self._join(pack)
+            for each in self._computed:
+                each.tensor = self._empty(each.shape, torch.channels_last)
         for layer in self._required:
             if not layer.owned:
                 self._own(layer, torch.contiguous_format)
@@ -72,14 +99,19 @@ class Buffers:
             layer.let_go()
         for pack in self._packs:
             pack.joined = None
+        for each in self._computed:
+            each.tensor = None
         self.derived = None
 
     def _layers(self, derived: bool) -> set[Layer]:
         packed = [layer for pack in self._packs for layer in pack.layers]
         return {*self._required, *self._channels_last, *packed} if derived else set(self._required)
 
+    def _empty(self, shape: torch.Size, layout: torch.memory_format) -> Tensor:
+        return torch.empty(shape, dtype=self.dtype, device=self.device, memory_format=layout)
+
     def _own(self, layer: Layer, layout: torch.memory_format) -> None:
-        weight = torch.empty(layer.shape, dtype=self.dtype, device=self.device, memory_format=layout)
+        weight = self._empty(layer.shape, layout)
         layer.hold(weight, weight.new_empty(layer.shape[0]) if layer.has_bias else None, owned=True)
 
     def _join(self, pack: Pack) -> None:

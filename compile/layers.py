@@ -52,9 +52,6 @@ class Linear(Layer):
     def forward(self, tokens: Tensor) -> Tensor:
         return F.linear(tokens, self.weight, self.bias)
 
-    def without_bias(self, tokens: Tensor) -> Tensor:
-        return F.linear(tokens, self.weight)
-
 
 class Conv(Layer):
     """A 2-D convolution with zero padding."""

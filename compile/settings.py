@@ -25,6 +25,9 @@ class Fusions:
     bias_residual: bool = True
     packed_qkv: bool = True
     packed_timestep: bool = True
+    geglu_epilogue: bool = True
+    short_attention: bool = True
+    folded_upsample: bool = True
 
 
 FUSION_NAMES = tuple(field.name for field in fields(Fusions))

@@ -2,9 +2,11 @@
 
 from comfy_api.latest import ComfyExtension, io
 
+from .benchmark import Benchmark
+from .compile_parts import CompileCLIP, CompileControlNet, CompileVAE
 from .compile_unet import CompileUNet
 
 
 class Quickstep(ComfyExtension):
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [CompileUNet]
+        return [CompileUNet, CompileVAE, CompileControlNet, CompileCLIP, Benchmark]

@@ -13,7 +13,20 @@ from ..compile.status import Status
 CATEGORY = "Quickstep"
 
 
-def settings_inputs() -> list[Any]:
+def compile_schema(part: str, socket: Any, input_name: str, description: str) -> io.Schema:
+    return io.Schema(
+        node_id=f"QuickstepCompile{part}",
+        display_name=f"Compile {part}",
+        category=CATEGORY,
+        description=description,
+        search_aliases=["speed up", "faster", "torch compile", "cuda graph", "accelerate"],
+        inputs=[socket.Input(input_name, tooltip="What to speed up. It is not changed."), *_settings_inputs()],
+        outputs=[socket.Output(tooltip="Use this in place of the input.")],
+        hidden=[io.Hidden.unique_id],
+    )
+
+
+def _settings_inputs() -> list[Any]:
     return [
         io.Combo.Input(
             "backend",

@@ -1,27 +1,21 @@
-"""The Compile UNet node."""
+"""The Compile UNet node, which also takes transformers."""
 
 from typing import Any
 
 from comfy_api.latest import io
 
 from ..compile.host.denoiser import compile_model
-from .compile_node import CATEGORY, CompileNode, settings_inputs
+from .compile_node import CompileNode, compile_schema
 
 
 class CompileUNet(CompileNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        return io.Schema(
-            node_id="QuickstepCompileUNet",
-            display_name="Compile UNet",
-            category=CATEGORY,
-            description="Gives the same picture faster. Put it between the loader and the sampler; "
-            "LoRAs and patches work before or after it.",
-            search_aliases=["speed up", "faster", "torch compile", "cuda graph", "accelerate"],
-            inputs=[io.Model.Input("model", tooltip="The model to speed up. It is not changed."), *settings_inputs()],
-            outputs=[io.Model.Output(tooltip="The faster model, for the sampler.")],
-            hidden=[io.Hidden.unique_id],
+        purpose = (
+            "Gives the same picture faster, from a UNet or a transformer. Put it between the loader and the "
+            "sampler; LoRAs and patches work before or after it."
         )
+        return compile_schema("UNet", io.Model, "model", purpose)
 
     @classmethod
     def execute(cls, model: Any, **settings: Any) -> io.NodeOutput:

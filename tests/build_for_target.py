@@ -14,8 +14,8 @@ name, dtype = sys.argv[1], getattr(torch, sys.argv[2])
 target = GPUTarget("hip", name, 32) if name.startswith("gfx") else GPUTarget("cuda", int(name[3:]), 32)
 
 
-def build_instead(self, programs, *arguments, warps, **constants):
-    built = self.build(arguments, warps, constants, target)
+def build_instead(self, programs, *arguments, warps, stages=1, **constants):
+    built = self.build(arguments, warps, stages, constants, target)
     print(built.name, len(built.kernel))
 
 
@@ -29,3 +29,6 @@ kernel("group_norm")(torch.zeros(1, 320, 2, 2, dtype=dtype), 32, vector, vector,
 kernel("layer_norm")(tokens, vector, vector, 1e-5)
 kernel("geglu")(tokens, vector)
 kernel("bias_residual")(tokens, vector)
+if dtype != torch.float32:
+    kernel("linear_geglu")(tokens, torch.zeros(256, 320, dtype=dtype))
+    kernel("attention")(tokens[None], tokens[None], tokens[None], 8)

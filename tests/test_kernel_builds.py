@@ -23,5 +23,5 @@ def test_every_kernel_builds(target, dtype, tmp_path):
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     sizes = dict(line.split() for line in done.stdout.splitlines())
-    assert set(sizes) == KERNELS
+    assert set(sizes) == KERNELS | (set() if dtype == "float32" else {"_multiply_and_gate", "_attend"})
     assert all(int(size) > 1000 for size in sizes.values())

@@ -1,15 +1,19 @@
 """Each kernel against its reference in float64: interpreted on the CPU, real on a GPU."""
 
+import functools
+
 import pytest
 import torch
 
 pytest.importorskip("triton")
 
 from comfyui_quickstep.compile.kernels import reference
+from comfyui_quickstep.compile.kernels.attention import attention
 from comfyui_quickstep.compile.kernels.bias_residual import bias_residual
 from comfyui_quickstep.compile.kernels.geglu import geglu
 from comfyui_quickstep.compile.kernels.group_norm import group_norm
 from comfyui_quickstep.compile.kernels.layer_norm import layer_norm
+from comfyui_quickstep.compile.kernels.linear_geglu import TILES, linear_geglu
 from comfyui_quickstep.compile.nested import map_tensors, tensors_in
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -81,6 +85,28 @@ def test_bias_residual(random, shape):
     assert_equals_reference(bias_residual, random(*shape), random(shape[-1]), random(*shape))
     assert_equals_reference(bias_residual, random(*shape), random(shape[-1]))
     assert_equals_reference(bias_residual, random(*shape), None, random(*shape))
+
+
+def skip_without_16_bit_matmuls(dtype):
+    if dtype == torch.float32 or (dtype == torch.bfloat16 and DEVICE == "cpu"):
+        pytest.skip("a kernel for 16-bit numbers, and the interpreter multiplies only fp16")
+
+
+@pytest.mark.parametrize("tile", TILES, ids=str)
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 64, 256), (131, 320, 512), (1157, 128, 256)])
+def test_linear_geglu(random, dtype, tile, rows, depth, columns):
+    skip_without_16_bit_matmuls(dtype)
+    tiled = functools.wraps(linear_geglu)(functools.partial(linear_geglu, tile=tile))
+    tokens, weight = random(1, rows, depth), random(columns, depth) / depth**0.5
+    assert_equals_reference(tiled, tokens, weight, random(columns))
+    assert_equals_reference(tiled, tokens, weight)
+
+
+@pytest.mark.parametrize(("queries", "keys", "heads", "width"), [(70, 77, 3, 40), (1, 1, 1, 64), (9, 231, 2, 160)])
+def test_attention_over_packed_keys_and_values(random, dtype, queries, keys, heads, width):
+    skip_without_16_bit_matmuls(dtype)
+    _, key, value = random(2, keys, 3 * heads * width).chunk(3, dim=-1)
+    assert_equals_reference(attention, random(2, queries, heads * width) * 4, key, value, heads, slack=2)
 
 
 def test_tensors_that_start_at_an_odd_address(random):

@@ -1,9 +1,13 @@
 """Nodes that only the benchmark's own servers load."""
 
+import json
+from pathlib import Path
 from typing import Any
 
+import folder_paths
 import torch
 from comfy.ldm.modules.attention import optimized_attention
+from comfy.patcher_extension import WrappersMP
 from torch import Tensor
 
 from .expert_recipe import with_expert_recipe
@@ -58,6 +62,25 @@ class RaceAttentionPatch:
         return (patched,)
 
 
+class RaceProfile:
+    """Writes the GPU time and the count of each kernel in a sampler's run to profile.json."""
+
+    INPUT_TYPES, RETURN_TYPES, FUNCTION = _inputs(model="MODEL"), ("MODEL",), "run"
+
+    def run(self, model: Any) -> tuple[Any]:
+        def profiled(executor: Any, *args: Any, **kwargs: Any) -> Any:
+            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+                result = executor(*args, **kwargs)
+                torch.cuda.synchronize()
+            kernels = {each.key: (each.device_time_total / 1000, each.count) for each in profile.key_averages()}
+            Path(folder_paths.get_output_directory(), "profile.json").write_text(json.dumps(kernels), "utf-8")
+            return result
+
+        clone = model.clone()
+        clone.add_wrapper_with_key(WrappersMP.SAMPLER_SAMPLE, "profile", profiled)
+        return (clone,)
+
+
 class RaceExpertRecipe:
     INPUT_TYPES, RETURN_TYPES, FUNCTION = _inputs(model="MODEL"), ("MODEL",), "run"
 
@@ -67,5 +90,5 @@ class RaceExpertRecipe:
 
 NODE_CLASS_MAPPINGS = {
     node.__name__: node
-    for node in (RaceSink, RaceRandomLatent, RaceRandomConditioning, RaceAttentionPatch, RaceExpertRecipe)
+    for node in (RaceSink, RaceRandomLatent, RaceRandomConditioning, RaceAttentionPatch, RaceProfile, RaceExpertRecipe)
 }

@@ -4,8 +4,9 @@ import torch
 
 from ..settings import Settings
 from .base import Backend, BackendError, Target
-from .fused import FusedBackend, interpreting
+from .fused import FusedBackend
 from .inductor import InductorBackend
+from .triton_support import interpreting
 
 __all__ = ["Backend", "BackendError", "Target", "ladder"]
 

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
-from ..attention import Attention, FastestAttention, torch_attention
+from ..attention import Attention, FastestAttention
 from ..cache import Cache
 from ..kernels import reference
 from ..settings import Settings
@@ -42,16 +44,26 @@ class Backend:
         self.layer_norm = reference.layer_norm
         self.geglu = reference.geglu
         self.bias_residual = reference.bias_residual
-        self.layer_norm_widths: set[int] = set()
-        """Filled in by the blocks, so that `build` knows what they will need."""
+        self.transformer_shapes: set[tuple[int, int]] = set()
+        """The width and heads of each transformer block, so that `build` knows what is needed."""
+
+    def linear_geglu(self, tokens: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if self.geglu is reference.geglu:
+            return reference.linear_geglu(tokens, weight, bias)
+        return self.geglu(F.linear(tokens, weight), bias)
 
     def attention(self, usual: Attention, name: str, replaceable: bool) -> Attention:
         """The attention to use in place of `usual`, which must stay unless it is `replaceable`."""
         if not replaceable or not self.target.settings.fusions.attention:
             return usual
         if self.target.device.type == "cpu":
-            return torch_attention
-        return usual if torch.version.hip else FastestAttention(usual, name, self.target.cache)
+            return reference.attention
+        if torch.version.hip:
+            return usual
+        return FastestAttention(usual, name, self.target.cache, self._short_attention(usual))
+
+    def _short_attention(self, usual: Attention) -> Attention | None:
+        return None
 
     def compile(self, block: Block, kind: Hashable, repeats: int) -> Block:
         """`block`, or a faster equal. The model has `repeats` blocks of the same `kind`."""

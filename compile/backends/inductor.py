@@ -4,34 +4,65 @@ import functools
 import types
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
 
-from ..attention import Attention, torch_attention
+from ..attention import Attention, FastestAttention, flash_first_attention
+from ..cache import Cache
+from ..kernels import reference
 from ..nested import tensors_in
 from ..settings import Settings
 from ..status import Status, summary
-from .base import Backend, BackendError, Block
+from .base import Backend, BackendError, Block, Target
 
 # Graphs are ours to capture, and frozen weights would miss a LoRA change.
 _FIXED_OPTIONS = {"triton.cudagraphs": False, "freezing": False}
 _MOST_SHAPES = 64
 
+GraphEdit = Callable[[torch.fx.GraphModule], None]
+
+
+@torch.library.custom_op("quickstep::attention", mutates_args=())
+def tuned_attention(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
+    """Opaque to the compiler, so that one compiled block serves whichever kernel wins at each size."""
+    return _fastest_attention()(query, key, value, heads).contiguous()
+
+
+@tuned_attention.register_fake
+def _(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
+    return query.new_empty(query.shape)
+
+
+@functools.cache
+def _fastest_attention() -> Attention:
+    return FastestAttention(flash_first_attention, "flash", InductorBackend.latest_cache)
+
 
 class InductorBackend(Backend):
     name = "inductor"
     first_call_activity = "Compiling blocks with Inductor"
+    latest_cache: ClassVar[Cache]
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        InductorBackend.latest_cache = target.cache
 
     def attention(self, usual: Attention, name: str, replaceable: bool) -> Attention:
-        return torch_attention if replaceable else cast(Attention, torch.compiler.disable(usual))
+        if not replaceable:
+            return cast(Attention, torch.compiler.disable(usual))
+        return cast(Attention, tuned_attention) if self.target.settings.fusions.attention else reference.attention
+
+    def compiled_call(self, kind: Hashable, dynamic: bool | None, edit: GraphEdit | None = None) -> Callable[..., Any]:
+        """A compiled `call(block, *inputs)`, shared by all blocks of a kind. Their weights are inputs."""
+        return _compiled_call((kind, self.target.dtype, self.target.device), self.target.settings, dynamic, edit)
 
     def compile(self, block: Block, kind: Hashable, repeats: int) -> Block:
         if repeats < 2:
             return block
         settings, poll_cancel = self.target.settings, self.target.poll_cancel
-        compiled = _compiled_for((kind, self.target.dtype, self.target.device), settings)
+        compiled = self.compiled_call(kind, False if settings.dynamic == "off" else None)
 
         def run(*inputs: Any) -> Any:
             poll_cancel()
@@ -71,23 +102,27 @@ class InductorBackend(Backend):
 
 
 @functools.lru_cache(maxsize=64)
-def _compiled_for(kind: Hashable, settings: Settings) -> Callable[..., Any]:
-    """One compiled function for all blocks of a kind. Their weights are among its inputs."""
+def _compiled_call(
+    kind: Hashable, settings: Settings, dynamic: bool | None, edit: GraphEdit | None
+) -> Callable[..., Any]:
     from torch._inductor import list_mode_options
+    from torch._inductor.compile_fx import compile_fx
 
-    def call(block: Callable[..., Any], *inputs: Any) -> Any:
-        return block(*inputs)
+    options = {**list_mode_options(settings.mode), **dict(settings.options), **_FIXED_OPTIONS}
+
+    def inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+        if edit is not None:
+            edit(graph)
+        return compile_fx(graph, inputs, config_patches=options)
+
+    def call(block: Callable[..., Any], /, *inputs: Any, **named: Any) -> Any:
+        return block(*inputs, **named)
 
     # Dynamo keeps its graphs and its record of changing sizes by code object and name. With one for
     # each kind, a block of another width is neither a recompile nor a reason to go dynamic.
     code = call.__code__.replace(co_name=f"block_{abs(hash((kind, settings))):x}")
-    options = {**list_mode_options(settings.mode), **dict(settings.options), **_FIXED_OPTIONS}
-    return torch.compile(
-        types.FunctionType(code, globals()),
-        options=options,
-        dynamic=False if settings.dynamic == "off" else None,
-        fullgraph=settings.fullgraph,
-    )
+    function = types.FunctionType(code, globals())
+    return torch.compile(function, backend=inductor, dynamic=dynamic, fullgraph=settings.fullgraph)
 
 
 def _mark_sizes_dynamic(tensor: Tensor) -> None:

@@ -7,7 +7,7 @@ from comfy.ldm.modules import attention as host
 from torch import Tensor
 
 from ..attention import Attention
-from ..backends import Backend
+from ..backends import Backend, Target
 
 FUNCTIONS = ((host, "optimized_attention"),)
 _FLAGS = (
@@ -33,9 +33,13 @@ def attention_for(backend: Backend, precision: Any) -> Attention:
     def attend(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
         return host_attention(query, key, value, heads, precision, {})
 
-    on_cpu_in_fp32 = backend.target.device.type == "cpu" and backend.target.dtype.itemsize == 4
-    picked = any(getattr(args, flag, False) for flag in _FLAGS)
-    return backend.attention(attend, usual.__name__, replaceable=(_is_fused() or on_cpu_in_fp32) and not picked)
+    return backend.attention(attend, usual.__name__, attention_is_replaceable(backend.target))
+
+
+def attention_is_replaceable(target: Target) -> bool:
+    """Whether the user picked none, and the host's does the same arithmetic as ours."""
+    on_cpu_in_fp32 = target.device.type == "cpu" and target.dtype.itemsize == 4
+    return (_is_fused() or on_cpu_in_fp32) and not any(getattr(args, flag, False) for flag in _FLAGS)
 
 
 def attention_obstacle() -> str | None:

@@ -3,12 +3,12 @@
 from functools import partial
 from typing import Any
 
-from comfy.patcher_extension import WrappersMP
+from comfy.patcher_extension import WrapperExecutor, WrappersMP
 
-from ..status import HOST
 from .obstacle import Obstacle
 from .run import Compiled, Run
 from .runner import make_call
+from .transformer import call_transformer
 from .unet import is_unet, unet_call
 
 KEY = "quickstep"
@@ -40,41 +40,51 @@ def compiled_of(model: Any) -> Compiled | None:
 
 
 def _sample(compiled: Compiled, executor: Any, *args: Any, **kwargs: Any) -> Any:
-    guider, status = executor.class_obj, compiled.status
-    run = Run(lambda: getattr(guider, "loaded_models", ()))
-    outer, compiled.run = compiled.run, run
-    status.begin()
+    compiled.status.begin()
     try:
-        result = executor(*args, **kwargs)
-        if not status.calls:
-            status.note("another node runs the model in its own way")
-            status.count(HOST)
+        with Run.of_sampler():
+            result = executor(*args, **kwargs)
+        if not compiled.status.calls:
+            compiled.stay_on_host("another node runs the model in its own way")
         return result
     finally:
-        compiled.run = outer
-        run.end()
-        status.publish()
+        compiled.status.publish()
 
 
 def _apply_model(compiled: Compiled, executor: Any, *args: Any, **kwargs: Any) -> Any:
-    """Adds the innermost DIFFUSION_MODEL wrapper, so that other packs' wrappers stay outside graphs."""
-    base_model, run = executor.class_obj, compiled.run
+    base_model, run = executor.class_obj, Run.sampling
     by_position = len(args) > _OPTIONS_POSITION
     options = args[_OPTIONS_POSITION] if by_position else kwargs.get("transformer_options", {})
     wrappers = options.get("wrappers", {})
     if run is None or base_model.current_patcher is None:
         return _on_host(compiled, "the model is called outside a sampler", executor, args, kwargs)
-    if wrappers.get(WrappersMP.APPLY_MODEL, {}).get(_OTHER_COMPILERS_KEY):
+    if wrappers.get(WrappersMP.APPLY_MODEL, {}).get(_OTHER_COMPILERS_KEY) or hasattr(
+        base_model.diffusion_model, "_orig_mod"
+    ):
         return _on_host(compiled, "another compile node is in charge; keep only one", executor, args, kwargs)
     if not is_unet(base_model.diffusion_model):
-        name = type(base_model.diffusion_model).__name__
-        return _on_host(compiled, f"there is no speed-up for this kind of model ({name})", executor, args, kwargs)
+        return _apply_transformer(compiled, executor, args, kwargs)
+    # Ours is the innermost DIFFUSION_MODEL wrapper, so that other packs' wrappers stay outside graphs.
     innermost = [partial(_diffusion_model, compiled, run, base_model)]
     around_model = {**wrappers.get(WrappersMP.DIFFUSION_MODEL, {}), KEY: innermost}
     options = {**options, "wrappers": {**wrappers, WrappersMP.DIFFUSION_MODEL: around_model}}
     if by_position:
         return executor(*args[:_OPTIONS_POSITION], options, *args[_OPTIONS_POSITION + 1 :], **kwargs)
     return executor(*args, **{**kwargs, "transformer_options": options})
+
+
+def _apply_transformer(compiled: Compiled, executor: Any, args: Any, kwargs: Any) -> Any:
+    """Not every transformer runs DIFFUSION_MODEL wrappers, so the rest of the call is made on a view."""
+
+    def call(model: Any) -> Any:
+        rest = WrapperExecutor.new_class_executor(model._apply_model, model, executor.wrappers, executor.idx + 1)
+        return rest.execute(*args, **kwargs)
+
+    try:
+        return call_transformer(compiled, executor.class_obj, call, args[0].device)
+    except Obstacle as obstacle:
+        reason = str(obstacle)
+    return _on_host(compiled, reason, executor, args, kwargs)
 
 
 def _diffusion_model(compiled: Compiled, run: Run, base_model: Any, executor: Any, *args: Any, **kwargs: Any) -> Any:
@@ -90,8 +100,7 @@ def _diffusion_model(compiled: Compiled, run: Run, base_model: Any, executor: An
 
 
 def _on_host(compiled: Compiled, reason: str, executor: Any, args: Any, kwargs: Any) -> Any:
-    if compiled.run is not None:
-        compiled.run.give_back()
-    compiled.status.note(reason)
-    compiled.status.count(HOST)
+    if Run.sampling is not None:
+        Run.sampling.give_back()
+    compiled.stay_on_host(reason)
     return executor(*args, **kwargs)

@@ -1,6 +1,6 @@
 """One back end over one twin: its weights, its memory and its proof that it matches the host."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
@@ -47,8 +47,8 @@ class FastPath:
         derived = self._buffers.derived
         return (0 if derived is None else self._sizes[derived]) + self._graph_bytes
 
-    def __call__(self, call: Call, companions: Sequence[Any], status: Status) -> Any:
-        tier = self._tier(call, companions, status)
+    def __call__(self, call: Call, status: Status) -> Any:
+        tier = self._tier(call, status)
         derived = all(each is Tier.DERIVED_WEIGHTS for each in self._tiers.values())
         obstacle = call.graph_obstacle
         if getattr(comfy.cli_args.args, "disable_cuda_graphs", False):
@@ -99,12 +99,12 @@ class FastPath:
         self._engine.graphs.clear()
         self._graph_bytes = 0
 
-    def _tier(self, call: Call, companions: Sequence[Any], status: Status) -> Tier:
+    def _tier(self, call: Call, status: Status) -> Tier:
         working = call.working_bytes
         if working not in self._tiers:
             if self._paged_bytes is None:
                 self._paged_bytes = self._loans.paged_bytes()
-            spare = spare_bytes(call.patcher, self._paged_bytes, companions, call.device) + self.held_bytes
+            spare = spare_bytes(call.patcher, self._paged_bytes, call.device) + self.held_bytes
             self._tiers[working] = best_tier(spare, working * self.caution, self._sizes[False], self._sizes[True])
         tier = self._tiers[working]
         if tier is Tier.HOST:
@@ -131,6 +131,7 @@ class FastPath:
         addresses = self._loans.addresses
         try:
             self._loans.borrow()
+            self._buffers.refresh()
         except BaseException:
             self._drop_graphs()
             raise

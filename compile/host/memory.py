@@ -1,7 +1,7 @@
 """Decides how much memory speed may cost, and lets ComfyUI take it back."""
 
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import comfy.model_management as management
@@ -19,8 +19,9 @@ class Tier(enum.IntEnum):
     DERIVED_WEIGHTS = enum.auto()
 
 
-def spare_bytes(patcher: Any, paged_bytes: int, companions: Sequence[Any], device: torch.device) -> float:
+def spare_bytes(patcher: Any, paged_bytes: int, device: torch.device) -> float:
     """The memory left once this model and its companions in the job have all their weights loaded."""
+    companions = [other for other in management.loaded_models(only_currently_used=True) if other is not None]
     needed = [patcher, *companions]
     idle = sum(
         other.loaded_size()
@@ -69,7 +70,11 @@ class Claim(ModelPatcher):  # type: ignore[misc]
         if short or management.DISABLE_SMART_MEMORY:
             self._give_up()
         else:
+            # A load marks all other models as unused, though a sampler may still be using them.
+            in_use = [entry for entry in management.current_loaded_models if entry.currently_used]
             management.load_models_gpu([self])
+            for entry in in_use:
+                entry.currently_used = True
 
     def model_size(self) -> int:
         return self._held

@@ -6,16 +6,13 @@ import weakref
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import comfy.model_management as management
-import folder_paths
 import torch
 from torch import nn
 
-from ..backends import BackendError, Target, ladder
-from ..cache import Cache
+from ..backends import BackendError
 from ..settings import Settings
 from ..status import HOST, Status, summary
 from .call import Call
@@ -24,9 +21,9 @@ from .loans import DOES_NOT_FIT, Reshaped
 from .memory import Claim
 from .obstacle import Obstacle
 from .run import Compiled, Run
+from .target import host_target, is_out_of_memory, refuse_unusual_modes
 from .watch import Watch
 
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _OUT_OF_MEMORY = "memory ran out, so this run went on without the speed-up"
 
 logger = logging.getLogger(__name__)
@@ -66,12 +63,11 @@ class Runner:
 
     def __call__(self, call: Call, compiled: Compiled, run: Run) -> Any:
         management.throw_exception_if_processing_interrupted()
-        if self not in run.participants:
-            run.participants.append(self)
+        run.join(self)
         status, failure = compiled.status, None
         try:
             self._busy = True
-            return self._fast(call, compiled, run)
+            return self._fast(call, compiled)
         except Obstacle as obstacle:
             status.note(str(obstacle))
             if str(obstacle) == DOES_NOT_FIT:
@@ -109,15 +105,15 @@ class Runner:
         self.release()
         self._path = self._watch = self._claim = None
 
-    def _fast(self, call: Call, compiled: Compiled, run: Run) -> Any:
+    def _fast(self, call: Call, compiled: Compiled) -> Any:
         if self._given_up is not None:
             raise Obstacle(self._given_up)
-        _refuse_unusual_modes(call)
+        refuse_unusual_modes(call.dtype, call.device)
         try:
-            return self._current_path(call, compiled.settings, compiled.status)(call, run.companions(), compiled.status)
+            return self._current_path(call, compiled.settings, compiled.status)(call, compiled.status)
         except Reshaped:
             self._discard("a patch resized a layer", compiled.status)
-            return self._current_path(call, compiled.settings, compiled.status)(call, run.companions(), compiled.status)
+            return self._current_path(call, compiled.settings, compiled.status)(call, compiled.status)
 
     def _current_path(self, call: Call, settings: Settings, status: Status) -> FastPath:
         if self._watch is None or self._watch.rearranged():
@@ -142,10 +138,9 @@ class Runner:
         return self._path
 
     def _first_that_builds(self, call: Call, settings: Settings, status: Status) -> FastPath:
-        cache = Cache(Path(folder_paths.get_system_user_directory("quickstep")))
-        target = Target(settings, call.dtype, call.device, cache, management.throw_exception_if_processing_interrupted)
+        target = host_target(settings, call.dtype, call.device)
         dropped = self._dropped[self._purpose]
-        for backend in ladder(settings, call.device):
+        for backend in call.family.backends(settings, call.device):
             if backend.name not in dropped:
                 try:
                     return FastPath(backend(target), call, status)
@@ -161,7 +156,7 @@ class Runner:
         self._path = self._unsupported = None
 
     def _diagnose(self, error: Exception, call: Call) -> _Failure:
-        if isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error).lower():
+        if is_out_of_memory(error):
             if self._path is not None:
                 self._path.caution *= 2
             return _Failure(_OUT_OF_MEMORY, lasting=False)
@@ -179,12 +174,3 @@ class Runner:
             self._path = None
         else:
             self._given_up = failure.note
-
-
-def _refuse_unusual_modes(call: Call) -> None:
-    if call.device.type not in ("cuda", "cpu"):
-        raise Obstacle(f"there is no speed-up for {call.device.type} devices")
-    if torch.is_grad_enabled() or torch.is_autocast_enabled(call.device.type):
-        raise Obstacle("gradients or autocast are on, as in training")
-    if call.dtype not in _DTYPES:
-        raise Obstacle(f"there is no speed-up for {call.dtype}")

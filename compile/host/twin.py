@@ -10,7 +10,9 @@ import comfy.ops
 import torch
 from torch import nn
 
+from ..backends import Backend, ladder
 from ..layers import Conv, GroupNorm, Layer, LayerNorm, Linear
+from ..settings import Settings
 from ..toolkit import Toolkit
 from .obstacle import Obstacle
 
@@ -35,12 +37,34 @@ class Family:
     """The host's functions that those forwards call."""
     rewrite: Callable[[Any, Toolkit], Any]
     """Puts our blocks into a twin, and returns what calls are made on."""
+    backends: Callable[[Settings, torch.device], list[type[Backend]]] = ladder
+    left_to_host: tuple[str, ...] = ()
+    """Children of the root that the caller runs beforehand. In the twin they pass their input on."""
+
+
+def bare_copy(module: nn.Module, copy_child: Callable[[nn.Module], nn.Module]) -> nn.Module:
+    """A module of the same class and settings, without weights, hooks or replaced methods."""
+    kind = type(module)
+    copy = kind.__new__(kind)
+    nn.Module.__init__(copy)
+    settings = {name: value for name, value in vars(module).items() if name not in _MODULE_INTERNALS}
+    vars(copy).update({name: value for name, value in settings.items() if not callable(getattr(kind, name, None))})
+    copy._modules.update(
+        {name: None if child is None else copy_child(child) for name, child in module._modules.items()}
+    )
+    return copy
+
+
+class _PassOn(nn.Module):
+    def forward(self, first: Any, *_: Any) -> Any:
+        return first
 
 
 class Twin:
     def __init__(self, root: nn.Module, family: Family, kit: Toolkit) -> None:
         self._classes = {*family.classes, *_TORCH_CLASSES}
         self._kit = kit
+        self._left_to_host = [getattr(root, name) for name in family.left_to_host]
         self.pairs: list[tuple[Any, Layer]] = []
         """Each of the host's layers, with the one that stands in for it."""
         self.model = family.rewrite(self._copy(root), kit)
@@ -48,20 +72,15 @@ class Twin:
 
     def _copy(self, module: nn.Module) -> nn.Module:
         kind = type(module)
+        if module in self._left_to_host:
+            return _PassOn()
         if kind in _LAYER_CLASSES:
             return self._stand_in(module)
         if kind not in self._classes or module._parameters or module._buffers:
             raise Obstacle(f"the model has a layer that cannot be sped up ({kind.__qualname__})")
         if isinstance(module, nn.Dropout) and module.training and module.p > 0:
             raise Obstacle("the model is in training mode")
-        copy = kind.__new__(kind)
-        nn.Module.__init__(copy)
-        settings = {name: value for name, value in vars(module).items() if name not in _MODULE_INTERNALS}
-        vars(copy).update({name: value for name, value in settings.items() if not hasattr(kind, name)})
-        copy._modules.update(
-            {name: child if child is None else self._copy(child) for name, child in module._modules.items()}
-        )
-        return copy
+        return bare_copy(module, self._copy)
 
     def _stand_in(self, host: Any) -> Layer:
         if type(host.weight) not in (nn.Parameter, torch.Tensor):

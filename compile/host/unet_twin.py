@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ..blocks import AttentionLayers, ResidualBlock, SharedProjection, TokenBridge, TransformerBlock
 from ..layers import Conv
 from ..toolkit import Toolkit
+from ..upsample import FoldedUpsample
 from . import attention as attention_policy
 from .obstacle import Obstacle
 from .twin import Family
@@ -40,6 +41,9 @@ class UNetTwin:
                 self._rewrite_residual(child)
             elif isinstance(child, attention.SpatialTransformer):
                 self._rewrite_transformer(child)
+            elif isinstance(child, openaimodel.Upsample):
+                if child.use_conv and FoldedUpsample.suits(kit, child.conv):
+                    child.forward = FoldedUpsample(kit, child.conv, child.forward)
             elif isinstance(child, openaimodel.TimestepEmbedSequential):
                 child.append(self._handover)
         if hasattr(module, "out"):

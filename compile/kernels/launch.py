@@ -48,7 +48,7 @@ class Kernel:
         self._interpreted = not isinstance(self._function, triton.JITFunction)
         self._built: dict[tuple[Any, ...], Any] = {}
 
-    def launch(self, programs: int, *arguments: Argument, warps: int, **constants: int) -> None:
+    def launch(self, programs: int, *arguments: Argument, warps: int, stages: int = 1, **constants: int) -> None:
         if programs == 0:
             return
         if self._interpreted:
@@ -58,13 +58,15 @@ class Kernel:
         tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
         if any(tensor.get_device() != device for tensor in tensors):
             raise ValueError("a tensor is not on the current GPU")
-        key = (device, warps, *constants.values(), *[tensor.dtype for tensor in tensors])
-        built = self._built.get(key) or self.build(arguments, warps, constants)
+        key = (device, warps, stages, *constants.values(), *[tensor.dtype for tensor in tensors])
+        built = self._built.get(key) or self.build(arguments, warps, stages, constants)
         addresses = [a.data_ptr() if isinstance(a, Tensor) else a for a in arguments]
         built[(programs, 1, 1)](*addresses, *constants.values())
         self._built[key] = built
 
-    def build(self, arguments: Iterable[Argument], warps: int, constants: dict[str, int], target: Any = None) -> Any:
+    def build(
+        self, arguments: Iterable[Argument], warps: int, stages: int, constants: dict[str, int], target: Any = None
+    ) -> Any:
         """Compile for `target`, or for the current device."""
         types = [_type_name(argument) for argument in arguments]
         names = self._function.arg_names
@@ -77,7 +79,7 @@ class Kernel:
         }
         source = ASTSource(self._function, signature, constants, aligned)
         began = time.time()
-        built = triton.compile(source, target=target, options={"num_warps": warps})
+        built = triton.compile(source, target=target, options={"num_warps": warps, "num_stages": stages})
         files = getattr(built, "metadata_group", {}).values()
         if max(map(os.path.getmtime, files), default=began) >= began:
             Kernel.builds += 1

@@ -46,3 +46,14 @@ def bias_residual(values: Tensor, bias: Tensor | None, residual: Tensor | None =
     """`values + bias + residual`, with the bias along the last axis."""
     total = values if bias is None else values + bias
     return total if residual is None else total + residual
+
+
+def linear_geglu(tokens: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A linear layer, then `geglu`."""
+    return geglu(F.linear(tokens, weight, bias))
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
+    """Softmax attention over tensors of shape (batch, tokens, heads * width)."""
+    query, key, value = (tokens.unflatten(-1, (heads, -1)).transpose(1, 2) for tokens in (query, key, value))
+    return F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)

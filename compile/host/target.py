@@ -1,0 +1,32 @@
+"""What the host gives a back end, and the modes in which none may run."""
+
+from pathlib import Path
+
+import comfy.model_management as management
+import folder_paths
+import torch
+
+from ..backends import Target
+from ..cache import Cache
+from ..settings import Settings
+from .obstacle import Obstacle
+
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+
+def host_target(settings: Settings, dtype: torch.dtype, device: torch.device) -> Target:
+    cache = Cache(Path(folder_paths.get_system_user_directory("quickstep")))
+    return Target(settings, dtype, device, cache, management.throw_exception_if_processing_interrupted)
+
+
+def refuse_unusual_modes(dtype: torch.dtype, device: torch.device) -> None:
+    if device.type not in ("cuda", "cpu"):
+        raise Obstacle(f"there is no speed-up for {device.type} devices")
+    if torch.is_grad_enabled() or torch.is_autocast_enabled(device.type):
+        raise Obstacle("gradients or autocast are on, as in training")
+    if dtype not in _DTYPES:
+        raise Obstacle(f"there is no speed-up for {dtype}")
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error).lower()

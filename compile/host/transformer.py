@@ -1,0 +1,177 @@
+"""Runs a transformer's own forward over compiled blocks: one compilation for each kind of block."""
+
+import copy
+import logging
+import weakref
+from collections.abc import Callable, Hashable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import comfy.model_management as management
+import torch
+from torch import nn
+
+from ..agreement import disagreement
+from ..backends import BackendError
+from ..backends.inductor import InductorBackend
+from ..backends.triton_support import require_triton
+from ..status import summary
+from .attention import FUNCTIONS, attention_is_replaceable
+from .block_inputs import OPTIONS, attend, block_tensors, mark_token_counts, steady_options
+from .block_twin import BlockTwin
+from .obstacle import Obstacle
+from .repeated_blocks import repeated_blocks, words_in
+from .rope import inline_rope
+from .run import Compiled
+from .target import host_target, is_out_of_memory, refuse_unusual_modes
+from .unet_patches import OVERRIDE
+from .views import view, with_forwards
+from .watch import Watch
+
+logger = logging.getLogger(__name__)
+_transformers: "weakref.WeakKeyDictionary[nn.Module, _Transformer]" = weakref.WeakKeyDictionary()
+
+
+class _BlockFailed(BaseException):
+    """Not an `Exception`, so that no handler in the model's forward or in a wrapper swallows it."""
+
+
+def call_transformer(compiled: Compiled, base_model: Any, call: Callable[[Any], Any], device: torch.device) -> Any:
+    """`call(model)` makes the host's call on `base_model`, or on a view of it. Raises `Obstacle`."""
+    module, settings = base_model.diffusion_model, compiled.settings
+    dtype = base_model.manual_cast_dtype or base_model.get_dtype()
+    refuse_unusual_modes(dtype, device)
+    if settings.backend not in ("auto", "inductor"):
+        raise Obstacle(f"the {settings.backend} back end is for UNets; set backend to auto")
+    if device.type == "cpu" and not settings.wants_inductor:
+        raise Obstacle("on a CPU, compiling a transformer rarely repays the wait; set backend to inductor to try")
+    if base_model.current_patcher.is_dynamic() and _uses_the_hosts_compiler(type(module)):
+        raise Obstacle("ComfyUI compiles this model itself")
+    if module not in _transformers:
+        _transformers[module] = _Transformer(module)
+    return _transformers[module](_Step(compiled, module, dtype, device), base_model, call)
+
+
+def _uses_the_hosts_compiler(kind: type) -> bool:
+    """A model opts in by driving the host's prefetch queue, beneath which newer hosts record graphs."""
+    methods = [member for base in kind.__mro__ for member in vars(base).values() if hasattr(member, "__code__")]
+    return any("model_prefetch" in method.__code__.co_names for method in methods)
+
+
+class _Step:
+    """One call of the whole model."""
+
+    def __init__(self, compiled: Compiled, module: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
+        self.compiled, self.status, self.module = compiled, compiled.status, module
+        self.backend = InductorBackend(host_target(compiled.settings, dtype, device))
+        self.purpose = (compiled.settings, dtype)
+        self.blocks_compiled = 0
+
+
+class _Block:
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.watch = Watch(module, FUNCTIONS)
+        self.twin = BlockTwin(module)
+        self.words = frozenset().union(*(words_in(type(part)) for part in module.modules()))
+
+
+class _Transformer:
+    def __init__(self, module: nn.Module) -> None:
+        self._kinds = {path: repr(kind) for path, kind in repeated_blocks(module).items()}
+        self._blocks: dict[str, _Block] = {}
+        self._failures: dict[Hashable, str] = {}
+        self._layouts: dict[Hashable, list[Hashable]] = {}
+        """For each purpose and kind of block, the input shapes that have run, the checked one first."""
+
+    def __call__(self, step: _Step, base_model: Any, call: Callable[[Any], Any]) -> Any:
+        if not self._kinds:
+            raise Obstacle(f"this kind of model ({type(step.module).__name__}) has no repeated blocks to compile")
+        if step.purpose in self._failures:
+            raise Obstacle(self._failures[step.purpose])
+        try:
+            forwards = {path: partial(self._forward, step, path) for path in self._kinds}
+            shown = view(base_model, diffusion_model=with_forwards(step.module, forwards))
+        except AttributeError:
+            del _transformers[step.module]
+            raise Obstacle("the model's blocks were rearranged") from None
+        try:
+            result = call(shown)
+        except _BlockFailed as failed:
+            note = str(failed)
+        else:
+            if step.blocks_compiled:
+                step.status.count(step.backend.name)
+            else:
+                step.compiled.stay_on_host("no block was compiled")
+            return result
+        # A block changes its inputs in place, so the whole call is made again.
+        result = call(base_model)
+        self._failures[step.purpose] = note
+        step.compiled.stay_on_host(note)
+        return result
+
+    def _forward(self, step: _Step, path: str, *args: Any, **kwargs: Any) -> Any:
+        management.throw_exception_if_processing_interrupted()
+        module = step.module.get_submodule(path)
+        try:
+            return self._compiled_forward(step, path, module, args, dict(kwargs))
+        except Obstacle as obstacle:
+            step.status.note(str(obstacle))
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise _BlockFailed(
+                    "memory ran out, so compiled blocks are off until the model is loaded anew"
+                ) from None
+            logger.warning("Quickstep: a compiled block failed, so ComfyUI's own runs.", exc_info=error)
+            note = str(error) if isinstance(error, BackendError) else f"a compiled block failed ({summary(error)})"
+            raise _BlockFailed(note) from None
+        return module.forward(*args, **kwargs)
+
+    def _compiled_forward(self, step: _Step, path: str, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        block = self._blocks.get(path)
+        if block is None or block.module is not module or block.watch.rearranged():
+            block = self._blocks[path] = _Block(module)
+        block.watch.refuse_intrusions()
+        target, status = step.backend.target, step.status
+        options = kwargs.pop(OPTIONS, None)
+        tensors = block_tensors((args, kwargs))
+        host_options: dict[str, Any] = {}
+        if options is not None:
+            host_options[OPTIONS] = steady_options(options, block.words, words_in(type(step.module)))
+        our_options = dict(host_options)
+        if options is not None and target.settings.fusions.attention and attention_is_replaceable(target):
+            our_options[OPTIONS] = {**host_options[OPTIONS], OVERRIDE: attend}
+
+        layouts = self._layouts.setdefault((step.purpose, self._kinds[path]), [])
+        layout = tuple(tensor.shape for tensor in tensors)
+        expected = None
+        if not layouts:
+            if target.device.type == "cuda":
+                require_triton()
+            copied_args, copied_kwargs = copy.deepcopy((args, kwargs))
+            expected = module.forward(*copied_args, **copied_kwargs, **host_options)
+        dynamic = {"on": True, "off": False, "auto": bool(layouts) and layout != layouts[0]}[target.settings.dynamic]
+        if dynamic:
+            mark_token_counts(tensors)
+        function = step.backend.compiled_call((self._kinds[path], dynamic), None if dynamic else False, inline_rope)
+        is_new = layout not in layouts
+        builds = status.builds
+        with (
+            block.twin.borrowed(target.dtype, target.device) as twin,
+            status.working(step.backend.first_call_activity) if is_new else nullcontext(),
+            step.backend.running(status),
+        ):
+            result = function(twin, *args, **kwargs, **our_options)
+        if layouts and is_new and status.builds > builds:
+            status.note("compiled again for a new size or prompt length")
+        if expected is not None:
+            status.checks += 1
+            if wrong := disagreement(result, expected, target.dtype):
+                raise BackendError(f"a compiled block gave {wrong} in its self-check, and is off")
+        if is_new:
+            layouts[1:] = layouts[1:][-30:]
+            layouts.append(layout)
+        step.blocks_compiled += 1
+        return result

@@ -1,0 +1,68 @@
+"""Picks the fastest of several equal functions by timing them on the user's card."""
+
+import logging
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .cache import Cache
+
+Candidate = Callable[..., Tensor]
+
+_GAIN_NEEDED = 1.03
+
+logger = logging.getLogger(__name__)
+
+
+class Fastest:
+    """Times its candidates once for each kind of input, and remembers the winner on disk.
+
+    The first candidate must always work. Another takes its place only if it is clearly faster.
+    """
+
+    def __init__(self, task: str, candidates: Mapping[str, Candidate], cache: Cache) -> None:
+        self._task = task
+        self._candidates = candidates
+        self._cache = cache
+        self._winners: dict[Hashable, Candidate] = {}
+
+    def __call__(self, kind: Hashable, *inputs: Any) -> Tensor:
+        if kind not in self._winners:
+            self._winners[kind] = self._candidates[self._choose(kind, inputs)]
+        return self._winners[kind](*inputs)
+
+    def _choose(self, kind: Hashable, inputs: tuple[Any, ...]) -> str:
+        usual, *others = self._candidates
+        if not others or not inputs[0].is_cuda:
+            return usual
+        machine = (torch.cuda.get_device_name(inputs[0].device), torch.__version__, torch.backends.cudnn.version())
+        question = repr((self._task, *self._candidates, *machine, inputs[0].dtype, kind))
+        winner = self._cache.recall(question)
+        if winner is None or winner not in self._candidates:
+            times = {usual: _milliseconds(self._candidates[usual], inputs) / _GAIN_NEEDED}
+            for name in others:
+                try:
+                    times[name] = _milliseconds(self._candidates[name], inputs)
+                except torch.OutOfMemoryError:
+                    raise
+                except RuntimeError as error:
+                    logger.debug("%s is not available for %s: %s", name, self._task, error)
+            winner = min(times, key=times.__getitem__)
+            logger.debug("%s %s: %s", self._task, kind, times)
+            self._cache.remember(question, winner)
+        return winner
+
+
+def _milliseconds(function: Candidate, inputs: tuple[Any, ...], repeats: int = 8) -> float:
+    """The GPU time of `function`. The GPU is kept waiting first, so that Python's time is left out."""
+    function(*inputs)
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda._sleep(10_000_000)
+    start.record()
+    for _ in range(repeats):
+        function(*inputs)
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) / repeats

@@ -1,0 +1,51 @@
+"""Nearest-neighbour doubling, folded into the 3x3 convolution that follows it.
+
+Each of the four pixels that one input pixel becomes sees only a 2x2 patch of the input, because
+neighbouring taps fall on the same value. Summing those taps saves five ninths of the arithmetic.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .layers import Conv
+from .toolkit import Toolkit, as_image
+
+
+class FoldedUpsample:
+    def __init__(self, kit: Toolkit, conv: Conv, unfolded: Callable[..., Tensor]) -> None:
+        """`unfolded` is the host's forward, for other sizes and for when memory is short."""
+        self._kit, self._conv, self._unfolded = kit, conv, unfolded
+        outputs, inputs = conv.shape[:2]
+        self._folded = kit.buffers.derive(conv, torch.Size((4 * outputs, inputs, 2, 2)), _fold)
+
+    @staticmethod
+    def suits(kit: Toolkit, conv: Conv) -> bool:
+        usual = conv.shape[2:] == (3, 3) and conv.geometry == ((1, 1), (1, 1), (1, 1), 1) and conv.has_bias
+        return usual and kit.channels_last and kit.fusions.folded_upsample
+
+    def __call__(self, image: Tensor, *rest: object, output_shape: Sequence[int] | None = None) -> Tensor:
+        pictures, _, height, width = image.shape
+        doubles = output_shape is None or tuple(output_shape[2:]) == (2 * height, 2 * width)
+        if self._folded.tensor is None or not doubles:
+            return self._unfolded(image, *rest, **({} if output_shape is None else {"output_shape": output_shape}))
+        channels, bias = self._conv.shape[0], self._conv.bias
+        assert bias is not None
+        phases = self._kit.arrange(F.conv2d(self._kit.arrange(image), self._folded.tensor, padding=1))
+        # Output pixel (2y + dy, 2x + dx) is phase (dy, dx) of the result at (y + dy, x + dx).
+        across = 4 * channels
+        down = (width + 1) * across
+        shape = (pictures, height, 2, width, 2, channels)
+        woven = phases.as_strided(shape, ((height + 1) * down, down, down + 2 * channels, across, across + channels, 1))
+        pixels = torch.add(woven, bias, out=image.new_empty(shape))
+        return as_image(pixels.view(pictures, 2 * height, 2 * width, channels))
+
+
+def _fold(weight: Tensor) -> Tensor:
+    def phases(taps: Tensor, axis: int) -> list[Tensor]:
+        before, centre, after = taps.unbind(axis)
+        return [torch.stack((before, centre + after), axis), torch.stack((before + centre, after), axis)]
+
+    return torch.cat([phase for row in phases(weight.float(), 2) for phase in phases(row, 3)])

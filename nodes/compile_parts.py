@@ -1,0 +1,41 @@
+"""The Compile nodes for the rest of the pipeline: the VAE, a ControlNet and the text encoder."""
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..compile.host.clip import compile_clip
+from ..compile.host.controlnet import compile_controlnet
+from ..compile.host.vae import compile_vae
+from .compile_node import CompileNode, compile_schema
+
+
+class CompileVAE(CompileNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return compile_schema("VAE", io.Vae, "vae", "Decodes and encodes faster. Put it after the VAE's loader.")
+
+    @classmethod
+    def execute(cls, vae: Any, **settings: Any) -> io.NodeOutput:
+        return io.NodeOutput(compile_vae(vae, cls.compiled(**settings)))
+
+
+class CompileControlNet(CompileNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        purpose = "Runs a ControlNet faster. Put it between its loader and Apply ControlNet."
+        return compile_schema("ControlNet", io.ControlNet, "control_net", purpose)
+
+    @classmethod
+    def execute(cls, control_net: Any, **settings: Any) -> io.NodeOutput:
+        return io.NodeOutput(compile_controlnet(control_net, cls.compiled(**settings)))
+
+
+class CompileCLIP(CompileNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return compile_schema("CLIP", io.Clip, "clip", "Encodes new prompts faster. Put it before the text nodes.")
+
+    @classmethod
+    def execute(cls, clip: Any, **settings: Any) -> io.NodeOutput:
+        return io.NodeOutput(compile_clip(clip, cls.compiled(**settings)))

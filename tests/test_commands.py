@@ -1,0 +1,64 @@
+"""`run.py`, as a user types it."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from comfyui_quickstep.bench.places import PACK
+from hosting import ON_GPU
+
+
+def command(*words, **environment):
+    environment = {**os.environ, "TRITON_INTERPRET": "0", **environment}
+    full = [sys.executable, "-B", str(PACK / "run.py"), *words, "--current-python"]
+    return subprocess.run(full, env=environment, capture_output=True, text=True, check=False)
+
+
+def snapshot(folder):
+    return {file: file.stat().st_mtime_ns for file in folder.rglob("*") if "__pycache__" not in file.parts[-2:]}
+
+
+def test_the_demo_reports_both_speeds_and_leaves_the_host_alone(host_folder, models):
+    checkpoint = models("checkpoints/small-sd15") / "checkpoints" / "small-sd15.safetensors"
+    before = snapshot(host_folder)
+    done = command("demo", "--checkpoint", str(checkpoint))
+    assert done.returncode == 0, done.stderr
+    lines = dict(line.split(":", 1) for line in done.stdout.splitlines() if ":" in line)
+    assert "ms a step" in lines["Plain ComfyUI"] and "ms a step" in lines["Compile UNet"]
+    assert 0 < float(lines["Difference"].split()[0]) < 0.05
+    assert ("Fused kernels + CUDA graph" if ON_GPU else "PyTorch kernels") in lines["Path"]
+    assert snapshot(host_folder) == before
+
+
+@pytest.mark.slow
+def test_the_race_saves_what_it_measured(tmp_path):
+    file = tmp_path / "figures.json"
+    words = ("--models", "Small-SD15", "--contestants", "quickstep, plain", "--width", "192", "--height", "192")
+    done = command("bench", *words, "--steps", "2", "--scenarios", "speed,accuracy", "--output", str(file))
+    assert done.returncode == 0, done.stdout + done.stderr
+    saved = json.loads(file.read_text())
+    lanes = saved["figures"]["small-sd15 192x192"]
+    assert lanes["plain"]["step, ms"] > 0 and "kernels" in lanes["quickstep"]["path"]
+    assert lanes["quickstep"]["latent error against plain"] < 0.05
+    assert str(tmp_path) not in saved["command"] and "| step, ms |" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (("demo", "--checkpoint", "absent.safetensors"), "There is no file"),
+        (("demo", "--host", "."), "is not a ComfyUI folder"),
+        (("bench", "--models", "sd16"), 'Unknown model "sd16"'),
+        (("bench", "--steps", "0"), "not a whole number above 0"),
+    ],
+)
+def test_mistakes_get_a_message(words, message):
+    done = command(*words)
+    assert done.returncode != 0 and message in done.stderr and "Traceback" not in done.stderr
+
+
+def test_the_entry_point_imports_without_comfyui_or_torch():
+    script = f"import runpy, sys; runpy.run_path({str(PACK / '__init__.py')!r}); assert 'torch' not in sys.modules"
+    assert subprocess.run([sys.executable, "-I", "-S", "-c", script], check=False).returncode == 0

@@ -1,0 +1,127 @@
+"""Speed gives way when memory is short, and ComfyUI can take back all that we hold."""
+
+import gc
+import random
+import weakref
+
+import comfy.model_management as management
+import psutil
+import pytest
+import torch
+from changes import lora
+from comfyui_quickstep.bench.peak_memory import gpu_bytes_in_use
+from hosting import (
+    FASTEST,
+    ON_GPU,
+    TOLERANCE,
+    Setup,
+    assert_matches,
+    error,
+    in_prompt,
+    load_unet,
+    loaded,
+    unload_models,
+)
+
+MIB = 1024**2
+
+
+def held_bytes(setup):
+    runners = loaded("compile.host.runner")._runners[setup.model.model.diffusion_model]
+    return sum(runner._path.held_bytes for runner in runners.values())
+
+
+def settled_memory():
+    """GPU memory by the driver, and RAM, once the host has cleaned up."""
+    in_prompt(lambda: (gc.collect(), management.soft_empty_cache()))
+    return gpu_bytes_in_use(management.get_torch_device()) or 0, psutil.Process().memory_info().rss
+
+
+def test_copies_then_graphs_then_the_speed_up_are_given_up(monkeypatch):
+    plain = Setup.of(load_unet())
+    fast = plain.compiled()
+    fast.sample()
+    fast_path, sizes = loaded("compile.host.fast_path"), {}
+    best_tier = fast_path.best_tier
+    monkeypatch.setattr(fast_path, "best_tier", lambda _, *needs: best_tier(sizes["spare"](*needs), *needs))
+    held = [held_bytes(fast)]
+    for spare, path, words in (
+        (lambda working, required, derived: derived + 2 * working, FASTEST, "used as they lie"),
+        (lambda working, required, derived: required + 2 * working, "fused", "no CUDA graph"),
+        (lambda working, required, derived: working, "host", "does not fit"),
+    ):
+        sizes["spare"] = spare
+        assert_matches(lora(fast), lora(plain), [path])
+        assert words in fast.status.line()
+        held.append(held_bytes(fast))
+    assert held == sorted(held, reverse=True) and held[0] > held[1] > held[3] == 0
+    monkeypatch.undo()
+    assert_matches(fast, plain)
+
+
+def test_unloading_models_frees_all_that_we_hold():
+    plain = Setup.of(load_unet())
+    fast = plain.compiled()
+    fast.sample()
+    unload_models()
+    idle, _ = settled_memory()
+    fast.sample()
+    assert held_bytes(fast) > 10 * MIB
+    unload_models()
+    assert held_bytes(fast) == 0
+    assert settled_memory()[0] <= idle + 4 * MIB
+    assert_matches(fast, plain)
+
+
+def test_a_dropped_model_is_not_kept_alive():
+    fast = Setup.of(load_unet()).compiled()
+    fast.sample()
+    layer = weakref.ref(fast.model.model.diffusion_model.input_blocks[0][0])
+    del fast
+    for _ in range(2):
+        in_prompt(gc.collect)
+    assert layer() is None
+
+
+@pytest.mark.gpu
+def test_graphs_are_capped_in_number():
+    plain = Setup.of(load_unet(), steps=1)
+    fast = plain.compiled()
+    for side in range(8, 20):
+        fast.but(latent_image={"samples": torch.zeros(1, 4, side, 8)}).sample()
+        assert (fast.paths, fast.status.captures) == ({FASTEST}, 1)
+    runner = next(iter(loaded("compile.host.runner")._runners[fast.model.model.diffusion_model].values()))
+    assert len(runner._path._engine.graphs) == 8
+
+
+@pytest.mark.slow
+def test_300_prompts_leak_nothing_and_are_all_right():
+    chooser, plain = random.Random(0), Setup.of(load_unet(), steps=2 if ON_GPU else 1)
+    fast = plain.compiled()
+    cases = [((4 + index % 6, 4 + index // 6 * 3), index % 3 / 2) for index in range(30)]
+    variants = {strength: (lora(fast, strength), lora(plain, strength)) for strength in (0, 0.5, 1)}
+
+    def setup(case, which):
+        return variants[case[1]][which].but(latent_image={"samples": torch.zeros(1, 4, *case[0])})
+
+    def cancel(arguments):
+        management.interrupt_current_processing()
+        return arguments["denoised"]
+
+    expected, levels = {case: setup(case, 1).sample() for case in cases}, []
+    for number in range(300):
+        case = cases[number] if number < len(cases) else chooser.choice(cases)
+        if number % 23 == 7:
+            cancelled = setup(case, 0).model.clone()
+            cancelled.set_model_sampler_post_cfg_function(cancel)
+            with pytest.raises(management.InterruptProcessingException):
+                setup(case, 0).but(model=cancelled, steps=5).sample()
+        else:
+            assert error(setup(case, 0).sample(), expected[case]) < TOLERANCE, (number, case)
+            assert fast.paths == {FASTEST}
+        if number % 50 == 49:
+            unload_models()
+            levels.append(settled_memory())
+    print("GPU memory and RAM after every 50 prompts, MiB:", [(gpu // MIB, ram // MIB) for gpu, ram in levels])
+    assert levels[-1][0] <= max(gpu for gpu, _ in levels[:3]) + 32 * MIB
+    assert levels[-1][1] <= max(ram for _, ram in levels[:3]) + 100 * MIB
