@@ -13,7 +13,7 @@ from torch import Tensor
 from .lane import Lane
 from .places import PACK, CommandError
 from .prompts import Job
-from .random_weights import ensure_models
+from .random_weights import ensure_models, models_folder
 from .results import Results
 from .scenarios import SCENARIOS, first_image
 from .server import Server
@@ -34,13 +34,14 @@ class Race:
     def run(self) -> None:
         wanted = [name for job in self.jobs for name in job.model.random_weights]
         wanted += [f"{folder}/{job.model.name}" for job in self.jobs for folder in self._needs(job)]
-        self._models = ensure_models(self.host, wanted)
         self._references: dict[str, dict[str, Tensor]] = {}
         jobs = sorted(self.jobs, key=lambda job: job.contestant.node is not None)
         with tempfile.TemporaryDirectory(prefix="qs", ignore_cleanup_errors=True) as scratch:
             for heat in [jobs] if self.together else [[job] for job in jobs]:
                 with ExitStack() as servers:
-                    self._run_heat([self._lane(job, Path(tempfile.mkdtemp(dir=scratch)), servers) for job in heat])
+                    lanes = [self._lane(job, Path(tempfile.mkdtemp(dir=scratch)), servers) for job in heat]
+                    ensure_models(self.host, wanted)
+                    self._run_heat(lanes)
 
     def _needs(self, job: Job) -> list[str]:
         return [folder for name in self._scenarios_for(job) for folder in SCENARIOS[name].needs]
@@ -60,7 +61,7 @@ class Race:
             server = Server(
                 self.host,
                 folder / name,
-                self._models,
+                models_folder(),
                 flags=[*job.contestant.flags, *self.flags],
                 files=[job.model.file] if job.model.file else [],
                 packs=[RACE_NODES],

@@ -1,5 +1,7 @@
 """Writes model files with real architectures and random weights, for the stock loaders to read."""
 
+import functools
+import json
 import os
 import random
 import subprocess
@@ -14,7 +16,7 @@ if TYPE_CHECKING:
     import torch
 
 SUFFIX = ".safetensors"
-_POOL_SIZE = 2**25
+_POOL_SIZE = 2**23
 _LORA_SCALE = 0.05
 
 
@@ -48,8 +50,6 @@ def write_models(host: Path, models: Iterable[str]) -> None:
     import comfy.options
 
     comfy.options.enable_args_parsing()
-    from safetensors.torch import save_file
-
     from .architectures import shapes_for
 
     for model in models:
@@ -61,25 +61,41 @@ def write_models(host: Path, models: Iterable[str]) -> None:
         file = models_folder() / (model + SUFFIX)
         file.parent.mkdir(parents=True, exist_ok=True)
         draft = file.with_suffix(f".{os.getpid()}.part")
-        save_file(_random_tensors(shapes, seed=model), draft)
+        _write(draft, shapes, seed=model)
         draft.replace(file)
 
 
-def _random_tensors(shapes: "dict[str, torch.Size]", seed: str) -> "dict[str, torch.Tensor]":
-    """Scaled by fan-in, so that activations keep their size. Cut from one pool, which is much faster."""
+def _write(file: Path, shapes: "dict[str, torch.Size]", seed: str) -> None:
+    """Streams the file. The safetensors library would need all of it in memory: 24 GB for Flux.
+
+    Weights are scaled by fan-in, so that activations keep their size, and cut from one pool.
+    """
     import torch
 
     chooser = random.Random(seed)
     pool = torch.randn(_POOL_SIZE, generator=torch.Generator().manual_seed(chooser.getrandbits(32)))
-    dtype = torch.bfloat16 if "flux" in seed or "z-image" in seed else torch.float16
-    tensors = {}
+    dtype, dtype_name = (torch.bfloat16, "BF16") if "flux" in seed or "z-image" in seed else (torch.float16, "F16")
+
+    @functools.lru_cache(maxsize=12)
+    def scaled_pool(scale: float, mean: int) -> torch.Tensor:
+        return (pool * scale + mean).to(dtype).view(torch.int16)
+
+    entries, end = {}, 0
     for name, shape in shapes.items():
-        count = shape.numel()
-        start = chooser.randrange(max(1, _POOL_SIZE - count))
-        noise = (pool[start:] if count <= _POOL_SIZE else pool.repeat(count // _POOL_SIZE + 1))[:count].view(shape)
-        if len(shape) > 1:
-            values = noise * (shape[0] / count) ** 0.5 * (_LORA_SCALE if "lora_up" in name else 1)
-        else:
-            values = noise * 0.1 + name.endswith(("weight", "scale"))
-        tensors[name] = values.to(dtype)
-    return tensors
+        entries[name] = {
+            "dtype": dtype_name,
+            "shape": list(shape),
+            "data_offsets": [end, end := end + 2 * shape.numel()],
+        }
+    header = json.dumps(entries).encode()
+    header += b" " * (-len(header) % 8)
+    with file.open("wb") as output:
+        output.write(len(header).to_bytes(8, "little") + header)
+        for name, shape in shapes.items():
+            if len(shape) > 1:
+                values = scaled_pool((shape[0] / shape.numel()) ** 0.5 * (_LORA_SCALE if "lora_up" in name else 1), 0)
+            else:
+                values = scaled_pool(0.1, int(name.endswith(("weight", "scale"))))
+            for done in range(0, shape.numel(), _POOL_SIZE // 2):
+                start = chooser.randrange(_POOL_SIZE // 2)
+                output.write(values[start : start + min(_POOL_SIZE // 2, shape.numel() - done)].numpy().data)

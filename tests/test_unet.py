@@ -7,6 +7,7 @@ import torch
 from changes import lora
 from comfyui_quickstep.compile.settings import FUSION_NAMES
 from hosting import FASTEST, ON_GPU, QUICK, Setup, assert_matches, compile_unet, error, load_unet, loaded, node
+from safetensors.torch import load_file
 
 
 def brief(setup):
@@ -33,6 +34,20 @@ def test_each_family_runs_on_our_kernels(name, width):
     fast = plain.compiled(config="")
     assert_matches(fast, plain)
     assert (fast.status.checks, fast.status.notes) == (1, [])
+
+
+def test_layers_made_lazily_as_under_dynamic_vram(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("comfy.memory_management.aimdo_enabled", True)
+        patch.setattr("comfy.utils.load_torch_file", lambda file, **_: (load_file(file), {}))
+        plain = Setup.of(load_unet()).patched("ModelComputeDtype", dtype="default" if ON_GPU else "fp32")
+    assert (
+        "bias"
+        not in plain.model.get_model_object(
+            "diffusion_model.middle_block.1.transformer_blocks.0.attn1.to_q"
+        )._parameters
+    )
+    assert_matches(plain.compiled(), plain)
 
 
 def test_an_inpainting_model_takes_its_extra_channels():

@@ -1,6 +1,6 @@
 """The interface that back ends share. On its own it is the simplest one: torch's own kernels."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -12,10 +12,12 @@ from torch import Tensor
 from ..attention import Attention, FastestAttention
 from ..cache import Cache
 from ..kernels import reference
+from ..layers import Layer
 from ..settings import Settings
 from ..status import Status
 
 Block = TypeVar("Block", bound=Callable[..., Any])
+Forward = Callable[[Any], Any]
 
 
 class BackendError(Exception):
@@ -68,6 +70,13 @@ class Backend:
     def compile(self, block: Block, kind: Hashable, repeats: int) -> Block:
         """`block`, or a faster equal. The model has `repeats` blocks of the same `kind`."""
         return block
+
+    def compile_model(self, forward: Forward, layers: Sequence[Layer]) -> Forward:
+        """The whole unpatched model, or a faster equal. `layers` hold its weights during each call."""
+        return forward
+
+    def weights_changed(self, version: Hashable) -> None:
+        """Called after the layers are given weights. Equal versions mean equal values; None is unknown."""
 
     def build(self, status: Status) -> None:
         """Do the work that comes before the first call. Raises `BackendError`."""

@@ -80,7 +80,7 @@ class InductorBackend(Backend):
 
         graphs, hits = counters["stats"]["unique_graphs"], counters["inductor"]["fxgraph_cache_hit"]
         try:
-            with self.target.cache.in_use(), config.patch(recompile_limit=_MOST_SHAPES):
+            with super().running(status), self.target.cache.in_use(), config.patch(recompile_limit=_MOST_SHAPES):
                 yield
         except exc.TorchDynamoException as error:
             raise BackendError(_explain(error)) from error

@@ -32,6 +32,8 @@ class FastPath:
         self._twin = Twin(call.module, call.family, kit)
         self._loans = Loans(self._twin.pairs, call.device)
         self._engine = Engine(backend)
+        layers = [layer for _, layer in self._twin.pairs]
+        self._forward = backend.compile_model(partial(call.on_twin, self._twin.model), layers)
         self._sizes = {derived: kit.buffers.size(derived) for derived in (False, True)}
         self._paged_bytes: int | None = None
         self._graph_bytes = 0
@@ -66,7 +68,7 @@ class FastPath:
                 expected = call.on_host(fresh_containers(call.inputs))
         self._have_weights(call, derived, status)
         if expected is not None or call.with_patches is None:
-            result, path = self._engine.run(partial(call.on_twin, self._twin.model), call.inputs, status, graph)
+            result, path = self._engine.run(self._forward, call.inputs, status, graph)
         if expected is not None:
             status.checks += 1
             if wrong := disagreement(result, expected, call.dtype):
@@ -136,6 +138,7 @@ class FastPath:
             self._drop_graphs()
             raise
         self._weights_version = version
+        self.backend.weights_changed(None if hooked else version[0])
         if self._loans.addresses != addresses and len(self._engine.graphs):
             status.note("captured again because ComfyUI moved the weights")
             self._drop_graphs()

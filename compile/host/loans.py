@@ -52,7 +52,7 @@ class Loans:
         targets: list[Tensor] = []
         sources: list[Tensor] = []
         for host, layer in self._pairs:
-            weight, bias = host._parameters["weight"], host._parameters["bias"]
+            weight, bias = host._parameters["weight"], host._parameters.get("bias")
             if weight.shape != layer.shape or (bias is not None) != layer.has_bias:
                 raise Reshaped
             if weight.device != self._device:

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from types import CodeType
 
 from torch import nn
@@ -13,7 +13,7 @@ from .watch import is_stock
 _SHORTEST_SHARE = 1 / 4
 
 
-def repeated_blocks(root: nn.Module) -> dict[str, Hashable]:
+def repeated_blocks(root: nn.Module) -> dict[str, str]:
     """The path and the kind of each block that is worth compiling."""
     stacks = dict(_stacks(root, ""))
     longest = max(map(len, stacks.values()), default=0)
@@ -41,16 +41,19 @@ def _is_block(module: nn.Module | None) -> bool:
     return is_stock(type(module).forward) and sum(1 for part in module.modules() if part._parameters) >= 2
 
 
-def _kind(block: nn.Module) -> Hashable:
-    return (
-        tuple(type(module) for module in block.modules()),
-        tuple((name, parameter.shape) for name, parameter in block.named_parameters()),
-    )
+def _kind(block: nn.Module) -> str:
+    shapes = [(name, parameter.shape) for name, parameter in block.named_parameters()]
+    return repr(([type(module) for module in block.modules()], shapes))
+
+
+def words_in(module: nn.Module) -> frozenset[str]:
+    """Every text in the methods of a module. The options and patches that it reads are among them."""
+    kind: type = type(module)
+    return _words_in_class(kind)
 
 
 @functools.cache
-def words_in(kind: type) -> frozenset[str]:
-    """Every text in the methods of a class. The options and patches that it reads are among them."""
+def _words_in_class(kind: type) -> frozenset[str]:
     own = [base for base in kind.__mro__ if not base.__module__.startswith("torch.")]
     codes = [getattr(member, "__code__", None) for base in own for member in vars(base).values()]
     return frozenset(word for code in codes if code is not None for word in _texts(code))

@@ -74,12 +74,12 @@ class _Block:
         self.module = module
         self.watch = Watch(module, FUNCTIONS)
         self.twin = BlockTwin(module)
-        self.words = frozenset().union(*(words_in(type(part)) for part in module.modules()))
+        self.words = frozenset().union(*(words_in(part) for part in module.modules()))
 
 
 class _Transformer:
     def __init__(self, module: nn.Module) -> None:
-        self._kinds = {path: repr(kind) for path, kind in repeated_blocks(module).items()}
+        self._kinds = repeated_blocks(module)
         self._blocks: dict[str, _Block] = {}
         self._failures: dict[Hashable, str] = {}
         self._layouts: dict[Hashable, list[Hashable]] = {}
@@ -139,7 +139,7 @@ class _Transformer:
         tensors = block_tensors((args, kwargs))
         host_options: dict[str, Any] = {}
         if options is not None:
-            host_options[OPTIONS] = steady_options(options, block.words, words_in(type(step.module)))
+            host_options[OPTIONS] = steady_options(options, block.words, words_in(step.module))
         our_options = dict(host_options)
         if options is not None and target.settings.fusions.attention and attention_is_replaceable(target):
             our_options[OPTIONS] = {**host_options[OPTIONS], OVERRIDE: attend}

@@ -13,7 +13,8 @@ def view(module: nn.Module, **differences: Any) -> Any:
 
     Unlike a copy it cannot go stale, and what other nodes store on it lands on the real module.
     """
-    shown = object.__new__(_class_with_slots(type(module), tuple(differences)))
+    kind: type = type(module)
+    shown: Any = object.__new__(_class_with_slots(kind, tuple(differences)))
     for name, value in {"__dict__": vars(module), "quickstep_real": module, **differences}.items():
         object.__setattr__(shown, name, value)
     return shown
