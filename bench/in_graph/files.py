@@ -1,0 +1,63 @@
+"""Writes a report's pictures to ComfyUI's temp folder, and the report to its output folder."""
+
+import base64
+import io
+import json
+import re
+import uuid
+from pathlib import Path
+
+import folder_paths
+from PIL import Image
+from torch import Tensor
+
+from .exports import csv_rows, csv_text
+from .report import Report
+
+_THUMBNAIL_PIXELS = 384
+_LONGEST_NAME_BYTES = 200
+_FORBIDDEN = re.compile(r'[<>:"|?*\x00-\x1f]')
+
+
+class SaveNameError(ValueError):
+    """The message tells the user what to change."""
+
+
+def save_name(text: str | None) -> str:
+    """`text` as a path under the output folder, without a suffix. Empty if nothing is to be saved."""
+    name = re.sub(r"\.(json|csv)$", "", (text or "").strip().strip('"').replace("\\", "/"), flags=re.IGNORECASE)
+    if not name:
+        return ""
+    parts = [part.strip() for part in name.split("/")]
+    if not parts[0] or ".." in parts or re.match(r"[A-Za-z]:", name):
+        raise SaveNameError("The name to save as must stay inside the output folder, such as: benchmarks/sdxl")
+    if forbidden := _FORBIDDEN.search(name):
+        raise SaveNameError(f"The name to save as has {forbidden.group()!r}, which a file name cannot hold.")
+    if len(name.encode(errors="replace")) > _LONGEST_NAME_BYTES:
+        raise SaveNameError("The name to save as is too long for a file name.")
+    return "/".join([*filter(None, parts[:-1]), parts[-1].strip(".") or "benchmark"])
+
+
+def json_text(report: Report) -> str:
+    return json.dumps(report, indent=2, allow_nan=False) + "\n"
+
+
+def save_report(report: Report, name: str) -> str:
+    """Numbers the files as Save Image does. Returns their path under the output folder, without a suffix."""
+    folder, stem, counter, subfolder, _ = folder_paths.get_save_image_path(name, folder_paths.get_output_directory())
+    stem = f"{stem}_{counter:05}"
+    Path(folder, f"{stem}.json").write_text(json_text(report), "utf-8")
+    Path(folder, f"{stem}.csv").write_text(csv_text(csv_rows(report)), "utf-8", newline="")
+    return Path(subfolder, stem).as_posix()
+
+
+def keep_picture(picture: Tensor) -> dict[str, str]:
+    """The name of a lossless copy, which lasts until ComfyUI restarts, and a small one for the workflow to keep."""
+    image = Image.fromarray((picture[..., :3].nan_to_num().clamp(0, 1) * 255).round().byte().numpy())
+    file = Path(folder_paths.get_temp_directory(), f"quickstep_{uuid.uuid4().hex}.png")
+    file.parent.mkdir(parents=True, exist_ok=True)
+    image.save(file, compress_level=1)
+    image.thumbnail((_THUMBNAIL_PIXELS, _THUMBNAIL_PIXELS))
+    small = io.BytesIO()
+    image.save(small, "JPEG", quality=80)
+    return {"file": file.name, "jpeg": base64.b64encode(small.getvalue()).decode()}

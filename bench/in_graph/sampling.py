@@ -1,0 +1,126 @@
+"""One run of ComfyUI's own sampler and VAE, as KSampler and VAE Decode make it, with a clock on it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import comfy.model_management as management
+import comfy.sample
+import torch
+from torch import Tensor
+
+from .clock import StepClock, finished_at
+from .records import Shape, Timing
+from .sweep import Size, SweepError
+
+_RATIOS = ("downscale_ratio_spacial", "downscale_ratio_temporal")
+_MOST_PICTURES_KEPT = 4
+_SHORTEST_MS = 1e-3
+
+Latent = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    model: Any
+    positive: Any
+    negative: Any
+    vae: Any = None
+
+
+@dataclass(frozen=True)
+class Sampler:
+    seed: int
+    steps: int
+    cfg: float
+    sampler_name: str
+    scheduler: str
+
+
+@dataclass(frozen=True)
+class Output:
+    timing: Timing
+    latent: Latent
+    pictures: Tensor | None
+    """A few, spread over the batch or the video."""
+
+
+def run_once(pipeline: Pipeline, sampler: Sampler, latent: Latent, on_step: Callable[[], None]) -> Output:
+    device = pipeline.model.load_device
+    clock = StepClock(device)
+
+    def callback(*_: Any) -> None:
+        clock.mark()
+        management.throw_exception_if_processing_interrupted()
+        on_step()
+
+    management.throw_exception_if_processing_interrupted()
+    began = finished_at(device)
+    latent = _fitted(pipeline.model, latent)
+    samples = comfy.sample.sample(
+        pipeline.model,
+        comfy.sample.prepare_noise(latent["samples"], sampler.seed, latent.get("batch_index")),
+        sampler.steps,
+        sampler.cfg,
+        sampler.sampler_name,
+        sampler.scheduler,
+        pipeline.positive,
+        pipeline.negative,
+        latent["samples"],
+        noise_mask=latent.get("noise_mask"),
+        callback=callback,
+        disable_pbar=True,
+        seed=sampler.seed,
+    )
+    sampled = finished_at(device)
+    pictures = vae_seconds = None
+    if pipeline.vae is not None:
+        decoded = pipeline.vae.decode(parts_of(samples)[0])
+        vae_seconds = finished_at(device) - sampled
+        pictures = _a_few(decoded)
+    # The first step has no mark before it, and holds the run's set-up. It counts only if it is alone.
+    steps_ms = [max(ms, _SHORTEST_MS) for ms in clock.intervals_ms()] or [(sampled - began) * 1000 / sampler.steps]
+    return Output(Timing(steps_ms, sampled - began, vae_seconds), {**latent, "samples": samples}, pictures)
+
+
+def parts_of(samples: Any) -> list[Tensor]:
+    return list(samples.unbind()) if samples.is_nested else [samples]
+
+
+def shape_of(model: Any, latent: Latent) -> Shape:
+    sizes, ratio = _fitted(model, latent)["samples"].shape, _pixels_per_cell(model)
+    if len(sizes) < 4:
+        return Shape(None, None, None, sizes[0])
+    return Shape(sizes[-1] * ratio, sizes[-2] * ratio, sizes[2] if len(sizes) == 5 else None, sizes[0])
+
+
+def empty_latent(model: Any, like: Latent, size: Size) -> Latent:
+    """An empty latent of `size`, with the channels and frames of `like`."""
+    samples = _fitted(model, like)["samples"]
+    parts = parts_of(samples)
+    shapes = [[size.batch or part.shape[0], *part.shape[1:]] for part in parts]
+    if size.width and size.height:
+        if len(shapes[0]) < 4:
+            raise SweepError("This latent has no width or height, so the sweep can list only batch sizes, such as: x4")
+        shapes[0][-2:] = (max(1, pixels // _pixels_per_cell(model)) for pixels in (size.height, size.width))
+    # Expanded from one value, so that a size takes no memory until its turn.
+    empty = [part.new_zeros(()).expand(shape) for part, shape in zip(parts, shapes, strict=True)]
+    return {"samples": type(samples)(empty) if samples.is_nested else empty[0]}
+
+
+def _fitted(model: Any, latent: Latent) -> Latent:
+    ratios = {name: latent[name] for name in _RATIOS if name in latent}
+    samples = comfy.sample.fix_empty_latent_channels(model, latent["samples"], **ratios)
+    return {**{key: value for key, value in latent.items() if key not in ratios}, "samples": samples}
+
+
+def _pixels_per_cell(model: Any) -> int:
+    return int(model.get_model_object("latent_format").spacial_downscale_ratio)
+
+
+def _a_few(decoded: Tensor) -> Tensor | None:
+    if decoded.ndim < 4 or decoded.shape[-1] not in (3, 4):  # Sound or a mesh.
+        return None
+    pictures = decoded.flatten(0, -4)
+    chosen = torch.linspace(0, len(pictures) - 1, min(len(pictures), _MOST_PICTURES_KEPT)).round().long()
+    return pictures[chosen].float().cpu()

@@ -1,0 +1,194 @@
+"""The Benchmark node, in the real ComfyUI."""
+
+import csv
+import json
+import time
+from pathlib import Path
+
+import comfy.model_management
+import folder_paths
+import nodes
+import pytest
+import torch
+from hosting import (
+    DEFAULTS,
+    ON_GPU,
+    QUICK,
+    SIZE,
+    TOLERANCE,
+    Setup,
+    conditioning,
+    error,
+    load_unet,
+    model_file,
+    node,
+    outputs,
+)
+
+PLAIN, FAST = "Without Quickstep", "Fused kernels" + " + CUDA graph" * ON_GPU
+
+
+def benchmark(setup, runs=1, **more):
+    """The latent, the Markdown and the report."""
+    inputs = {name: value for name, value in vars(setup).items() if name != "denoise"}
+    latent, text, data = outputs(
+        "QuickstepBenchmark", **inputs, sampler_name="euler", scheduler="normal", runs=runs, **more
+    )
+    return latent["samples"], text, json.loads(data)
+
+
+def around_each_call(setup, before):
+    """As another pack's node would patch the model. `before` gets the input of each call."""
+
+    def wrapper(apply_model, call):
+        before(call["input"])
+        return apply_model(call["input"], call["timestep"], **call["c"])
+
+    model = setup.model.clone()
+    model.set_model_unet_function_wrapper(wrapper)
+    return setup.but(model=model)
+
+
+@pytest.fixture(scope="module")
+def plain():
+    return Setup.of(load_unet())
+
+
+@pytest.fixture(scope="module")
+def vae():
+    return node("VAELoader", vae_name=model_file("vae/sd15"))
+
+
+def test_the_inputs_and_outputs_keep_their_order():
+    kind = nodes.NODE_CLASS_MAPPINGS["QuickstepBenchmark"]
+    assert [*kind.INPUT_TYPES()["required"], *kind.INPUT_TYPES()["optional"]] == [
+        *("model", "positive", "negative", "latent_image", "seed", "steps", "cfg", "sampler_name", "scheduler", "runs"),
+        *("vae", "baseline", "sweep", "save_as"),
+    ]
+    assert list(kind.RETURN_TYPES) == ["LATENT", "STRING", "STRING"]
+
+
+def test_it_compares_with_the_same_model_and_lora_uncompiled(plain):
+    styled = plain.patched("LoraLoaderModelOnly", lora_name=model_file("loras/small-sd15"), strength_model=4.0)
+    fast = styled.compiled()
+    latent, text, report = benchmark(fast, runs=2)
+    (result,) = report["results"]
+    assert (result["baseline"]["path"], result["model"]["path"]) == (PLAIN, FAST)
+    assert result["comparison"]["latent_error"] == pytest.approx(error(latent, styled.sample()), rel=0.5)
+    assert result["comparison"]["latent_error"] < TOLERANCE < error(latent, plain.sample())
+    assert error(latent, fast.sample()) < 1e-6
+    assert (result["width"], result["height"], result["batch"]) == (SIZE, SIZE, 1)
+    assert result["model"]["first_run"]["warm_up"] in ("built", "cached", "warm")
+    for side in (result["baseline"], result["model"]):
+        assert len(side["each_step_ms"]) == plain.steps - 1
+        assert 0 < side["step_ms"]["min"] <= side["step_ms"]["max"] < side["end_to_end_seconds"]["max"] * 1000
+        assert side["peak_ram_bytes"] > 10**8
+        assert (side["peak_gpu_bytes"] is not None) == ON_GPU
+    assert f"| Path | {PLAIN} | {FAST} |" in text
+
+
+def test_the_baseline_has_the_plain_vae_and_controlnet(plain, vae):
+    loaded = node("ControlNetLoader", control_net_name=model_file("controlnet/small-sd15"))
+    positive, negative = outputs(
+        "ControlNetApplyAdvanced",
+        positive=plain.positive,
+        negative=plain.negative,
+        control_net=node("QuickstepCompileControlNet", control_net=loaded, config=QUICK, **DEFAULTS),
+        image=torch.rand(1, SIZE, SIZE, 3),
+        strength=1.0,
+        start_percent=0.0,
+        end_percent=1.0,
+    )
+    fast_vae = node("QuickstepCompileVAE", vae=vae, config=QUICK, **DEFAULTS)
+    (result,) = benchmark(plain.but(positive=positive, negative=negative, steps=2), vae=fast_vae)[2]["results"]
+    paths = {
+        name: [result[name][key] for key in ("path", "controlnet_path", "vae_path")] for name in ("baseline", "model")
+    }
+    assert paths == {"baseline": [PLAIN, None, None], "model": [PLAIN, FAST, "Fused kernels"]}
+    assert 0 < result["comparison"]["latent_error"] < TOLERANCE
+    assert result["comparison"]["psnr_db"] > 30 and result["comparison"]["ssim"] > 0.98
+    assert 0 < result["model"]["vae_seconds"]["median"] < result["model"]["end_to_end_seconds"]["median"]
+
+
+def test_a_connected_baseline_with_a_known_delay_is_timed_right(plain):
+    def instant(seconds):
+        """Takes `seconds` in place of the model, so that the machine's load does not matter."""
+        model = plain.model.clone()
+        model.set_model_unet_function_wrapper(lambda _, call: time.sleep(seconds) or call["input"] * 0.5)
+        return model
+
+    _, text, report = benchmark(plain.but(model=instant(0.1), cfg=1.0), runs=3, baseline=instant(0.3))
+    (result,) = report["results"]
+    assert 100 <= result["model"]["step_ms"]["median"] < 140
+    assert 300 <= result["baseline"]["step_ms"]["median"] < 340
+    assert (report["settings"]["baseline"], result["comparison"]["step"]["outcome"]) == ("connected", "faster")
+    assert result["comparison"]["latent_error"] == 0
+    assert "| Measured | Baseline | Model |" in text
+
+
+def test_a_model_that_is_not_compiled_is_measured_alone_even_in_one_step(plain):
+    latent, text, report = benchmark(plain.but(steps=1))
+    (result,) = report["results"]
+    assert result["baseline"] is result["comparison"] is report["settings"]["baseline"] is None
+    assert result["model"]["its_per_second"] > 0
+    assert torch.equal(latent, plain.but(steps=1).sample())
+    assert "nothing to compare" in text
+
+
+def test_a_sweep_samples_each_size_and_outlives_one_that_fails(plain):
+    seen = set()
+
+    def look(latent):
+        if latent.shape[-1] == 5:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        seen.add(tuple(latent.shape))
+
+    setup = around_each_call(plain, look).but(steps=2, cfg=1.0)
+    latent, text, report = benchmark(setup, sweep=f"40x40, 50×32 X2\n{SIZE}x{SIZE}")
+    sizes = [(each["width"], each["height"], each["batch"], each["error"]) for each in report["results"]]
+    assert sizes == [(SIZE, SIZE, 1, None), (40, 40, 1, "memory ran out"), (48, 32, 2, None)]
+    assert seen == {tuple(latent.shape), (2, 4, 4, 6)}
+    assert "At 40×40: memory ran out" in text
+
+
+def test_a_video_keeps_its_frames():
+    text = conditioning(1, 20, 4096)
+    setup = Setup(load_unet("small-wan"), text, text, {"samples": torch.zeros(1, 16, 3, 8, 12)}, steps=2, cfg=1.0)
+    latent, _, report = benchmark(setup, baseline=setup.model, sweep="64x32")
+    sizes = [(each["width"], each["height"], each["latent_frames"]) for each in report["results"]]
+    assert sizes == [(96, 64, 3), (64, 32, 3)]
+    assert report["results"][1]["comparison"]["latent_error"] == 0
+    assert torch.equal(latent, setup.sample())
+
+
+def test_reports_are_saved_under_new_numbers(plain):
+    reports = [benchmark(plain.but(steps=1), save_as=" my runs\\card ")[2] for _ in range(2)]
+    folder = Path(folder_paths.get_output_directory(), "my runs")
+    assert [json.loads(file.read_text("utf-8")) for file in sorted(folder.glob("card_*.json"))] == reports
+    with (folder / "card_00002.csv").open(newline="", encoding="utf-8") as file:
+        (row,) = csv.DictReader(file)
+    assert float(row["step_ms_median"]) == reports[1]["results"][0]["model"]["step_ms"]["median"]
+
+
+def test_bad_text_is_refused_before_any_sampling(plain):
+    calls = []
+    validate = nodes.NODE_CLASS_MAPPINGS["QuickstepBenchmark"].validate_inputs
+    assert "not a size" in validate(sweep="huge")
+    assert "inside the output folder" in validate(save_as="../report")
+    assert validate(sweep=None, save_as=None) is True
+    with pytest.raises(ValueError, match="inside the output folder"):
+        benchmark(around_each_call(plain, calls.append), save_as="../report")
+    assert calls == []
+
+
+def test_cancel_stops_it_within_a_step_even_in_the_sweep(plain):
+    calls = []
+
+    def cancel(latent):
+        if latent.shape[-1] == 4:
+            calls.append(latent)
+            comfy.model_management.interrupt_current_processing()
+
+    with pytest.raises(comfy.model_management.InterruptProcessingException):
+        benchmark(around_each_call(plain, cancel).but(steps=2), sweep="32x32, 48x48")
+    assert len(calls) == 1
