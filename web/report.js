@@ -1,0 +1,99 @@
+// Draws one stored Benchmark result.
+
+import { bars, stepPlot } from "./charts.js";
+import { html } from "./dom.js";
+import { csv, markdown } from "./exports.js";
+import { pictureSlider } from "./pictures.js";
+
+const VERSION = 1;
+const FEEDBACK_MS = 1500;
+
+export const hint = (text) => html("p", { class: "quickstep-hint" }, text);
+
+function table([heading, ...rows]) {
+  const row = (cells, tag) => html("tr", {}, cells.map((text) => html(tag, {}, text)));
+  return html("table", {}, html("thead", {}, row(heading, "th")), html("tbody", {}, rows.map((each) => row(each, "td"))));
+}
+
+/** `action` returns what the button says for a moment afterwards. */
+function button(label, action) {
+  const element = html("button", { type: "button" }, label);
+  element.addEventListener("click", async () => {
+    element.textContent = await action();
+    setTimeout(() => (element.textContent = label), FEEDBACK_MS);
+  });
+  return element;
+}
+
+async function copy(text) {
+  try {
+    await navigator.clipboard.writeText(text);
+    return "Copied";
+  } catch {
+    // A page served over plain HTTP from another computer has no clipboard API.
+    const area = document.body.appendChild(html("textarea", { style: "position: fixed; opacity: 0" }, text));
+    area.addEventListener("copy", (event) => event.stopPropagation());
+    area.select();
+    const copied = document.execCommand("copy");
+    area.remove();
+    return copied ? "Copied" : "Not allowed";
+  }
+}
+
+function download(text, created) {
+  const href = URL.createObjectURL(new Blob([text], { type: "text/csv" }));
+  html("a", { href, download: `benchmark_${String(created).replace(/\D/g, "")}.csv` }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+  return "Downloaded";
+}
+
+function parts({ report, summary, csv: rows, pictures, saved_as }) {
+  const sides = ["baseline", "model"].map((name) => ({ name, label: summary.labels[name] })).filter((side) => side.label);
+  const series = sides.map(({ name }) => report.results[0][name].each_step_ms);
+  const slider = pictureSlider(pictures, sides);
+  const likeness = summary.likeness && html("p", { class: "quickstep-likeness" }, summary.likeness);
+  const charts = [summary.bars.map((chart) => bars(chart, sides)), stepPlot(series, sides)];
+  return [
+    html(
+      "header",
+      { "data-outcome": summary.outcome },
+      html("p", { class: "quickstep-verdict" }, html("strong", {}, summary.headline), " ", summary.rest),
+      html("p", { class: "quickstep-job" }, summary.job),
+    ),
+    html(
+      "div",
+      { class: "quickstep-columns" },
+      html("div", { class: "quickstep-charts" }, charts, !slider && likeness),
+      slider && html("figure", {}, slider, likeness),
+    ),
+    summary.sweep && html("div", { class: "quickstep-sweep" }, table(summary.sweep)),
+    summary.notes.length > 0 && html("ul", {}, summary.notes.map((note) => html("li", {}, note))),
+    html(
+      "footer",
+      {},
+      html(
+        "div",
+        { class: "quickstep-buttons" },
+        button("Copy Markdown", () => copy(markdown(summary))),
+        button("Download CSV", () => download(csv(rows), report.created)),
+      ),
+      html(
+        "details",
+        {},
+        html("summary", {}, "Details"),
+        summary.tables.map(table),
+        saved_as && hint(`Saved in the output folder as ${saved_as}.json and .csv`),
+      ),
+    ),
+  ];
+}
+
+/** A result comes from a workflow file, so it may be anything. */
+export function drawResult(result) {
+  if (result?.report?.version > VERSION) return hint("This result is from a newer Quickstep. Run to measure again.");
+  try {
+    return html("div", { class: "quickstep-result" }, parts(result));
+  } catch {
+    return hint("The result stored in this workflow cannot be read. Run to measure again.");
+  }
+}
