@@ -58,7 +58,9 @@ class Lane:
         more = _FEWEST_MORE_STEPS
         longer = self.run(**changes, steps=_SHORT_STEPS + more).seconds - short
         if longer < _SECONDS_BETWEEN_SHORT_AND_LONG:
-            more = min(200, round(more * _SECONDS_BETWEEN_SHORT_AND_LONG / max(longer, 0.01)))
+            # Noise can make `longer` look like nothing, but a step is hardly under a 16th of `short`.
+            step = max(longer / more, short / 16, 0.004)
+            more = max(more, round(_SECONDS_BETWEEN_SHORT_AND_LONG / step))
         long = self.warm_seconds(lambda: self.run(**changes, steps=_SHORT_STEPS + more))
         return (long - short) / more * 1000
 

@@ -53,6 +53,7 @@ MODELS = {
         Model("flux", 1024, (512, 4096)),
         Model("z-image", 1024, (128, 2560)),
         Model("small-sd15", 128),
+        Model("small-flux", 192, (20, 4096)),
     )
 }
 
@@ -126,6 +127,13 @@ class Job:
             prompt.add("sink", "RaceSink", anything=image)
         else:
             prompt.add("latent", "SaveLatent", samples=samples, filename_prefix="race")
+        return prompt
+
+    def benchmark_prompt(self, runs: int) -> Prompt:
+        """The same job with the Benchmark node, "sampler", in the place of KSampler."""
+        prompt = self.prompt()
+        inputs = {name: value for name, value in prompt["sampler"]["inputs"].items() if name != "denoise"}
+        prompt.add("sampler", "QuickstepBenchmark", **inputs, runs=runs)
         return prompt
 
     def load_checkpoint(self, prompt: Prompt) -> Link:

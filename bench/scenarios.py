@@ -151,6 +151,11 @@ def pipeline(lane: Lane) -> None:
     lane.figures["path of the whole pipeline"] = lane.path
 
 
+def benchmark_node(lane: Lane) -> None:
+    shown = lane.send(lane.job.benchmark_prompt(runs=2)).outputs["sampler"]["quickstep_benchmark"][0]
+    lane.figures["step by the Benchmark node, ms"] = shown["report"]["results"][0]["model"]["step_ms"]["median"]
+
+
 def profile(lane: Lane) -> None:
     """Where a step's GPU time goes: the difference between a short and a longer run."""
     if not torch.cuda.is_available() or lane.job.contestant.node is None:
@@ -228,6 +233,7 @@ SCENARIOS = {
     "attention-patch": Scenario(attention_patch),
     "controlnet": Scenario(controlnet, needs=("controlnet",)),
     "pipeline": Scenario(pipeline),
+    "benchmark-node": Scenario(benchmark_node),
     "profile": Scenario(profile, for_transformers=True),
     "large": Scenario(large),
     "budgets": Scenario(budgets, for_transformers=True),
