@@ -3,13 +3,26 @@
 import difflib
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 MOST_BYTES = 64_000
 MOST_DEPTH = 16
 
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]|\\.)*"?|[\[\]{}]', re.DOTALL)
+_TYPOGRAPHY = str.maketrans(
+    dict.fromkeys("“”„‟″", '"')
+    | dict.fromkeys("‘’‚‛′", "'")
+    | dict.fromkeys("–—‑", "-")
+    | {"\xa0": " "}
+    | dict.fromkeys("\ufeff\u200b")
+)
+_FLAG = re.compile(r"-{0,2}compiler[-_]config[\s=\\]*", re.IGNORECASE)
+_PYTHON_WORDS = {"true": "true", "false": "false", "none": "null", "null": "null"}
+_STRING_WORD_OR_LAST_COMMA = re.compile(
+    r""""(?:[^"\\]|\\.)*"?|'(?:[^'\\]|\\.)*'?|\b(?:true|false|none|null)\b|,(?=\s*[\]}])""",
+    re.DOTALL | re.IGNORECASE | re.ASCII,
+)
 
 
 class SettingsError(ValueError):
@@ -17,10 +30,10 @@ class SettingsError(ValueError):
 
 
 def read_config(text: str) -> dict[str, Any]:
-    """The JSON object in `text`. Blank text is an empty object."""
+    """The JSON object in `text`, as pasted from a shell, a script or a web page. Blank is an empty object."""
     if len(text) > MOST_BYTES or len(text.encode(errors="replace")) > MOST_BYTES:
         raise SettingsError(f"config is longer than {MOST_BYTES // 1000} kB.")
-    text = text.strip().lstrip("\ufeff").strip()
+    text = _STRING_WORD_OR_LAST_COMMA.sub(_as_json, _unwrapped(text.translate(_TYPOGRAPHY)))
     if not text:
         return {}
     _check_depth(text)
@@ -39,6 +52,27 @@ def read_config(text: str) -> dict[str, Any]:
     return config
 
 
+def choice(name: str, value: object, valid: Sequence[str]) -> str:
+    """The one of `valid` that `value` spells, in any letter case."""
+    spelling = value.strip().lower() if isinstance(value, str) else None
+    for each in valid:
+        if each.lower() == spelling:
+            return each
+    refuse_unknown(name, value, valid)
+
+
+def switch(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise SettingsError(f"{name} must be true or false, not {quoted(value)}.")
+    return value
+
+
+def json_object(name: str, value: object) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise SettingsError(f'{name} must be an object, such as {{"name": false}}, not {quoted(value)}.')
+    return value
+
+
 def refuse_unknown(what: str, given: object, valid: Iterable[str]) -> NoReturn:
     """Refuse `given`, naming the nearest valid spelling."""
     choices = sorted(valid)
@@ -51,6 +85,28 @@ def quoted(value: object) -> str:
     """`value` as short, single-line JSON, for a message."""
     text = json.dumps(value, ensure_ascii=False, default=str).encode(errors="replace").decode()
     return text if len(text) <= 80 else text[:79] + "…"
+
+
+def _unwrapped(text: str) -> str:
+    """Without the flag in front, the shell's quotes around, and a line's continuation behind."""
+    text = text.strip()
+    if flag := _FLAG.match(text):
+        text = text[flag.end() :]
+    text = text.rstrip("\\, \t\r\n")
+    if len(text) < 2 or text[0] != text[-1] or text[0] not in "'\"":
+        return text
+    inside = text[1:-1].strip()
+    # Within double quotes, a shell spells a quote \" and Windows' also "".
+    escaped = re.match(r"""\{\s*(\\"|"")""", inside)
+    return inside.replace(escaped[1], '"') if escaped else inside
+
+
+def _as_json(match: re.Match[str]) -> str:
+    """Python's spelling as JSON's, at the same length, so that a message names the right column."""
+    token = match[0]
+    if token[0] == "'" and '"' not in token:
+        return token.replace("'", '"')
+    return " " if token == "," else _PYTHON_WORDS.get(token.lower(), token)
 
 
 def _check_depth(text: str) -> None:

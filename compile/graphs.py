@@ -140,7 +140,7 @@ def math_settings() -> Hashable:
     return (
         precision,
         cudnn.enabled,
-        matmul.allow_fp16_accumulation,
+        getattr(matmul, "allow_fp16_accumulation", False),  # The torch that nexfort needs lacks it.
         matmul.allow_fp16_reduced_precision_reduction,
         matmul.allow_bf16_reduced_precision_reduction,
     )

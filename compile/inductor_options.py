@@ -8,6 +8,7 @@ import math
 import re
 import types
 import typing
+from collections.abc import Iterable
 from typing import Any
 
 from .config_text import SettingsError, quoted, refuse_unknown
@@ -27,9 +28,12 @@ _REFUSED = {
 }
 
 
-def checked_option(name: str, value: object) -> OptionValue:
-    """`value`, if Inductor has the option `name` and it is safe to take from a workflow."""
-    kinds = _kinds_of(name)
+def checked_option(name: str, value: object, others: Iterable[str] = ()) -> OptionValue:
+    """`value`, if Inductor has the option `name` and it is safe to take from a workflow.
+
+    `others` are further names that a misspelt one may have meant.
+    """
+    kinds = _kinds_of(name, others)
     if name in _WORDS:
         return _checked_words(name, value)
     if not kinds or not kinds <= {bool, int, float, type(None)}:
@@ -44,13 +48,14 @@ def checked_option(name: str, value: object) -> OptionValue:
     return typing.cast(OptionValue, value)
 
 
-def _kinds_of(name: str) -> set[Any]:
+def _kinds_of(name: str, others: Iterable[str]) -> set[Any]:
     from torch._inductor import config
 
     entries = config._config  # type: ignore[attr-defined]
     if name not in entries:
-        refuse_unknown("option", name, entries)
-    kind = entries[name].value_type
+        refuse_unknown("option", name, (*entries, *others))
+    # The torch that nexfort needs keeps bare values here.
+    kind = getattr(entries[name], "value_type", type(entries[name]))
     if typing.get_origin(kind) in (typing.Union, types.UnionType):
         return set(typing.get_args(kind))
     return {kind} - {type(None)}

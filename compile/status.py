@@ -10,10 +10,11 @@ from typing import Any
 
 HOST = "host"
 _PATH_LABELS = {
-    HOST: "Plain ComfyUI",
     "fused": "Fused kernels",
     "torch": "PyTorch kernels",
     "inductor": "Inductor",
+    "nexfort": "nexfort",
+    "onnxruntime": "ONNX Runtime",
 }
 
 
@@ -34,6 +35,7 @@ class Status:
     """Time spent getting ready: building, checking and capturing."""
     held_bytes: int = 0
     activity: str = ""
+    host_name: str = "ComfyUI"
     _activity_began: float = 0.0
 
     @property
@@ -89,7 +91,7 @@ class Status:
 
     def path(self) -> str:
         """The paths that ran, in words, the most used first."""
-        return ", then ".join(_label(path) for path, _ in Counter(self.calls).most_common())
+        return ", then ".join(self._label(path) for path, _ in Counter(self.calls).most_common())
 
     def line(self) -> str:
         if self.activity:
@@ -112,10 +114,9 @@ class Status:
             **{name: getattr(self, name) for name in names},
         }
 
-
-def _label(path: str) -> str:
-    name, _, graph = path.partition("+")
-    return _PATH_LABELS[name] + (" + CUDA graph" if graph else "")
+    def _label(self, path: str) -> str:
+        name, _, graph = path.partition("+")
+        return f"Plain {self.host_name}" if name == HOST else _PATH_LABELS[name] + (" + CUDA graph" if graph else "")
 
 
 def summary(error: BaseException) -> str:

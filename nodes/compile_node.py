@@ -33,7 +33,8 @@ def _settings_inputs() -> list[Any]:
             options=list(BACKENDS),
             default="auto",
             tooltip="auto picks the best for this model and card. fused runs Quickstep's own kernels and is "
-            "ready in seconds. inductor runs torch.compile and takes longer to build.",
+            "ready in seconds. inductor runs torch.compile and takes longer to build. nexfort and onnxruntime "
+            "are optional installs; without them, auto runs.",
         ),
         io.Combo.Input(
             "mode",
@@ -60,7 +61,7 @@ def _settings_inputs() -> list[Any]:
             options=list(DYNAMIC),
             default="auto",
             advanced=True,
-            tooltip="For inductor. on compiles once for all sizes, off compiles for each size, and auto "
+            tooltip="For inductor and nexfort. on compiles once for all sizes, off compiles for each size, and auto "
             "turns on after the first change of size. fused never builds for a size.",
         ),
         io.String.Input(
@@ -69,8 +70,8 @@ def _settings_inputs() -> list[Any]:
             multiline=True,
             advanced=True,
             placeholder='config (optional JSON), such as {"fusions": {"geglu": false}}',
-            tooltip="JSON with any of the keys mode, options, memory_format, dynamic, fullgraph and fusions. "
-            "It wins over the inputs above.",
+            tooltip="JSON with any of the keys mode, options, memory_format, dynamic, fullgraph, fusions, provider "
+            "and optimize_unet. OneDiff's compiler config works as it is. It wins over the inputs above.",
         ),
     ]
 

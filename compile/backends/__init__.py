@@ -6,14 +6,20 @@ from ..settings import Settings
 from .base import Backend, BackendError, Target
 from .fused import FusedBackend
 from .inductor import InductorBackend
+from .nexfort import NexfortBackend
+from .onnx_runtime import OnnxRuntimeBackend
 from .triton_support import interpreting
 
 __all__ = ["Backend", "BackendError", "Target", "ladder"]
 
+_OPTIONAL: tuple[type[Backend], ...] = (NexfortBackend, OnnxRuntimeBackend)
+
 
 def ladder(settings: Settings, device: torch.device) -> list[type[Backend]]:
     """The back end that was asked for, then those to fall back on."""
-    rungs: list[type[Backend]] = [InductorBackend] if settings.wants_inductor else []
+    rungs = [backend for backend in _OPTIONAL if backend.name == settings.backend]
+    if settings.wants_inductor:
+        rungs.append(InductorBackend)
     if device.type == "cuda" or interpreting():
         rungs.append(FusedBackend)
     return [*rungs, Backend]

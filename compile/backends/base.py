@@ -13,6 +13,7 @@ from ..attention import Attention, FastestAttention
 from ..cache import Cache
 from ..kernels import reference
 from ..layers import Layer
+from ..overrides import overridden
 from ..settings import Settings
 from ..status import Status
 
@@ -39,6 +40,8 @@ class Target:
 class Backend:
     name = "torch"
     first_call_activity = "Preparing this size"
+    whole_model = False
+    """Whether it acts through `compile_model` alone, so that a patched call runs torch's kernels."""
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -84,13 +87,32 @@ class Backend:
     @contextmanager
     def running(self, status: Status) -> Iterator[None]:
         """Surrounds each call that is not a replay."""
-        yield
+        for note in self.foreign_notes():
+            status.note(note)
+        with overridden(self.target.settings.overrides):
+            yield
 
     def notes(self) -> list[str]:
         """What the user asked for and does not get."""
         ignored = self.target.settings.inductor_only()
-        return [f"ignored here (only the inductor back end reads them): {', '.join(ignored)}"] if ignored else []
+        return listed("ignored here (only the inductor back end reads them)", ignored) + self.foreign_notes()
+
+    def foreign_notes(self) -> list[str]:
+        """The part of `notes` that names the settings of the optional back ends."""
+        return self._nexfort_notes() + self._onnx_notes()
+
+    def _nexfort_notes(self) -> list[str]:
+        return listed("no counterpart outside nexfort", self.target.settings.onediff.without_counterpart)
+
+    def _onnx_notes(self) -> list[str]:
+        ignored = self.target.settings.changed("provider", "optimize_unet")
+        return listed("ignored here (only the onnxruntime back end reads them)", ignored)
 
     def graph_obstacle(self) -> str | None:
         """Why this back end cannot run inside a CUDA graph, or None."""
         return None
+
+
+def listed(heading: str, names: Sequence[str]) -> list[str]:
+    """A note that lists `names`, if there are any."""
+    return [f"{heading}: {', '.join(names)}"] if names else []

@@ -15,7 +15,7 @@ from ..kernels import reference
 from ..nested import tensors_in
 from ..settings import Settings
 from ..status import Status, summary
-from .base import Backend, BackendError, Block, Target
+from .base import Backend, BackendError, Block, Target, listed
 
 # Graphs are ours to capture, and frozen weights would miss a LoRA change.
 _FIXED_OPTIONS = {"triton.cudagraphs": False, "freezing": False}
@@ -93,7 +93,7 @@ class InductorBackend(Backend):
 
     def notes(self) -> list[str]:
         ignored = [name for name, value in self.target.settings.options if name in _FIXED_OPTIONS and value]
-        return [f"ignored: {', '.join(ignored)}"] if ignored else []
+        return listed("ignored", ignored) + self.foreign_notes()
 
     def graph_obstacle(self) -> str | None:
         if torch.cuda.get_allocator_backend() == "cudaMallocAsync":

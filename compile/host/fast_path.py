@@ -76,6 +76,9 @@ class FastPath:
             self._checked.add(derived)
         if call.with_patches is not None:
             result, path = self._engine.run(partial(call.with_patches, self._twin.model), call.inputs, status, False)
+            if self.backend.whole_model:
+                status.note(f"patches cannot run inside {self.backend.name}")
+                path = Backend.name
         if path.endswith("+graph"):
             self._graph_bytes = max(self._graph_bytes, int(call.working_bytes))
         status.held_bytes = self.held_bytes

@@ -42,8 +42,10 @@ def call_transformer(compiled: Compiled, base_model: Any, call: Callable[[Any], 
     module, settings = base_model.diffusion_model, compiled.settings
     dtype = base_model.manual_cast_dtype or base_model.get_dtype()
     refuse_unusual_modes(dtype, device)
+    if settings.backend == "fused":
+        raise Obstacle("the fused back end is for UNets; set backend to auto")
     if settings.backend not in ("auto", "inductor"):
-        raise Obstacle(f"the {settings.backend} back end is for UNets; set backend to auto")
+        compiled.status.note(f"the {settings.backend} back end is for UNets, so auto runs")
     if device.type == "cpu" and not settings.wants_inductor:
         raise Obstacle("on a CPU, compiling a transformer rarely repays the wait; set backend to inductor to try")
     if base_model.current_patcher.is_dynamic() and _uses_the_hosts_compiler(type(module)):

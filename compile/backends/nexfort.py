@@ -1,0 +1,136 @@
+"""The back end of nexfort, through onediff's `compile`, one block at a time.
+
+A block's weights are inputs of its compiled code. So one build serves all blocks of a kind, and a
+LoRA is never missed, even with `freezing`.
+"""
+
+import contextlib
+import importlib
+import logging
+import types
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, ClassVar, cast
+
+import torch
+
+from ..attention import Attention
+from ..kernels import reference
+from ..onediff_config import INDUCTOR_OPTIONS, LINEAR_EPILOGUE
+from ..status import Status, summary
+from .base import Backend, BackendError, Block, Target, listed
+
+INSTALL = "pip install torch==2.4.0 torchvision==0.19.0 nexfort==0.1.dev275 onediff==1.2.0"
+_CUBLAS_ERROR = "CUBLAS_STATUS_NOT_SUPPORTED"
+_FREEZING = ("freezing", "inductor-freezing", "common.freezing", "jit.freezing")
+_OWN_GRAPHS = ("cudagraphs", "inductor-cudagraphs", "triton.cudagraphs")
+
+
+def require_nexfort() -> Callable[..., Any]:
+    """onediff's `compile`. Raises `BackendError`."""
+    logger_class = logging.getLoggerClass()
+    try:
+        # The newest wheel imports, and lacks this part.
+        for name in ("nexfort.compilers", "nexfort.inductor.codegen"):
+            importlib.import_module(name)
+        return cast(Callable[..., Any], importlib.import_module("onediff.infer_compiler").compile)
+    except Exception as error:  # Beside another torch, nexfort raises a plain Exception.
+        absent = isinstance(error, ModuleNotFoundError) and error.name in ("nexfort", "onediff")
+        state = "is not installed" if absent else f"does not load ({summary(error)})"
+        raise BackendError(f"nexfort {state}; it needs an environment of its own with: {INSTALL}") from error
+    finally:
+        logging.setLoggerClass(logger_class)  # nexfort replaces it for the whole process.
+
+
+class NexfortBackend(Backend):
+    name = "nexfort"
+    first_call_activity = "Compiling blocks with nexfort"
+    _compiled: ClassVar[dict[Hashable, Callable[..., Any]]] = {}
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self._compile = require_nexfort()
+        self._without_epilogue = False
+        spelt = target.settings.onediff
+        self._switched_on = [*spelt.tokens, *(name for name, on in spelt.options + spelt.inductor_options if on)]
+
+    def attention(self, usual: Attention, name: str, replaceable: bool) -> Attention:
+        """nexfort looks for torch's attention, and puts its own in place."""
+        return reference.attention if replaceable else cast(Attention, torch.compiler.disable(usual))
+
+    def compile(self, block: Block, kind: Hashable, repeats: int) -> Block:
+        def run(*inputs: Any) -> Any:
+            self.target.poll_cancel()
+            try:
+                return self._compiled_call(kind)(block, *inputs)
+            except Exception as error:
+                if self._without_epilogue or _CUBLAS_ERROR not in str(error):
+                    raise
+            self._without_epilogue = True
+            return self._compiled_call(kind)(block, *inputs)
+
+        return cast(Block, run)
+
+    def compile_options(self) -> dict[str, Any]:
+        """What onediff's `compile` is given. The memory format is ours to apply."""
+        settings = self.target.settings
+        options: dict[str, Any] = dict(settings.onediff.options)
+        if settings.onediff.inductor_options:
+            options[INDUCTOR_OPTIONS] = dict(settings.onediff.inductor_options)
+        if self._without_epilogue:
+            options[LINEAR_EPILOGUE] = False
+        mode = {"mode": ":".join(settings.onediff.tokens)} if settings.onediff.tokens else {}
+        dynamic = {"auto": None, "on": True, "off": False}[settings.dynamic]
+        return {**mode, "options": options, "dynamic": dynamic, "fullgraph": settings.fullgraph}
+
+    def _compiled_call(self, kind: Hashable) -> Callable[..., Any]:
+        target = self.target
+        key = (kind, target.settings, target.dtype, target.device, self._without_epilogue)
+        if key not in self._compiled:
+            # Dynamo keeps its graphs by code object, and its record of changing sizes by name.
+            own_code = _call.__code__.replace(co_name=f"nexfort_block_{len(self._compiled)}")
+            function = types.FunctionType(own_code, globals())
+            self._compiled[key] = self._compile(function, backend="nexfort", options=self.compile_options())
+        return self._compiled[key]
+
+    @contextlib.contextmanager
+    def running(self, status: Status) -> Iterator[None]:
+        from torch._dynamo import config
+        from torch._dynamo.utils import counters
+
+        def totals() -> tuple[int, int]:
+            return counters["stats"]["unique_graphs"], counters["inductor"]["fxgraph_cache_hit"]
+
+        before = totals()
+        # Without inlining, this torch would take a layer's weights for constants.
+        with super().running(status), self.target.cache.in_use(), config.patch(inline_inbuilt_nn_modules=True):
+            try:
+                yield
+            except torch._dynamo.exc.TorchDynamoException as error:
+                cause = summary(getattr(error, "inner_exception", error))
+                raise BackendError(f"nexfort failed ({cause}); try another mode, or backend auto") from error
+        graphs, loads = (now - then for now, then in zip(totals(), before, strict=True))
+        status.cache_loads += loads
+        if graphs > loads:
+            status.builds += graphs - loads
+            self.target.cache.trim()
+        for note in self.notes():
+            status.note(note)
+
+    def notes(self) -> list[str]:
+        frozen = [name for name in self._switched_on if name in _FREEZING]
+        retried = [f"{LINEAR_EPILOGUE} is off after {_CUBLAS_ERROR}"] * self._without_epilogue
+        return retried + listed("weights stay changeable, for LoRAs, in spite of", frozen) + self.foreign_notes()
+
+    def _nexfort_notes(self) -> list[str]:
+        return []
+
+    def graph_obstacle(self) -> str | None:
+        if any(name in _OWN_GRAPHS for name in self._switched_on):
+            return "nexfort records its own"
+        if torch.cuda.get_allocator_backend() == "cudaMallocAsync":
+            return "nexfort's kernels cannot be captured under this allocator; start with --disable-cuda-malloc"
+        return None
+
+
+def _call(block: Callable[..., Any], /, *inputs: Any) -> Any:
+    return block(*inputs)
