@@ -190,6 +190,7 @@ def test_the_flux_workflow_runs_compiled_blocks(ui):
         for (const reader of node.getOutputNodes(0)) text.connect(0, reader, 0);
     }"""
     ui.on_nodes("CLIPTextEncode", random_text)
+    ui.fill(UNET, backend="auto" if ON_GPU else "inductor")
     ui.run()
     expect(ui.page.locator(".quickstep-status[data-tone=fast]", has_text="Inductor")).to_have_count(1)
 
