@@ -1,6 +1,9 @@
-"""Quickstep: the same picture, faster. ComfyUI starts here."""
+"""Quickstep: the same picture, faster. ComfyUI starts here, and diffusers scripts import `compile_pipeline`."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .compile.pipelines import compile_pipeline as compile_pipeline
 
 WEB_DIRECTORY = "web"
 
@@ -9,3 +12,12 @@ async def comfy_entrypoint() -> Any:
     from .nodes import Quickstep
 
     return Quickstep()
+
+
+def __getattr__(name: str) -> Any:
+    """Imported on use, because it needs torch."""
+    if name == "compile_pipeline":
+        from .compile.pipelines import compile_pipeline
+
+        return compile_pipeline
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

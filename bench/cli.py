@@ -1,6 +1,7 @@
 """The command line. Until it is inside the right environment it uses the standard library only."""
 
 import argparse
+import importlib.util
 import io
 import os
 import shlex
@@ -12,31 +13,26 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .environment import PINNED_HOSTS, find_host, python_for
+from .arguments import parse
+from .environment import NEXFORT_VARIABLE, find_host, python_for, python_with_nexfort
 from .places import COMMAND, PACK, CommandError, work_folder
 
 if TYPE_CHECKING:
     from .prompts import Model
 
-_TOOLS = {"test": ("pytest==9.2.0", "hypothesis==6.177.3", "playwright==1.66.1"), "types": ("mypy==2.5.0",)}
+_DIFFUSERS = ("diffusers==0.43.0", "accelerate==1.16.0", "peft==0.22.0")
+_ONNX = ("onnx==1.24.0", "onnxscript==0.7.2")
+_PACKAGING = ("build==1.6.1", "hatchling==1.33.0")
+_TESTING = ("pytest==9.2.0", "hypothesis==6.177.3", "playwright==1.66.1")
+_TOOLS = {"test": (*_TESTING, *_PACKAGING, *_DIFFUSERS, *_ONNX, "onnxruntime"), "types": ("mypy==2.5.0",)}
 
 
 def main() -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
-    parser = _parser()
-    options, extra = parser.parse_known_args()
-    if extra and options.command != "test":
-        parser.error(f"unrecognized arguments: {' '.join(extra)}")
+    options, extra = parse()
     try:
-        if getattr(options, "checkpoint", None) and not options.checkpoint.is_file():
-            raise CommandError(f"There is no file {options.checkpoint}.")
-        host = find_host(options.host, options.host_version)
-        if not options.current_python:
-            python = python_for(host, _TOOLS.get(options.command, ()))
-            again = [*sys.argv[1:2], "--current-python", "--host", str(host), *sys.argv[2:]]
-            return subprocess.run([str(python), *COMMAND[1:], *again], check=False).returncode
-        return int(options.run(host, options, extra) or 0)
+        return _run(options, extra) or 0
     except CommandError as error:
         print(error, file=sys.stderr)
         return 1
@@ -47,66 +43,52 @@ def main() -> int:
         return 130
 
 
-def _parser() -> argparse.ArgumentParser:
-    shared = argparse.ArgumentParser(add_help=False)
-    shared.add_argument("--host", metavar="DIR", help="the ComfyUI to use; it is never changed")
-    shared.add_argument("--host-version", choices=PINNED_HOSTS, help="get and use this pinned ComfyUI")
-    shared.add_argument("--current-python", action="store_true", help="make no environment and install nothing")
-    parser = argparse.ArgumentParser(prog="quickstep", description="Try, test and measure Quickstep.")
-    commands = parser.add_subparsers(dest="command", required=True)
-
-    def command(name: str, run: object, help: str) -> argparse.ArgumentParser:
-        added = commands.add_parser(name, parents=[shared], help=help, description=help, allow_abbrev=False)
-        added.set_defaults(run=run)
-        return added
-
-    demo = command("demo", _demo, "sample with and without Compile UNet, and print the difference")
-    demo.add_argument("--checkpoint", type=_path, metavar="FILE", help="your own, in place of random weights")
-    demo.add_argument("--ui", action="store_true", help="leave the server up afterwards")
-
-    test = command("test", _test, "run the tests; other arguments go to pytest")
-    test.add_argument("--all", action="store_true", help="include the slow tier")
-
-    command("types", _types, "check the source's types with mypy")
-
-    bench = command("bench", _bench, "race plain ComfyUI, the built-in compile node and Quickstep")
-    bench.add_argument(
-        "--models", type=_words, default="sd15,sdxl", help="of sd15, sd21, sdxl, flux, z-image, small-sd15"
-    )
-    bench.add_argument("--checkpoint", type=_path, metavar="FILE", help="your own, in place of --models")
-    bench.add_argument(
-        "--contestants", type=_words, default="plain,built-in,quickstep", help="also expert, quickstep-inductor"
-    )
-    bench.add_argument(
-        "--scenarios", type=_words, default="speed,changes,accuracy,restart", help="see docs/performance.md"
-    )
-    bench.add_argument("--ablation", action="store_true", help="add the ladder of switches")
-    bench.add_argument("--width", type=_positive, help="default: the model's own")
-    bench.add_argument("--height", type=_positive, help="default: the width")
-    bench.add_argument("--steps", type=_positive, default=20)
-    bench.add_argument(
-        "--flags", type=shlex.split, default="", help='launch flags for all servers, as --flags="--fast"'
-    )
-    bench.add_argument("--together", action="store_true", help="start and build at the same time, on a large machine")
-    bench.add_argument("--output", type=_path, metavar="FILE", help="also save the figures as JSON")
-
-    models = command("models", _models, "write random-weight model files")
-    models.add_argument("names", nargs="+", metavar="FOLDER/NAME", help="such as checkpoints/sd15")
-    return parser
+def _run(options: argparse.Namespace, extra: list[str]) -> int | None:
+    without_host = {"install": _install, "doctor": _doctor}
+    if options.command in without_host:
+        return without_host[options.command](options)
+    if getattr(options, "model", None):
+        return _text_to_image(options)
+    if getattr(options, "checkpoint", None) and not options.checkpoint.is_file():
+        raise CommandError(f"There is no file {options.checkpoint}.")
+    host = find_host(options.host, options.host_version)
+    if not options.current_python:
+        return _again(python_for(host, _TOOLS.get(options.command, ())), host)
+    with_host = {"demo": _demo, "test": _test, "types": _types, "bench": _bench, "models": _models}
+    return with_host[options.command](host, options, extra)  # type: ignore[operator]
 
 
-def _path(text: str) -> Path:
-    return Path(text.strip().strip('"')).expanduser().absolute()
+def _again(python: Path, host: Path) -> int:
+    """The same command, inside an environment of ours."""
+    again = [*sys.argv[1:2], "--current-python", "--host", str(host), *sys.argv[2:]]
+    return subprocess.run([str(python), *COMMAND[1:], *again], check=False).returncode
 
 
-def _words(text: str) -> list[str]:
-    return list(dict.fromkeys(text.lower().replace(",", " ").split()))
+def _install(options: argparse.Namespace) -> None:
+    from .install import install
+
+    install(options.folder)
 
 
-def _positive(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)
+def _doctor(options: argparse.Namespace) -> None:
+    from .doctor import doctor
+
+    doctor(options.host)
+
+
+def _text_to_image(options: argparse.Namespace) -> int:
+    """A Python that has all that is needed is used as it is, and then no ComfyUI is fetched."""
+    needed = ["torch", "diffusers", "transformers", "psutil", *{options.compiler} & {"nexfort", "onnxruntime"}]
+    if options.current_python or all(map(importlib.util.find_spec, needed)):
+        from .text_to_image import text_to_image
+
+        return text_to_image(options)
+    host = find_host(options.host, options.host_version)
+    if options.compiler == "nexfort":
+        return _again(python_with_nexfort(host), host)
+    runtime = "onnxruntime-gpu" if shutil.which("nvidia-smi") else "onnxruntime"
+    onnx = (*_ONNX, runtime) if options.compiler == "onnxruntime" else ()
+    return _again(python_for(host, (*_DIFFUSERS, *onnx)), host)
 
 
 def _known(what: str, names: Iterable[str], valid: Collection[str]) -> list[str]:
@@ -138,13 +120,18 @@ def _test(host: Path, options: argparse.Namespace, extra: list[str]) -> int:
     # Not `-m pytest`: that would let our `nodes` folder hide ComfyUI's module.
     start = "import sys, pytest; del sys.path[0]; sys.exit(pytest.main())"
     command = [sys.executable, "-B", "-c", start, "-c", str(tests / "pytest.ini"), *tier, *chosen, *extra]
-    return subprocess.run(command, env={**os.environ, "COMFYUI_DIR": str(host)}, check=False).returncode
+    environment = {**os.environ, "COMFYUI_DIR": str(host)}
+    if options.nexfort:
+        environment[NEXFORT_VARIABLE] = str(python_with_nexfort(host))
+    return subprocess.run(command, env=environment, check=False).returncode
 
 
 def _types(*_: object) -> int:
     """On a copy, because mypy needs a folder whose name could be imported."""
     from .server import copy_pack
 
+    if not (PACK / "run.py").is_file():
+        raise CommandError("Types are checked in a clone of the repository, not in the package.")
     with tempfile.TemporaryDirectory() as scratch:
         copy_pack(Path(scratch, "comfyui_quickstep"))
         shutil.copy(PACK / "run.py", scratch)

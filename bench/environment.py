@@ -3,6 +3,7 @@
 import compileall
 import hashlib
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -24,19 +25,27 @@ PINNED_HOSTS = {
 }
 _TORCH = ("torch==2.14.1", "torchvision==0.29.1")
 _TORCHAUDIO = "torchaudio==2.11.1"  # Its last release asks for an older torch, and works with this one.
+# nexfort runs on this torch alone, and its later wheels lack a part.
+_NEXFORT_TORCH = ("torch==2.4.0", "torchvision==0.19.0", "torchaudio==2.4.0", "transformers<5")
+_NEXFORT = ("nexfort==0.1.dev275", "onediff==1.2.0", "diffusers==0.31.0")
 _NOT_NEEDED = ("torch", "torchvision", "torchaudio", "comfyui-workflow-templates")
+
+
+def given_host(folder: str | None) -> Path | None:
+    """`folder`, else `COMFYUI_DIR`, else the enclosing ComfyUI."""
+    given = folder or os.environ.get("COMFYUI_DIR")
+    if not given:
+        return next(filter(is_comfyui, PACK.parents), None)
+    host = Path(given.strip().strip('"')).expanduser().resolve()
+    if not is_comfyui(host):
+        raise CommandError(f"{host} is not a ComfyUI folder: it needs main.py and comfy/.")
+    return host
 
 
 def find_host(folder: str | None, version: str | None) -> Path:
     """`folder`, else the pinned `version`, else `COMFYUI_DIR`, the enclosing ComfyUI or the test host."""
-    given = folder or (None if version else os.environ.get("COMFYUI_DIR"))
-    if given:
-        host = Path(given.strip().strip('"')).expanduser().resolve()
-        if not is_comfyui(host):
-            raise CommandError(f"{host} is not a ComfyUI folder: it needs main.py and comfy/.")
-        return host
-    enclosing = next(filter(is_comfyui, PACK.parents), None)
-    return enclosing if enclosing and not version else _pinned_host(version or DEFAULT_HOST)
+    given = None if version and not folder else given_host(folder)
+    return given or _pinned_host(version or DEFAULT_HOST)
 
 
 def python_for(host: Path, extras: Sequence[str] = (), torch: Sequence[str] = _TORCH) -> Path:
@@ -56,6 +65,13 @@ def python_for(host: Path, extras: Sequence[str] = (), torch: Sequence[str] = _T
         _pip(python, "install", *torch, *extras)
         marker.touch()
     return python
+
+
+def python_with_nexfort(host: Path) -> Path:
+    """The interpreter of a second environment, which has nexfort and the old torch that it needs."""
+    if sys.platform != "linux" or platform.machine() != "x86_64" or sys.version_info >= (3, 13):
+        raise CommandError("nexfort needs Linux on x86-64, and Python 3.10 to 3.12.")
+    return python_for(host, _NEXFORT, _NEXFORT_TORCH)
 
 
 def _digest(words: Sequence[str]) -> str:

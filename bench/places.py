@@ -4,6 +4,8 @@ import os
 import sys
 from pathlib import Path
 
+from ..compile.user_folder import user_folder
+
 PACK = Path(__file__).resolve().parents[1]
 COMMAND = (sys.executable, str(PACK / "bench" / "__main__.py"))
 
@@ -14,7 +16,8 @@ class CommandError(Exception):
 
 def work_folder() -> Path:
     """Holds the virtual environment, the test host and the random models. Safe to delete."""
-    return Path(os.environ.get("QUICKSTEP_HOME") or PACK / ".quickstep").resolve()
+    in_clone = (PACK / "run.py").is_file() and not os.environ.get("QUICKSTEP_HOME")
+    return (PACK / ".quickstep" if in_clone else user_folder()).resolve()
 
 
 def is_comfyui(folder: Path) -> bool:

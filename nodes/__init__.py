@@ -5,8 +5,12 @@ from comfy_api.latest import ComfyExtension, io
 from .benchmark import Benchmark
 from .compile_parts import CompileCLIP, CompileControlNet, CompileVAE
 from .compile_unet import CompileUNet
+from .onediff import OneDiffSettings, register_replacements
 
 
 class Quickstep(ComfyExtension):
+    async def on_load(self) -> None:
+        await register_replacements()
+
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [CompileUNet, CompileVAE, CompileControlNet, CompileCLIP, Benchmark]
+        return [CompileUNet, CompileVAE, CompileControlNet, CompileCLIP, Benchmark, OneDiffSettings]

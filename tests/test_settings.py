@@ -5,6 +5,7 @@ import time
 
 import pytest
 from comfyui_quickstep.compile.config_text import SettingsError
+from comfyui_quickstep.compile.onediff_config import OneDiff
 from comfyui_quickstep.compile.settings import Fusions, Settings, parse_settings
 
 
@@ -24,6 +25,7 @@ def test_config_wins_over_the_widgets():
         dynamic="off",
         fullgraph=True,
         fusions=Fusions(geglu=False),
+        onediff=OneDiff(tokens=("max-autotune",), inductor_options=(("epilogue_fusion", False),)),
     )
 
 

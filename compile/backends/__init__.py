@@ -10,7 +10,7 @@ from .nexfort import NexfortBackend
 from .onnx_runtime import OnnxRuntimeBackend
 from .triton_support import interpreting
 
-__all__ = ["Backend", "BackendError", "Target", "ladder"]
+__all__ = ["Backend", "BackendError", "FusedBackend", "NexfortBackend", "Target", "ladder"]
 
 _OPTIONAL: tuple[type[Backend], ...] = (NexfortBackend, OnnxRuntimeBackend)
 

@@ -12,9 +12,12 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any, ClassVar, cast
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from ..attention import Attention
 from ..kernels import reference
+from ..nested import map_tensors
 from ..onediff_config import INDUCTOR_OPTIONS, LINEAR_EPILOGUE
 from ..status import Status, summary
 from .base import Backend, BackendError, Block, Target, listed
@@ -49,24 +52,32 @@ class NexfortBackend(Backend):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         self._compile = require_nexfort()
+        if target.device.type == "cpu":
+            self.group_norm = _group_norm_for_cpu
         self._without_epilogue = False
         spelt = target.settings.onediff
         self._switched_on = [*spelt.tokens, *(name for name, on in spelt.options + spelt.inductor_options if on)]
+        self._records_graphs = any(name in _OWN_GRAPHS for name in self._switched_on)
 
     def attention(self, usual: Attention, name: str, replaceable: bool) -> Attention:
         """nexfort looks for torch's attention, and puts its own in place."""
         return reference.attention if replaceable else cast(Attention, torch.compiler.disable(usual))
 
     def compile(self, block: Block, kind: Hashable, repeats: int) -> Block:
+        def attempt(inputs: tuple[Any, ...]) -> Any:
+            result = self._compiled_call(kind)(block, *inputs)
+            # The next block of this kind replays the same graph, over the same memory.
+            return map_tensors(torch.clone, result) if self._records_graphs else result
+
         def run(*inputs: Any) -> Any:
             self.target.poll_cancel()
             try:
-                return self._compiled_call(kind)(block, *inputs)
+                return attempt(inputs)
             except Exception as error:
                 if self._without_epilogue or _CUBLAS_ERROR not in str(error):
                     raise
             self._without_epilogue = True
-            return self._compiled_call(kind)(block, *inputs)
+            return attempt(inputs)
 
         return cast(Block, run)
 
@@ -125,11 +136,32 @@ class NexfortBackend(Backend):
         return []
 
     def graph_obstacle(self) -> str | None:
-        if any(name in _OWN_GRAPHS for name in self._switched_on):
+        if self._records_graphs:
             return "nexfort records its own"
         if torch.cuda.get_allocator_backend() == "cudaMallocAsync":
             return "nexfort's kernels cannot be captured under this allocator; start with --disable-cuda-malloc"
         return None
+
+
+def _group_norm_for_cpu(
+    image: Tensor,
+    groups: int,
+    weight: Tensor,
+    bias: Tensor,
+    eps: float,
+    *,
+    silu: bool = False,
+    conv_bias: Tensor | None = None,
+    shift: Tensor | None = None,
+) -> Tensor:
+    """Without torch's variance, for which this torch writes C++ that does not compile at dynamic sizes."""
+    for offset in (conv_bias, shift):
+        image = image if offset is None else image + offset[..., None, None]
+    grouped = image.float().unflatten(1, (groups, -1))
+    centred = grouped - grouped.mean((2, 3, 4), keepdim=True)
+    scaled = centred * (centred.square().mean((2, 3, 4), keepdim=True) + eps).rsqrt()
+    normed = scaled.flatten(1, 2).to(image.dtype) * weight[:, None, None] + bias[:, None, None]
+    return F.silu(normed) if silu else normed
 
 
 def _call(block: Callable[..., Any], /, *inputs: Any) -> Any:

@@ -18,6 +18,8 @@ from .base import Forward
 MODEL_FILE = "model.onnx"
 # By the number of axes: the batch, then the tokens of a prompt or the sides of an image.
 _FREE_AXES = {1: (0,), 2: (0,), 3: (0, 1), 4: (0, 2, 3)}
+# A shorter side shrinks to one inside a UNet, and the exporter takes that for a constant.
+_SHORTEST_FREE_SIDE = 9
 
 
 def named_inputs(inputs: Any) -> dict[str, Tensor]:
@@ -35,14 +37,21 @@ def refilled(nest: Any, tensors: Sequence[Any]) -> Any:
     return map_tensors(lambda _: next(remaining), nest)
 
 
+def _free_axes(inputs: Any) -> list[tuple[int, ...]]:
+    """For each tensor. A tiny picture gets an export for its own size."""
+    tensors = tensors_in(inputs)
+    side = max((min(tensor.shape[2:]) for tensor in tensors if tensor.ndim == 4), default=0)
+    free = _FREE_AXES if side >= _SHORTEST_FREE_SIDE else _FREE_AXES | {4: (0,)}
+    return [free.get(tensor.ndim, ()) for tensor in tensors]
+
+
 def form_of(inputs: Any) -> str:
     """All of `inputs` that one export depends on: everything but the values and the free sizes."""
-
-    def form(tensor: Tensor) -> Any:
-        free = _FREE_AXES.get(tensor.ndim, ())
-        return tensor.dtype, [None if axis in free else size for axis, size in enumerate(tensor.shape)]
-
-    return repr(map_tensors(form, inputs))
+    forms = [
+        (tensor.dtype, [None if axis in free else size for axis, size in enumerate(tensor.shape)])
+        for tensor, free in zip(tensors_in(inputs), _free_axes(inputs), strict=True)
+    ]
+    return repr(refilled(inputs, forms))
 
 
 class Recipe(TorchFunctionMode):
@@ -87,13 +96,13 @@ class _Functional(nn.Module):
 def export(forward: Forward, layers: Sequence[Layer], inputs: Any, opset: int, folder: Path) -> None:
     """Traced on empty tensors on the CPU, so it takes no GPU memory."""
     tensors, weights = named_inputs(inputs), named_weights(layers)
-    free = [_FREE_AXES.get(tensor.ndim, ()) for tensor in tensors.values()]
+    free = _free_axes(inputs)
     held = [(layer.stored_weight, layer.stored_bias, layer.owned) for layer in layers]
     try:
         with torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             examples = (
-                [_example(tensor, axes[:1]) for tensor, axes in zip(tensors.values(), free, strict=True)],
+                [_example(tensor, axes) for tensor, axes in zip(tensors.values(), free, strict=True)],
                 [_example(weight, ()) for weight in weights.values()],
             )
             shapes = [dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in free], [{} for _ in weights]
@@ -113,9 +122,9 @@ def export(forward: Forward, layers: Sequence[Layer], inputs: Any, opset: int, f
     program.save(folder / MODEL_FILE)
 
 
-def _example(like: Tensor, batch_axes: Sequence[int]) -> Tensor:
-    """A batch of one would be taken for a constant."""
-    shape = [max(size, 2) if axis in batch_axes else size for axis, size in enumerate(like.shape)]
+def _example(like: Tensor, free: Sequence[int]) -> Tensor:
+    """A batch or a prompt of one would be taken for a constant."""
+    shape = [max(size, 2) if axis in free else size for axis, size in enumerate(like.shape)]
     return torch.empty(shape, dtype=like.dtype, device="cpu")
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..agreement import disagreement
 from ..attention import Attention
 from ..kernels import reference
 from ..layers import Layer
@@ -38,6 +39,7 @@ class _Session:
         self._wanted = {each.name for each in session.get_inputs()}
         self.weight_copies: list[Tensor] | None = None
         """None until the present weights are bound."""
+        self.checked = False
 
     def bind(self, tensors: Mapping[str, Tensor]) -> list[Tensor]:
         """Returns the copies that it made, which must live as long as they are bound."""
@@ -142,7 +144,12 @@ class OnnxRuntimeBackend(Backend):
             lent = {id(tensor) for layer in layers for tensor in (layer.stored_weight, layer.stored_bias)}
             session.weight_copies = [copy for copy in session.bind(weights) if id(copy) not in lent]
         results = session.run(onnx_export.named_inputs(inputs), self.target.device)
-        return onnx_export.refilled(export.outputs, results)
+        result = onnx_export.refilled(export.outputs, results)
+        if not session.checked:
+            if wrong := disagreement(result, forward(fresh_containers(inputs)), self.target.dtype):
+                raise BackendError(f"an ONNX export gave {wrong} in its self-check, and ONNX Runtime is off")
+            session.checked = True
+        return result
 
     def _export(self, forward: Forward, layers: Sequence[Layer], inputs: Any, form: str) -> _Export:
         with onnx_export.Recipe() as recipe:
