@@ -20,11 +20,18 @@ from .places import COMMAND, PACK, CommandError, work_folder
 if TYPE_CHECKING:
     from .prompts import Model
 
-_DIFFUSERS = ("diffusers==0.43.0", "accelerate==1.16.0", "peft==0.22.0")
-_ONNX = ("onnx==1.24.0", "onnxscript==0.7.2")
+
+def _pins(*pins: str) -> tuple[str, ...]:
+    """These releases need Python 3.11. On 3.10, pip picks the last that fit."""
+    return pins if sys.version_info >= (3, 11) else tuple(pin.partition("==")[0] for pin in pins)
+
+
+_DIFFUSERS = _pins("diffusers==0.43.0", "accelerate==1.16.0", "peft==0.22.0")
+_ONNX = _pins("onnx==1.24.0", "onnxscript==0.7.2", "onnxruntime==1.32.0")
+_ONNX_GPU = _pins(*_ONNX[:2], "onnxruntime-gpu==1.32.0")
 _PACKAGING = ("build==1.6.1", "hatchling==1.33.0")
 _TESTING = ("pytest==9.2.0", "hypothesis==6.177.3", "playwright==1.66.1")
-_TOOLS = {"test": (*_TESTING, *_PACKAGING, *_DIFFUSERS, *_ONNX, "onnxruntime"), "types": ("mypy==2.5.0",)}
+_TOOLS = {"test": (*_TESTING, *_PACKAGING, *_DIFFUSERS, *_ONNX), "types": ("mypy==2.5.0",)}
 
 
 def main() -> int:
@@ -86,8 +93,7 @@ def _text_to_image(options: argparse.Namespace) -> int:
     host = find_host(options.host, options.host_version)
     if options.compiler == "nexfort":
         return _again(python_with_nexfort(host), host)
-    runtime = "onnxruntime-gpu" if shutil.which("nvidia-smi") else "onnxruntime"
-    onnx = (*_ONNX, runtime) if options.compiler == "onnxruntime" else ()
+    onnx = () if options.compiler != "onnxruntime" else _ONNX_GPU if shutil.which("nvidia-smi") else _ONNX
     return _again(python_for(host, (*_DIFFUSERS, *onnx)), host)
 
 

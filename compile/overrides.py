@@ -36,7 +36,7 @@ def _set(undo: ExitStack, owner: Any, attribute: str, value: object) -> None:
 def _set_tf32(undo: ExitStack, owner: Any, allowed: bool) -> None:
     """Newer torch keeps this switch in two forms, and refuses to read the old one if they differ."""
     parts = [_MATMUL] if owner is _MATMUL else [getattr(_CUDNN, name, None) for name in ("conv", "rnn")]
-    new_forms = parts if hasattr(_CUDNN, "conv") else []
+    new_forms: list[Any] = parts if hasattr(_CUDNN, "conv") else []
     try:
         if owner.allow_tf32 == allowed:
             return

@@ -84,6 +84,8 @@ class Status:
             clock.join()
             self.activity = ""
             self.seconds += time.perf_counter() - self._activity_began
+            if self.calls:
+                self.publish()
 
     def publish(self) -> None:
         if self.listener is not None:

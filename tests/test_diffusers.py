@@ -48,6 +48,7 @@ def test_sdxl_at_two_sizes(speed_up):
     fast, plain = speed_up(small.sdxl()), small.sdxl()
     assert_same(fast, plain, BOTH)
     assert_same(fast, plain, BOTH, height=24, width=40, num_images_per_prompt=2)
+    assert not any(status.checks for status in fast.quickstep.values()), "nothing is rebuilt"
 
 
 def test_weights_that_change_in_place_or_move_are_followed(fast, plain):
@@ -135,7 +136,7 @@ def test_a_transformer_is_compiled_block_by_block(speed_up):
     for pipeline in (fast, plain):
         small.shift_weights(pipeline.transformer)
     assert_same(fast, plain, {"transformer": "inductor"}, output_type="latent")
-    assert status.builds + status.cache_loads == 0
+    assert status.builds + status.cache_loads + status.checks == 0
 
 
 @pytest.mark.slow

@@ -90,7 +90,9 @@ class NexfortBackend(Backend):
         if self._without_epilogue:
             options[LINEAR_EPILOGUE] = False
         mode = {"mode": ":".join(settings.onediff.tokens)} if settings.onediff.tokens else {}
-        dynamic = {"auto": None, "on": True, "off": False}[settings.dynamic]
+        # TorchScript cannot trace changing sizes, and blocks of one kind meet several in a single forward.
+        traces = "jit" in self._switched_on or options.get("jit.disable") is False
+        dynamic = {"auto": False if traces else None, "on": True, "off": False}[settings.dynamic]
         return {**mode, "options": options, "dynamic": dynamic, "fullgraph": settings.fullgraph}
 
     def _compiled_call(self, kind: Hashable) -> Callable[..., Any]:

@@ -105,7 +105,7 @@ def export(forward: Forward, layers: Sequence[Layer], inputs: Any, opset: int, f
                 [_example(tensor, axes) for tensor, axes in zip(tensors.values(), free, strict=True)],
                 [_example(weight, ()) for weight in weights.values()],
             )
-            shapes = [dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in free], [{} for _ in weights]
+            shapes: Any = [dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in free], [{} for _ in weights]
             program = torch.onnx.export(
                 _Functional(forward, layers, fresh_containers(inputs)).eval(),
                 examples,

@@ -76,7 +76,7 @@ class Twin:
         if self._plain_layers and (module._parameters or module._buffers):
             self.pairs.append((module, self._stand_in(module)))
             return self.pairs[-1][1]
-        twin: nn.Module = kind.__new__(kind)
+        twin: nn.Module = object.__new__(kind)
         children = {name: child if child is None else self._copy(child) for name, child in module._modules.items()}
         vars(twin).update(vars(module), _modules=children)
         vars(twin).pop("forward", None)
