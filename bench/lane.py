@@ -3,7 +3,7 @@
 import itertools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,10 +14,11 @@ from .peak_memory import GIB, PeakMemory, gpu_bytes_in_use
 from .prompts import Job, Prompt
 from .server import Server
 
-REPEATS = 3
-_SHORT_STEPS = 4
-_FEWEST_MORE_STEPS = 6
-_SECONDS_BETWEEN_SHORT_AND_LONG = 0.8
+_MOST_REPEATS = 5
+_SECONDS_OF_REPEATS = 1.5
+_SHORT_STEPS = 3
+_FEWEST_MORE_STEPS = 8
+_SECONDS_BETWEEN_SHORT_AND_LONG = 0.6
 
 
 class Lane:
@@ -48,20 +49,24 @@ class Lane:
     def new_seed(self) -> int:
         return next(self._seeds)
 
-    def warm_seconds(self, run: Callable[[], Outcome], repeats: int = REPEATS) -> float:
-        return statistics.median(run().seconds for _ in range(repeats))
+    def warm_seconds(self, run: Callable[[], Outcome], known: Sequence[float] = ()) -> float:
+        """The median of several runs: up to five, and fewer of those that take seconds."""
+        times = list(known)
+        while len(times) < _MOST_REPEATS and sum(times) < _SECONDS_OF_REPEATS:
+            times.append(run().seconds)
+        return statistics.median(times)
 
     def step_ms(self, **changes: Any) -> float:
         """The slope between a short and a long prompt, which leaves out all that happens once."""
         self.run(**changes, steps=2)
         short = self.warm_seconds(lambda: self.run(**changes, steps=_SHORT_STEPS))
         more = _FEWEST_MORE_STEPS
-        longer = self.run(**changes, steps=_SHORT_STEPS + more).seconds - short
-        if longer < _SECONDS_BETWEEN_SHORT_AND_LONG:
-            # Noise can make `longer` look like nothing, but a step is hardly under a 16th of `short`.
-            step = max(longer / more, short / 16, 0.004)
+        probes = [self.run(**changes, steps=_SHORT_STEPS + more).seconds]
+        if probes[0] - short < _SECONDS_BETWEEN_SHORT_AND_LONG:
+            # Noise can make the difference look like nothing, but a step is hardly under a 16th of `short`.
+            step = max((probes.pop() - short) / more, short / 16, 0.004)
             more = max(more, round(_SECONDS_BETWEEN_SHORT_AND_LONG / step))
-        long = self.warm_seconds(lambda: self.run(**changes, steps=_SHORT_STEPS + more))
+        long = self.warm_seconds(lambda: self.run(**changes, steps=_SHORT_STEPS + more), probes)
         return (long - short) / more * 1000
 
     def peak_gib(self, work: Callable[[], object]) -> float | None:
@@ -73,5 +78,7 @@ class Lane:
         return None if peak.gpu_bytes is None else (peak.gpu_bytes - (self._idle_bytes or 0)) / GIB
 
     def unload(self) -> None:
+        """The server unloads between prompts, so an empty prompt shows when it has."""
         self.server.request("/free", {"unload_models": True})
-        time.sleep(2)
+        self.send(Prompt(sink={"class_type": "RaceSink", "inputs": {"anything": self.new_seed()}}))
+        time.sleep(0.5)

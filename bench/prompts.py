@@ -129,13 +129,6 @@ class Job:
             prompt.add("latent", "SaveLatent", samples=samples, filename_prefix="race")
         return prompt
 
-    def benchmark_prompt(self, runs: int) -> Prompt:
-        """The same job with the Benchmark node, "sampler", in the place of KSampler."""
-        prompt = self.prompt()
-        inputs = {name: value for name, value in prompt["sampler"]["inputs"].items() if name != "denoise"}
-        prompt.add("sampler", "QuickstepBenchmark", **inputs, runs=runs)
-        return prompt
-
     def load_checkpoint(self, prompt: Prompt) -> Link:
         name = self.model.file.name if self.model.file else file_name(self.model.random_weights[0])
         return prompt.add("loader", "CheckpointLoaderSimple", ckpt_name=name)

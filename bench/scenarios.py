@@ -2,6 +2,7 @@
 
 import json
 import re
+import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -98,14 +99,13 @@ def large(lane: Lane) -> None:
 
 def turbo(lane: Lane) -> None:
     step = lane.step_ms(cfg=1.0)
-    whole = lane.warm_seconds(lambda: lane.run(cfg=1.0, steps=4), repeats=5) * 1000
+    whole = lane.warm_seconds(lambda: lane.run(cfg=1.0, steps=4)) * 1000
     lane.figures["4-step prompt at cfg 1, outside its steps, ms"] = whole - 4 * step
 
 
 def lora(lane: Lane) -> None:
     lane.run(lora_strength=1.0, steps=2)
-    strengths = iter((0.9, 0.8, 0.7))
-    swapped = lane.warm_seconds(lambda: lane.run(lora_strength=next(strengths), steps=2))
+    swapped = statistics.median(lane.run(lora_strength=strength, steps=2).seconds for strength in (0.9, 0.8, 0.7))
     lane.figures["path after a LoRA change"] = lane.path
     lane.figures["cost of a LoRA change, s"] = swapped - lane.warm_seconds(lambda: lane.run(lora_strength=0.7, steps=2))
     lane.figures["step with a LoRA, ms"] = lane.step_ms(lora_strength=0.7)
@@ -143,17 +143,12 @@ def pipeline(lane: Lane) -> None:
     lane.unload()
     only("VAE", 2, decode)
     lane.figures["peak GPU memory of a 1024² decode, GiB"] = lane.peak_gib(lambda: only("VAE", 2, decode))
-    lane.figures["1024² decode, ms"] = lane.warm_seconds(lambda: only("VAE", 2, decode), repeats=5) * 1000
+    lane.figures["1024² decode, ms"] = lane.warm_seconds(lambda: only("VAE", 2, decode)) * 1000
     only("CLIP", 1, encode)
-    lane.figures["new prompt text, ms"] = lane.warm_seconds(lambda: only("CLIP", 1, encode), repeats=5) * 1000
+    lane.figures["new prompt text, ms"] = lane.warm_seconds(lambda: only("CLIP", 1, encode)) * 1000
     whole()
-    lane.figures["from new text to decoded image, s"] = lane.warm_seconds(whole, repeats=5)
+    lane.figures["from new text to decoded image, s"] = lane.warm_seconds(whole)
     lane.figures["path of the whole pipeline"] = lane.path
-
-
-def benchmark_node(lane: Lane) -> None:
-    shown = lane.send(lane.job.benchmark_prompt(runs=2)).outputs["sampler"]["quickstep_benchmark"][0]
-    lane.figures["step by the Benchmark node, ms"] = shown["report"]["results"][0]["model"]["step_ms"]["median"]
 
 
 def profile(lane: Lane) -> None:
@@ -185,7 +180,7 @@ def budgets(lane: Lane) -> None:
             max(0, torch.cuda.mem_get_info()[0] - budget * GIB + _CONTEXT_BYTES), dtype=torch.uint8, device="cuda"
         )
         try:
-            times = [lane.run(steps=steps).seconds for steps in (2, 2, 10)]
+            times = [lane.run(steps=steps).seconds for steps in (1, 2, 10)]
         finally:
             del ballast
             torch.cuda.empty_cache()
@@ -233,7 +228,6 @@ SCENARIOS = {
     "attention-patch": Scenario(attention_patch),
     "controlnet": Scenario(controlnet, needs=("controlnet",)),
     "pipeline": Scenario(pipeline),
-    "benchmark-node": Scenario(benchmark_node),
     "profile": Scenario(profile, for_transformers=True),
     "large": Scenario(large),
     "budgets": Scenario(budgets, for_transformers=True),

@@ -1,6 +1,6 @@
 """The memory that a twin keeps for itself: copies of weights, some of them rearranged."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -69,10 +69,10 @@ class Buffers:
         self._computed.append(Derived(conv, shape, compute))
         return self._computed[-1]
 
-    def refresh(self) -> None:
-        """Call whenever the layers may have been given other weights."""
+    def refresh(self, changed: Collection[Layer]) -> None:
+        """Call with the layers that have been given other weights."""
         for each in self._computed:
-            if each.tensor is not None:
+            if each.tensor is not None and each.source in changed:
                 each.tensor.copy_(each.compute(each.source.weight))
 
     def size(self, derived: bool) -> int:

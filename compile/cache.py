@@ -5,7 +5,9 @@ picks their folders, bounds their size, and stores our tuning results beside the
 """
 
 import contextlib
+import functools
 import hashlib
+import json
 import os
 import shutil
 import tempfile
@@ -23,6 +25,27 @@ def _set_by_user(variable: str) -> bool:
     return variable in os.environ and not os.environ[variable].startswith(torch_default)
 
 
+@functools.cache
+def _adopt(root: Path) -> None:
+    """Triton lists a build's files by their full paths. In a copied cache, point those at the copy."""
+    home = root / "home"
+    with contextlib.suppress(OSError, ValueError, KeyError):  # What cannot be mended is built again.
+        if home.exists() and home.read_text("utf-8") == str(root):
+            return
+        for listing in root.rglob("__grp__*.json"):
+            names = json.loads(listing.read_text("utf-8"))["child_paths"]
+            _write(listing, json.dumps({"child_paths": {name: str(listing.with_name(name)) for name in names}}))
+        _write(home, str(root))
+
+
+def _write(file: Path, text: str) -> None:
+    """All or nothing, since other servers may be reading."""
+    draft = file.with_name(uuid.uuid4().hex[:16])
+    file.parent.mkdir(parents=True, exist_ok=True)
+    draft.write_text(text, "utf-8")
+    draft.replace(file)
+
+
 class Cache:
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -31,6 +54,7 @@ class Cache:
     def in_use(self, even_over_users: bool = False) -> Iterator[None]:
         """Point Triton and Inductor here for the length of a build. A user's own variables win."""
         before = {name: os.environ.get(name) for name in _VARIABLES if even_over_users or not _set_by_user(name)}
+        _adopt(self.root)
         os.environ.update({name: str(self.root / _VARIABLES[name]) for name in before})
         try:
             yield
@@ -71,12 +95,8 @@ class Cache:
         return answer if stored == question else None
 
     def remember(self, question: str, answer: str) -> None:
-        file = self._tuning_file(question)
-        draft = file.with_name(uuid.uuid4().hex[:16])
         with contextlib.suppress(OSError):  # Without a cache, tuning is repeated after a restart.
-            file.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_text(f"{question}\n{answer}", "utf-8")
-            draft.replace(file)
+            _write(self._tuning_file(question), f"{question}\n{answer}")
 
     def _tuning_file(self, question: str) -> Path:
         return self.root / "tuning" / hashlib.sha256(question.encode()).hexdigest()[:16]

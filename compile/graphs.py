@@ -6,6 +6,8 @@ import functools
 import gc
 import sys
 import threading
+import traceback
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
@@ -84,7 +86,12 @@ class Graphs:
             with torch.cuda.stream(_capture_stream(self._device)):
                 recording.graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
                 try:
-                    _copy(tensors_in(static_outputs), tensors_in(function(static_inputs)))
+                    with _refusing_to_wait():
+                        _copy(tensors_in(static_outputs), tensors_in(function(static_inputs)))
+                except BaseException as error:
+                    # The attempt's tensors must be freed inside the capture that allocated them.
+                    traceback.clear_frames(error.__traceback__)
+                    raise
                 finally:
                     self._end_capture(recording.graph)
         self._recordings[key] = recording
@@ -149,6 +156,23 @@ def math_settings() -> Hashable:
 def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
     for target, source in zip(targets, sources, strict=True):
         target.copy_(source)
+
+
+@contextlib.contextmanager
+def _refusing_to_wait() -> Iterator[None]:
+    """Make code that waits for the GPU raise, before it can break the capture.
+
+    Under cudaMallocAsync a broken capture aborts the process. The switch holds for all threads, so
+    it is left alone where another GPU's thread may be sampling.
+    """
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.cuda.set_sync_debug_mode("error" if torch.cuda.device_count() == 1 else before)
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
 
 
 @contextlib.contextmanager

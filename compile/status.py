@@ -49,7 +49,9 @@ class Status:
     @property
     def warm_up(self) -> str:
         """Whether the run "built" code, found it "cached" on disk, or was already "warm"."""
-        return "built" if self.builds else "cached" if self.cache_loads else "warm"
+        if self.cache_loads and not self.builds:
+            return "cached"
+        return "built" if self.builds or self.checks else "warm"
 
     def begin(self) -> None:
         self.calls, self.notes, self.seconds = Counter(), [], 0.0

@@ -249,7 +249,7 @@ def seamless_tiling(setup):
 @change(FASTEST, HOST)
 def forward_hook_on_some_steps(setup):
     def around(apply_model, call):
-        layer = apply_model.__self__.diffusion_model.middle_block[0].in_layers[2]
+        layer = apply_model.__self__.diffusion_model.output_blocks[-1][0].out_layers[3]
         hooks = [layer.register_forward_hook(lambda _, __, out: out * -3)] if call["timestep"][0] < 10 else []
         try:
             return apply_model(call["input"], call["timestep"], **call["c"])

@@ -63,6 +63,12 @@ def pytest_unconfigure():
     shutil.rmtree(BASE, ignore_errors=True)
 
 
+@pytest.fixture(autouse=True)
+def _free_the_last_tests_models():
+    if "hosting" in sys.modules and sys.modules["hosting"].RESULTS[1:]:
+        sys.modules["hosting"].forget_results()
+
+
 @pytest.fixture(scope="session")
 def host_folder():
     return HOST

@@ -31,6 +31,14 @@ COMMON_MODELS = (
 DEFAULTS = {"backend": "auto", "mode": "default", "channels_last": True, "cuda_graphs": True, "dynamic": "auto"}
 
 
+# Dynamic VRAM is not thread-safe, so models must be freed on the worker thread, not by a test's return.
+RESULTS = []
+
+
+def forget_results():
+    in_prompt(RESULTS.clear)
+
+
 def loaded(name):
     """A module of the pack as ComfyUI loaded it, such as "compile.host.runner"."""
     root = nodes.NODE_CLASS_MAPPINGS["QuickstepCompileUNet"].__module__.partition(".")[0]
@@ -43,7 +51,8 @@ def in_prompt(function):
 
     def job():
         try:
-            future.set_result(function())
+            RESULTS.append(function())
+            future.set_result(RESULTS[-1])
         except BaseException as error:
             future.set_exception(error)
 
@@ -151,5 +160,6 @@ def assert_matches(fast, plain, paths=(FASTEST,), tolerance=TOLERANCE):
     """`fast` must give `plain`'s latent, and take exactly `paths` to it."""
     actual = fast.sample()
     assert fast.paths == set(paths), fast.status.line()
-    assert error(actual, plain.sample()) < tolerance
+    difference = error(actual, plain.sample())
+    assert difference < tolerance, difference
     return actual

@@ -1,5 +1,6 @@
 """The cache is bounded, yields to the user's variables, and is never misread."""
 
+import json
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -35,6 +36,16 @@ def test_tuning_results_survive_a_copy_and_concurrent_writers(tmp_path):
     assert Cache(tmp_path / "b").recall("which?") == "cudnn"
     assert Cache(tmp_path / "b").recall("which else?") is None
     assert [len(file.name) for file in tmp_path.glob("b/tuning/*")] == [16]
+
+
+def test_a_copied_cache_no_longer_points_at_the_original(tmp_path):
+    listing = tmp_path / "triton" / "KEY" / "__grp__kernel.json"
+    listing.parent.mkdir(parents=True)
+    listing.write_text(json.dumps({"child_paths": {"kernel.cubin": "/elsewhere/KEY/kernel.cubin"}}))
+    with Cache(tmp_path).in_use():
+        assert json.loads(listing.read_text())["child_paths"] == {
+            "kernel.cubin": str(listing.with_name("kernel.cubin"))
+        }
 
 
 def test_a_corrupt_or_unwritable_cache_only_forgets(tmp_path):

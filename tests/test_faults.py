@@ -191,8 +191,14 @@ def test_each_running_module_has_its_own_state(plain):
 
 
 @pytest.mark.gpu
-def test_a_failed_capture_leaves_the_gpu_usable(plain, monkeypatch):
-    break_fused(monkeypatch, lambda result: result + 0 * result.sum().item())
+@pytest.mark.parametrize("fault", ["reads a value", "breaks the capture"])
+def test_a_failed_capture_leaves_the_gpu_usable(plain, monkeypatch, fault):
+    if fault == "reads a value":
+        break_fused(monkeypatch, lambda result: result + 0 * result.sum().item())
+    elif torch.cuda.get_allocator_backend() == "native":
+        break_fused(monkeypatch, lambda result: torch.cuda.synchronize() or result)
+    else:
+        pytest.skip("under cudaMallocAsync, torch aborts the process when a capture is broken")
     fast = plain.compiled()
     assert_matches(fast, plain, ["fused"])
     assert "the capture failed" in fast.status.line()

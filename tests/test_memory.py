@@ -1,5 +1,6 @@
 """Speed gives way when memory is short, and ComfyUI can take back all that we hold."""
 
+import ctypes
 import gc
 import random
 import weakref
@@ -9,7 +10,6 @@ import psutil
 import pytest
 import torch
 from changes import lora
-from comfyui_quickstep.bench.peak_memory import gpu_bytes_in_use
 from hosting import (
     FASTEST,
     ON_GPU,
@@ -17,6 +17,7 @@ from hosting import (
     Setup,
     assert_matches,
     error,
+    forget_results,
     in_prompt,
     load_unet,
     loaded,
@@ -32,9 +33,14 @@ def held_bytes(setup):
 
 
 def settled_memory():
-    """GPU memory by the driver, and RAM, once the host has cleaned up."""
+    """This process's GPU memory and RAM, once the host has cleaned up. Other programs may share the card."""
+    forget_results()
     in_prompt(lambda: (gc.collect(), management.soft_empty_cache()))
-    return gpu_bytes_in_use(management.get_torch_device()) or 0, psutil.Process().memory_info().rss
+    graphs = ctypes.c_uint64()
+    if ON_GPU and torch.version.cuda:
+        driver, reserved_now = ctypes.CDLL("nvcuda.dll" if psutil.WINDOWS else "libcuda.so.1"), 2
+        assert driver.cuDeviceGetGraphMemAttribute(0, reserved_now, ctypes.byref(graphs)) == 0
+    return torch.cuda.memory_reserved() + graphs.value if ON_GPU else 0, psutil.Process().memory_info().rss
 
 
 def test_copies_then_graphs_then_the_speed_up_are_given_up(monkeypatch):
@@ -78,6 +84,7 @@ def test_a_dropped_model_is_not_kept_alive():
     fast.sample()
     layer = weakref.ref(fast.model.model.diffusion_model.input_blocks[0][0])
     del fast
+    forget_results()
     for _ in range(2):
         in_prompt(gc.collect)
     assert layer() is None

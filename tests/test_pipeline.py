@@ -148,6 +148,7 @@ def test_plain_conditioning_keeps_the_chain_and_drops_our_work():
     plain, control = Setup.of(load_unet()), load_controlnet()
     fast_control = compile_part("ControlNet", control_net=control)
     fast = t2i_adapter(apply_control(plain, fast_control))
+    t2i_adapter(apply_control(plain, control)).sample()
     positive, negative = loaded("compile.host.controlnet").plain_conditioning(fast.positive + fast.negative)
     result = fast.but(positive=[positive], negative=[negative]).sample()
     assert not control_status(fast_control).calls

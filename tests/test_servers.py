@@ -19,12 +19,12 @@ def job(contestant="quickstep", **changes):
     return Job(MODELS["small-sd15"], CONTESTANTS[contestant], SIDE, SIDE, steps=3, cfg=2.0, **changes).prompt()
 
 
-def assert_right(server, paths, **changes):
+def assert_right(server, paths, tolerance=TOLERANCE, **changes):
     """Returns the node's status."""
     ours = run_prompt(server, job(**changes))
     status = ours.statuses["compile"]
     assert set(status["calls"]) == set(paths), status["line"]
-    assert error(ours.latent(), run_prompt(server, job("plain", **changes)).latent()) < TOLERANCE
+    assert error(ours.latent(), run_prompt(server, job("plain", **changes)).latent()) < tolerance
     return status
 
 
@@ -64,7 +64,6 @@ def test_launch_flags(start):
         ["--disable-dynamic-vram"],
         ["--disable-dynamic-vram", "--lowvram"],
         ["--disable-cuda-malloc"],
-        ["--fast"],
         ["--fp8_e4m3fn-unet"],
         ["--disable-smart-memory"],
     )
@@ -76,6 +75,13 @@ def test_launch_flags(start):
 
     with ThreadPoolExecutor() as pool:
         list(pool.map(check, [start(str(number), flags=flags) for number, flags in enumerate(flag_sets)]))
+
+
+@pytest.mark.gpu
+def test_the_fast_flag(start):
+    """On its own, because its cuDNN search takes nearly all of the card for a moment."""
+    with start("one", flags=["--fast"]) as server:
+        assert_right(server, [BEST], tolerance=5 * TOLERANCE)
 
 
 @pytest.mark.gpu

@@ -4,7 +4,7 @@ import comfy.model_patcher
 import comfy.supported_models
 import pytest
 import torch
-from hosting import ON_GPU, Setup, assert_matches, conditioning, error, in_prompt, load_unet, node, noise
+from hosting import ON_GPU, Setup, assert_matches, conditioning, error, in_prompt, load_unet, loaded, node, noise
 
 TOLERANCE = 2e-2 if ON_GPU else 1e-4
 
@@ -87,7 +87,8 @@ def compiled(setup, **settings):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _files(models):
+def _files_and_compiler(models):
+    loaded("compile.backends.preload").preload(inductor=True).join()
     models(*(f"diffusion_models/small-{name}" for name in ("flux", "sd3", "wan")))
 
 
@@ -134,6 +135,25 @@ def test_a_patch_inside_the_blocks_takes_the_hosts_path():
     fast = patched(compiled(plain))
     assert_matches(fast, patched(plain), ["host"], 1e-6)
     assert "attn1_output_patch" in fast.status.line()
+
+
+@pytest.mark.gpu
+def test_blocks_follow_weights_that_are_evicted_or_do_not_fit():
+    plain = with_lora(plain_setup("flux")).but(steps=4)
+    if not plain.model.is_dynamic():
+        pytest.skip("needs Dynamic VRAM")
+    fast, steps = compiled(plain), []
+
+    def evict(arguments):
+        steps.append(arguments["sigma"])
+        if len(steps) > 1:
+            fast.model._vbar_get().free_memory(2**40)
+        if len(steps) == 2:
+            fast.model._vbar_get().prioritize()  # After step 3 it has no room at all.
+        return arguments["denoised"]
+
+    fast.model.set_model_sampler_post_cfg_function(evict)
+    assert_matches(fast, plain, ["inductor"], TOLERANCE)
 
 
 def test_fp8_storage():

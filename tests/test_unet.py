@@ -56,6 +56,7 @@ def test_an_inpainting_model_takes_its_extra_channels():
 
 
 def test_the_input_model_stays_bit_identical(plain):
+    plain.sample()  # The host works out a model's first sigmas on the CPU, and later ones on the GPU.
     before = plain.sample()
     weights = {name: tensor.cpu().clone() for name, tensor in plain.model.model.state_dict().items()}
     assert_matches(lora(plain.compiled()), lora(plain))
@@ -79,10 +80,29 @@ def test_without_channels_last_or_graphs(plain):
 
 def test_a_second_run_prepares_nothing(plain):
     fast = plain.compiled()
-    first = fast.sample()
-    assert torch.equal(fast.sample(), first)
+    fast.sample()
+    second = fast.sample()
     status = fast.status
     assert (status.builds, status.captures, status.checks, status.calls) == (0, 0, 0, {FASTEST: 3})
+    assert torch.equal(fast.sample(), second)
+
+
+@pytest.mark.gpu
+def test_no_page_stays_pinned_between_steps_and_evicted_weights_come_back(plain):
+    if not plain.model.is_dynamic():
+        pytest.skip("needs Dynamic VRAM")
+    fast, pinned = lora(plain.compiled()), []
+
+    def evict(arguments):
+        pages = fast.model._vbar_get()
+        pinned.extend(page for page in pages.get_residency() if page & 2)
+        pages.free_memory(2**40)
+        pages.prioritize()
+        return arguments["denoised"]
+
+    fast.model.set_model_sampler_post_cfg_function(evict)
+    assert_matches(fast, lora(plain))
+    assert not pinned and fast.status.captures == 1
 
 
 def test_running_the_node_again_keeps_what_was_prepared(plain):

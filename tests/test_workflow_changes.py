@@ -4,7 +4,12 @@ import random
 
 import pytest
 from changes import CHANGES, HOST, image_adapter
-from hosting import FASTEST, TOLERANCE, Setup, assert_matches, error, load_unet
+from hosting import FASTEST, ON_GPU, TOLERANCE, Setup, assert_matches, error, load_unet
+
+
+def tolerance(*names):
+    """SAG thresholds an attention map, so in half precision rounding flips some pixels of its mask."""
+    return 0.1 if ON_GPU and "sag" in names else TOLERANCE
 
 
 @pytest.fixture(scope="module")
@@ -17,7 +22,7 @@ def test_a_change_after_a_compiled_run_and_its_removal(plain, name):
     change, fast = CHANGES[name], plain.compiled()
     untouched = fast.sample()
     changed = change.apply(fast)
-    result = assert_matches(changed, change.apply(plain), change.paths)
+    result = assert_matches(changed, change.apply(plain), change.paths, tolerance(name))
     unchanged = plain.but(steps=changed.steps).sample() if changed.steps != plain.steps else untouched
     assert result.shape != unchanged.shape or error(result, unchanged) > 2 * TOLERANCE, "the change does nothing"
     assert error(fast.sample(), untouched) < TOLERANCE
@@ -28,7 +33,7 @@ def test_a_change_after_a_compiled_run_and_its_removal(plain, name):
 def test_a_change_before_the_node_on_its_first_run(name):
     changed = CHANGES[name].apply(Setup.of(load_unet()))
     fast = changed.compiled()
-    assert_matches(fast, changed, CHANGES[name].paths)
+    assert_matches(fast, changed, CHANGES[name].paths, tolerance(name))
     assert (HOST not in fast.paths) or fast.status.notes
 
 
@@ -61,6 +66,6 @@ def test_random_sequences_of_workflows(seed):
         fast = fast.compiled()
         for name in names[position:]:
             plain, fast = CHANGES[name].apply(plain), CHANGES[name].apply(fast)
-        assert error(fast.sample(), plain.sample()) < 2 * TOLERANCE, (names, position)
+        assert error(fast.sample(), plain.sample()) < 2 * tolerance(*names), (names, position)
         needs_host = any(HOST in CHANGES[name].paths for name in names)
         assert (HOST in fast.paths) == needs_host, (names, fast.status.line())

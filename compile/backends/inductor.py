@@ -16,6 +16,7 @@ from ..nested import tensors_in
 from ..settings import Settings
 from ..status import Status, summary
 from .base import Backend, BackendError, Block, Target, listed
+from .preload import preload
 
 # Graphs are ours to capture, and frozen weights would miss a LoRA change.
 _FIXED_OPTIONS = {"triton.cudagraphs": False, "freezing": False}
@@ -47,6 +48,7 @@ class InductorBackend(Backend):
 
     def __init__(self, target: Target) -> None:
         super().__init__(target)
+        preload(inductor=True).join()
         InductorBackend.latest_cache = target.cache
 
     def attention(self, usual: Attention, name: str, replaceable: bool) -> Attention:
@@ -83,7 +85,7 @@ class InductorBackend(Backend):
             with super().running(status), self.target.cache.in_use(), config.patch(recompile_limit=_MOST_SHAPES):
                 yield
         except exc.TorchDynamoException as error:
-            raise BackendError(_explain(error)) from error
+            raise BackendError(explain_failure(error)) from error
         loads = counters["inductor"]["fxgraph_cache_hit"] - hits
         builds = max(0, counters["stats"]["unique_graphs"] - graphs - loads)
         status.builds += builds
@@ -133,7 +135,7 @@ def _mark_sizes_dynamic(tensor: Tensor) -> None:
             torch._dynamo.maybe_mark_dynamic(tensor, axis)
 
 
-def _explain(error: Exception) -> str:
+def explain_failure(error: Exception) -> str:
     text = str(error)
     if "C++ compiler" in text or "Compiler: cl" in text:
         return "Inductor needs a C++ compiler; install one, or set backend to auto and mode to default"

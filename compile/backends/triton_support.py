@@ -11,6 +11,7 @@ import torch
 
 from ..status import summary
 from .base import BackendError
+from .preload import preload
 
 
 def interpreting() -> bool:
@@ -19,6 +20,7 @@ def interpreting() -> bool:
 
 
 def require_triton() -> None:
+    preload(inductor=False).join()
     package = "triton-windows" if sys.platform == "win32" else "triton"
     try:
         version = importlib.import_module("triton").__version__

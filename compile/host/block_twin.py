@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from operator import is_
 from typing import Any
 
 import comfy.ops
 import torch
 from torch import Tensor, nn
 
-from .loans import DOES_NOT_FIT
-from .obstacle import Obstacle
+from .obstacle import DOES_NOT_FIT, Obstacle
+from .pages import Pages
 from .twin import bare_copy
 from .watch import is_stock
 
@@ -29,6 +30,8 @@ class BlockTwin:
     def __init__(self, block: nn.Module) -> None:
         self._block = block
         self._pairs: list[tuple[Any, nn.Module]] = []
+        self._kept: tuple[Pages, torch.dtype, list[Any]] | None = None
+        """Set while the twin holds views of resident pages, which can serve the next call too."""
         self.module = self._copy(block)
 
     def _copy(self, module: Any) -> nn.Module:
@@ -48,30 +51,59 @@ class BlockTwin:
 
     @contextmanager
     def borrowed(self, dtype: torch.dtype, device: torch.device) -> Iterator[nn.Module]:
-        """Paged weights come in one transfer, so that all stay valid even if they do not fit."""
-        paged = [host for host, _ in self._pairs if "_v" in vars(host)]
         with ExitStack() as loans:
             loans.callback(self._let_go)
-            if paged:
-                loans.enter_context(self._prefetched(device))
-            for host, copy in self._pairs:
-                tensors = {**host._parameters, **host._buffers}
-                if "_v" in vars(host):
-                    weight, bias, _ = comfy.ops.cast_bias_weight(
-                        host, dtype=dtype, device=device, bias_dtype=dtype, offloadable=True
-                    )
-                    tensors |= {name: lent for name, lent in (("weight", weight), ("bias", bias)) if lent is not None}
-                casts = getattr(host, "comfy_cast_weights", False)
-                for name, tensor in tensors.items():
-                    table = copy._parameters if name in host._parameters else copy._buffers
-                    table[name] = _usable(tensor, dtype if casts else None, device)
+            if not self._still_holds(dtype):
+                self._let_go()
+                self._kept = None
+                self._borrow(dtype, device, loans)
             yield self.module
+
+    def _still_holds(self, dtype: torch.dtype) -> bool:
+        if self._kept is None:
+            return False
+        pages, kept_dtype, sources = self._kept
+        try:
+            return dtype == kept_dtype and all(map(is_, sources, self._sources())) and pages.pin()
+        except Obstacle:
+            return False
+
+    def _sources(self) -> list[Any]:
+        """The host replaces one of these objects whenever it changes or refills a weight."""
+        sources: list[Any] = []
+        for host, _ in self._pairs:
+            state = vars(host)
+            sources += (state.get("_v_signature"), state.get("_v_weight"), *state["_parameters"].values())
+            sources += state["_buffers"].values()
+        return sources
+
+    def _borrow(self, dtype: torch.dtype, device: torch.device, loans: ExitStack) -> None:
+        """Paged weights come in one transfer, so that all stay valid even if they do not fit."""
+        paged = [host for host, _ in self._pairs if "_v" in vars(host)]
+        if paged:
+            loans.enter_context(self._prefetched(device))
+        all_views = bool(paged)
+        for host, copy in self._pairs:
+            tensors = {**host._parameters, **host._buffers}
+            if "_v" in vars(host):
+                types = {"dtype": dtype, "bias_dtype": dtype}
+                weight, bias, _ = comfy.ops.cast_bias_weight(host, device=device, offloadable=True, **types)
+                tensors |= {name: lent for name, lent in (("weight", weight), ("bias", bias)) if lent is not None}
+                views = weight is vars(host).get("_v_weight") and bias is vars(host).get("_v_bias")
+                all_views &= views and host._v_signature is not None
+            casts = getattr(host, "comfy_cast_weights", False)
+            for name, tensor in tensors.items():
+                table = copy._parameters if name in host._parameters else copy._buffers
+                table[name] = _usable(tensor, dtype if casts else None, device)
+        if all_views:
+            pages = Pages([host._v for host in paged])
+            pages.pin()
+            self._kept = (pages, dtype, self._sources())
 
     @contextmanager
     def _prefetched(self, device: torch.device) -> Iterator[None]:
-        queue = model_prefetch and model_prefetch.make_prefetch_queue(
-            [self._block], device, {"prefetch_dynamic_vbars": True}
-        )
+        options = {"prefetch_dynamic_vbars": True}
+        queue = model_prefetch and model_prefetch.make_prefetch_queue([self._block], device, options)
         if not queue:
             raise Obstacle("compiled blocks need ComfyUI's offload streams; remove --disable-async-offload")
         model_prefetch.prefetch_queue_pop(queue, device, self._block)
@@ -81,6 +113,9 @@ class BlockTwin:
             model_prefetch.prefetch_queue_pop(queue, device, None)
 
     def _let_go(self) -> None:
+        if self._kept is not None:
+            self._kept[0].unpin()
+            return
         for _, copy in self._pairs:
             copy._parameters.update(dict.fromkeys(copy._parameters))
             copy._buffers.clear()

@@ -5,6 +5,7 @@ from typing import Any
 
 from comfy.patcher_extension import WrapperExecutor, WrappersMP
 
+from ..backends.preload import preload
 from .obstacle import Obstacle
 from .run import Compiled, Run
 from .runner import make_call
@@ -18,6 +19,8 @@ _OPTIONS_POSITION = 5
 
 def compile_model(model: Any, compiled: Compiled) -> Any:
     """A clone of `model` that runs through Quickstep. It replaces an earlier Compile node's work."""
+    if model.load_device.type == "cuda":
+        preload(inductor=compiled.settings.wants_inductor or not is_unet(model.model.diffusion_model))
     clone = plain_model(model)
     clone.set_attachments(KEY, compiled)
     clone.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, partial(_sample, compiled))

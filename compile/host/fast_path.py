@@ -13,9 +13,9 @@ from ..nested import fresh_containers
 from ..status import Status
 from ..toolkit import Toolkit
 from .call import Call
-from .loans import DOES_NOT_FIT, Loans
+from .loans import Loans
 from .memory import Tier, best_tier, spare_bytes
-from .obstacle import Obstacle
+from .obstacle import DOES_NOT_FIT, Obstacle
 from .twin import Twin
 
 _GIVEN_UP = {
@@ -50,6 +50,12 @@ class FastPath:
         return (0 if derived is None else self._sizes[derived]) + self._graph_bytes
 
     def __call__(self, call: Call, status: Status) -> Any:
+        try:
+            return self._call(call, status)
+        finally:
+            self._loans.let_go()
+
+    def _call(self, call: Call, status: Status) -> Any:
         tier = self._tier(call, status)
         derived = all(each is Tier.DERIVED_WEIGHTS for each in self._tiers.values())
         obstacle = call.graph_obstacle
@@ -63,7 +69,6 @@ class FastPath:
 
         expected = None
         if derived not in self._checked:
-            self._loans.give_back()
             with status.working("Checking against plain ComfyUI"):
                 expected = call.on_host(fresh_containers(call.inputs))
         self._have_weights(call, derived, status)
@@ -96,7 +101,7 @@ class FastPath:
     def release(self) -> None:
         """Free all GPU memory. The next call takes it again."""
         self._drop_graphs()
-        self._loans.give_back()
+        self._loans.forget()
         self._buffers.free()
         self._tiers.clear()
 
@@ -113,9 +118,6 @@ class FastPath:
             self._tiers[working] = best_tier(spare, working * self.caution, self._sizes[False], self._sizes[True])
         tier = self._tiers[working]
         if tier is Tier.HOST:
-            self._drop_graphs()
-            self._loans.give_back()
-            self._buffers.free()
             raise Obstacle(DOES_NOT_FIT)
         if tier in _GIVEN_UP:
             status.note(_GIVEN_UP[tier])
@@ -124,24 +126,22 @@ class FastPath:
     def _have_weights(self, call: Call, derived: bool, status: Status) -> None:
         if self._buffers.derived != derived:
             self._drop_graphs()
-            self._loans.give_back()
+            self._loans.forget()
             self._buffers.allocate(derived)
-            self._loans.forget_copies()
         patcher = call.patcher
         version = (patcher.model.current_weight_patches_uuid, patcher.model.model_loaded_weight_memory)
         # Hooks rewrite weights in place, even between the two halves of a step, and leave no trace.
         hooked = bool(patcher.hook_patches or patcher.hook_backup)
-        if version == self._weights_version and not hooked and self._loans.are_current():
-            return
-        addresses = self._loans.addresses
         try:
-            self._loans.borrow()
-            self._buffers.refresh()
+            changed = self._loans.hold(refresh=hooked or version != self._weights_version)
+            self._buffers.refresh(changed)
         except BaseException:
-            self._drop_graphs()
+            self._loans.forget()
             raise
         self._weights_version = version
-        self.backend.weights_changed(None if hooked else version[0])
-        if self._loans.addresses != addresses and len(self._engine.graphs):
+        if changed:
+            self.backend.weights_changed(None if hooked else version[0])
+        if self._loans.moved and len(self._engine.graphs):
             status.note("captured again because ComfyUI moved the weights")
             self._drop_graphs()
+        self._loans.moved = False

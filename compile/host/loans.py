@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
-from itertools import chain
+from itertools import chain, repeat
 from operator import is_
 from typing import Any
 
@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from ..layers import Layer
-from .obstacle import Obstacle
-
-DOES_NOT_FIT = "the model does not fit in free memory; a smaller size or closing other programs may help"
+from .obstacle import DOES_NOT_FIT, Obstacle
+from .pages import Pages
 
 
 class Reshaped(Exception):
@@ -21,110 +20,135 @@ class Reshaped(Exception):
 
 
 class Loans:
-    """Layers with buffers of their own get a copy. The others point at the host's memory."""
+    """Layers with buffers of their own get a copy. The others point at the host's memory.
+
+    Weights that Dynamic VRAM pages are views, which hold no memory. They are kept from run to run,
+    and are valid between `hold` and `let_go`.
+    """
 
     def __init__(self, pairs: Sequence[tuple[Any, Layer]], device: torch.device) -> None:
         self._pairs = pairs
         self._device = device
+        self._states = [vars(host) for host, _ in pairs]
         self._parameter_tables = [host._parameters for host, _ in pairs]
-        self._pinned: list[Any] = []
-        self._lent: list[Layer] = []
         self._parameters: list[Any] | None = None
-        self._copied_from: dict[Layer, weakref.ref[Tensor]] = {}
-        self.addresses: list[Any] = []
-        """Where the latest loans lie. A CUDA graph holds for as long as this stays the same."""
-
-    def are_current(self) -> bool:
-        """Whether weights are borrowed, and the host has replaced none of them since."""
-        return self._parameters is not None and all(map(is_, self._parameters, self._host_parameters()))
+        self._allocations: list[Any] = []
+        self._pages: Pages | None = None
+        self._lent_outright: set[Layer] = set()
+        self._sources: dict[Layer, weakref.ref[Tensor]] = {}
+        """The host's view of a paged weight that each layer was last given."""
+        self._addresses: dict[Layer, tuple[Any, ...]] = {}
+        self.moved = False
+        """Set when a lent weight gets another address, which makes CUDA graphs invalid."""
 
     def paged_bytes(self) -> int:
         """The size of the weights that Dynamic VRAM brings to the GPU on demand."""
         return sum(layer.elements * _storage(host.weight).itemsize for host, layer in self._pairs if "_v" in vars(host))
 
-    def forget_copies(self) -> None:
-        """Call when the layers' own buffers are new."""
-        self._copied_from.clear()
+    def hold(self, refresh: bool) -> set[Layer]:
+        """Make all layers valid, and return those that were given weights anew.
 
-    def borrow(self) -> None:
+        Without `refresh`, weights are taken to be unchanged unless the host replaced or evicted some.
+        """
+        if refresh or self._parameters is None or not all(map(is_, self._parameters, self._host_parameters())):
+            self._parameters = None
+            self._find_pages()
+        if self._pages is not None and not self._pages.pin():
+            self._parameters = None
+            self._sources = {layer: source for layer, source in self._sources.items() if layer.owned}
+        if self._parameters is not None:
+            return set()
+        changed = self._borrow()
+        # In older hosts a pin is a flag, which returning a single layer has cleared.
+        if changed and self._pages is not None and not self._pages.pin():
+            self.forget()
+            raise Obstacle(DOES_NOT_FIT)
+        self._parameters = list(self._host_parameters())
+        return changed
+
+    def let_go(self) -> None:
+        if self._pages is not None:
+            self._pages.unpin()
+
+    def give_back(self) -> None:
+        """Drop what keeps the host's memory alive."""
+        self.let_go()
+        for layer in self._lent_outright:
+            layer.let_go()
+        self._lent_outright, self._parameters = set(), None
+
+    def forget(self) -> None:
+        """Call when the layers' own buffers have been made or freed."""
         self.give_back()
-        self.addresses = []
+        self._sources.clear()
+
+    def _host_parameters(self) -> Any:
+        return chain.from_iterable(map(dict.values, self._parameter_tables))
+
+    def _find_pages(self) -> None:
+        allocations = list(filter(None, map(dict.get, self._states, repeat("_v"))))
+        if allocations != self._allocations:
+            self.let_go()
+            self._pages = Pages(allocations) if allocations and self._device.type != "cpu" else None
+            self._allocations = allocations
+
+    def _borrow(self) -> set[Layer]:
+        changed: set[Layer] = set()
         targets: list[Tensor] = []
         sources: list[Tensor] = []
-        for host, layer in self._pairs:
-            weight, bias = host._parameters["weight"], host._parameters.get("bias")
+        for (host, layer), state in zip(self._pairs, self._states, strict=True):
+            if self._is_current(state, layer):
+                continue
+            changed.add(layer)
+            self._sources.pop(layer, None)
+            weight, bias = state["_parameters"]["weight"], state["_parameters"].get("bias")
             if weight.shape != layer.shape or (bias is not None) != layer.has_bias:
                 raise Reshaped
             if weight.device != self._device:
                 self._borrow_paged(host, layer)
             elif not layer.owned:
                 self._lend(layer, weight.detach(), None if bias is None else bias.detach())
+                self._lent_outright.add(layer)
             elif weight.dtype == layer.dtype and weight.stride() == layer.stored_weight.stride():
                 targets += [tensor for tensor in (layer.stored_weight, layer.stored_bias) if tensor is not None]
                 sources += [tensor for tensor in (weight, bias) if tensor is not None]
             else:
                 _copy(layer, weight, bias)
-            if layer.owned and weight.device == self._device:
-                self._copied_from.pop(layer, None)
         if targets:
             torch._foreach_copy_(targets, sources)
-        self._parameters = list(self._host_parameters())
+        return changed
 
-    def give_back(self) -> None:
-        for layer in self._lent:
-            layer.let_go()
-        for host in self._pinned:
-            comfy.ops.uncast_bias_weight(host, None, None, (None, self._device, None))
-        self._lent, self._pinned, self._parameters = [], [], None
-
-    def _host_parameters(self) -> Any:
-        return chain.from_iterable(map(dict.values, self._parameter_tables))
+    def _is_current(self, state: dict[str, Any], layer: Layer) -> bool:
+        """The host clears the signature when patches change, and makes a new view on each refill."""
+        source = self._sources.get(layer)
+        if source is None or "_v" not in state or state.get("_v_signature") is None:
+            return False
+        return source() is state["_v_weight"]
 
     def _lend(self, layer: Layer, weight: Tensor, bias: Tensor | None) -> None:
         layer.hold(weight, bias)
-        self._lent.append(layer)
-        self.addresses += (weight.data_ptr(), weight.dtype, weight.stride())
-        if bias is not None:
-            self.addresses += (bias.data_ptr(), bias.dtype)
+        address = (
+            weight.data_ptr(),
+            weight.dtype,
+            weight.stride(),
+            None if bias is None else (bias.data_ptr(), bias.dtype),
+        )
+        self.moved |= self._addresses.get(layer) != address
+        self._addresses[layer] = address
 
     def _borrow_paged(self, host: Any, layer: Layer) -> None:
-        state = vars(host)
-        if "_v" not in state:
+        if "_v" not in vars(host):
             raise Obstacle(DOES_NOT_FIT)
-        if layer.owned and self._copy_is_current(state, layer):
-            return
-        storage = _storage(host.weight)
-        weight, bias, loan = comfy.ops.cast_bias_weight(
-            host,
-            dtype=storage,
-            device=self._device,
-            bias_dtype=layer.dtype,
-            offloadable=True,
-            compute_dtype=layer.dtype,
-        )
-        stream, pinned_on, _ = loan
-        # A loan that is not resident lies in scratch memory, which the next but one overwrites.
-        resident = pinned_on is not None and "_v_weight" in state
-        if resident:
-            weight, bias = host._v_weight, host._v_bias
-        if resident and not layer.owned:
-            self._pinned.append(host)
-            self._lend(layer, weight, bias)
-            if stream is not None:
-                stream.wait_stream(torch.cuda.current_stream(self._device))
-            return
+        types = {"dtype": _storage(host.weight), "bias_dtype": layer.dtype, "compute_dtype": layer.dtype}
+        lent = comfy.ops.cast_bias_weight(host, device=self._device, offloadable=True, **types)
         try:
-            if not layer.owned:
+            # A loan that is not resident lies in scratch memory, which the next but one overwrites.
+            if vars(host).get("_v_signature") is None or "_v_weight" not in vars(host):
                 raise Obstacle(DOES_NOT_FIT)
-            _copy(layer, weight, bias)
-            self._copied_from[layer] = weakref.ref(weight)
+            (_copy if layer.owned else self._lend)(layer, host._v_weight, host._v_bias)
+            self._sources[layer] = weakref.ref(host._v_weight)
         finally:
-            comfy.ops.uncast_bias_weight(host, weight, bias, loan)
-
-    def _copy_is_current(self, state: dict[str, Any], layer: Layer) -> bool:
-        """The host clears the signature when patches change, and makes a new view on each refill."""
-        source = self._copied_from.get(layer)
-        return source is not None and state.get("_v_signature") is not None and source() is state.get("_v_weight")
+            comfy.ops.uncast_bias_weight(host, *lent)
 
 
 def _storage(weight: Tensor) -> torch.dtype:

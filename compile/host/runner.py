@@ -17,9 +17,9 @@ from ..settings import Settings
 from ..status import HOST, Status, summary
 from .call import Call
 from .fast_path import FastPath
-from .loans import DOES_NOT_FIT, Reshaped
+from .loans import Reshaped
 from .memory import Claim
-from .obstacle import Obstacle
+from .obstacle import DOES_NOT_FIT, Obstacle
 from .run import Compiled, Run
 from .target import host_target, is_out_of_memory, refuse_unusual_modes
 from .watch import Watch

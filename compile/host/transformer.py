@@ -14,9 +14,9 @@ from torch import nn
 
 from ..agreement import disagreement
 from ..backends import BackendError
-from ..backends.inductor import InductorBackend
+from ..backends.inductor import InductorBackend, explain_failure
+from ..backends.preload import preload
 from ..backends.triton_support import require_triton
-from ..status import summary
 from .attention import FUNCTIONS, attention_is_replaceable
 from .block_inputs import OPTIONS, attend, block_tensors, mark_token_counts, steady_options
 from .block_twin import BlockTwin
@@ -50,6 +50,8 @@ def call_transformer(compiled: Compiled, base_model: Any, call: Callable[[Any], 
         raise Obstacle("on a CPU, compiling a transformer rarely repays the wait; set backend to inductor to try")
     if base_model.current_patcher.is_dynamic() and _uses_the_hosts_compiler(type(module)):
         raise Obstacle("ComfyUI compiles this model itself")
+    if preload(inductor=True).is_alive():
+        raise Obstacle("steps ran without the speed-up while the compiler was loading")
     if module not in _transformers:
         _transformers[module] = _Transformer(module)
     return _transformers[module](_Step(compiled, module, dtype, device), base_model, call)
@@ -69,6 +71,8 @@ class _Step:
         self.backend = InductorBackend(host_target(compiled.settings, dtype, device))
         self.purpose = (compiled.settings, dtype)
         self.blocks_compiled = 0
+        self.size_changed = False
+        self.replaces_attention = compiled.settings.fusions.attention and attention_is_replaceable(self.backend.target)
 
 
 class _Block:
@@ -92,17 +96,23 @@ class _Transformer:
             raise Obstacle(f"this kind of model ({type(step.module).__name__}) has no repeated blocks to compile")
         if step.purpose in self._failures:
             raise Obstacle(self._failures[step.purpose])
+        for note in step.backend.notes():
+            step.status.note(note)
         try:
             forwards = {path: partial(self._forward, step, path) for path in self._kinds}
             shown = view(base_model, diffusion_model=with_forwards(step.module, forwards))
         except AttributeError:
             del _transformers[step.module]
             raise Obstacle("the model's blocks were rearranged") from None
+        builds = step.status.builds
         try:
-            result = call(shown)
+            with step.backend.running(step.status):
+                result = call(shown)
         except _BlockFailed as failed:
             note = str(failed)
         else:
+            if step.size_changed and step.status.builds > builds:
+                step.status.note("compiled again for a new size or prompt length")
             if step.blocks_compiled:
                 step.status.count(step.backend.name)
             else:
@@ -127,8 +137,7 @@ class _Transformer:
                     "memory ran out, so compiled blocks are off until the model is loaded anew"
                 ) from None
             logger.warning("Quickstep: a compiled block failed, so ComfyUI's own runs.", exc_info=error)
-            note = str(error) if isinstance(error, BackendError) else f"a compiled block failed ({summary(error)})"
-            raise _BlockFailed(note) from None
+            raise _BlockFailed(str(error) if isinstance(error, BackendError) else explain_failure(error)) from None
         return module.forward(*args, **kwargs)
 
     def _compiled_forward(self, step: _Step, path: str, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -143,7 +152,7 @@ class _Transformer:
         if options is not None:
             host_options[OPTIONS] = steady_options(options, block.words, words_in(step.module))
         our_options = dict(host_options)
-        if options is not None and target.settings.fusions.attention and attention_is_replaceable(target):
+        if options is not None and step.replaces_attention:
             our_options[OPTIONS] = {**host_options[OPTIONS], OVERRIDE: attend}
 
         layouts = self._layouts.setdefault((step.purpose, self._kinds[path]), [])
@@ -152,6 +161,8 @@ class _Transformer:
         if not layouts:
             if target.device.type == "cuda":
                 require_triton()
+            with block.twin.borrowed(target.dtype, target.device):
+                pass  # A block that cannot be borrowed is not worth a second run.
             copied_args, copied_kwargs = copy.deepcopy((args, kwargs))
             expected = module.forward(*copied_args, **copied_kwargs, **host_options)
         dynamic = {"on": True, "off": False, "auto": bool(layouts) and layout != layouts[0]}[target.settings.dynamic]
@@ -159,15 +170,12 @@ class _Transformer:
             mark_token_counts(tensors)
         function = step.backend.compiled_call((self._kinds[path], dynamic), None if dynamic else False, inline_rope)
         is_new = layout not in layouts
-        builds = status.builds
+        step.size_changed |= is_new and bool(layouts)
         with (
             block.twin.borrowed(target.dtype, target.device) as twin,
             status.working(step.backend.first_call_activity) if is_new else nullcontext(),
-            step.backend.running(status),
         ):
             result = function(twin, *args, **kwargs, **our_options)
-        if layouts and is_new and status.builds > builds:
-            status.note("compiled again for a new size or prompt length")
         if expected is not None:
             status.checks += 1
             if wrong := disagreement(result, expected, target.dtype):

@@ -15,7 +15,7 @@ from .launch import WIDE_VECTOR, Kernel, ceil_div, next_power_of_two, vector_wid
 _TILE_CHANNELS = 128
 _TILE_GROUPS = 32
 _TILE_ELEMENTS = 4096
-_PROGRAMS_WANTED = 512
+_PROGRAMS_WANTED = 256
 _MOST_RUNS = 256
 
 

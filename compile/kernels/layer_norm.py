@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .launch import Kernel, ceil_div, next_power_of_two, vector_width
 
-_TILE_ELEMENTS = 2048
+_TILE_ELEMENTS = 4096
 
 
 @Kernel

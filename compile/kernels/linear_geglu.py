@@ -20,7 +20,7 @@ class Tile(NamedTuple):
     stages: int
 
 
-TILES = (Tile(128, 64, 4, 3), Tile(128, 128, 8, 3))
+TILES = (Tile(128, 64, 8, 3), Tile(128, 128, 8, 3))
 
 
 @Kernel

@@ -1,0 +1,36 @@
+"""Pins the stretch of Dynamic VRAM that holds a set of layers, with one call for all of them.
+
+A pin must not outlast a model call: between calls the host logs a warning for each pinned page.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from .obstacle import DOES_NOT_FIT, Obstacle
+
+
+class Pages:
+    def __init__(self, allocations: Sequence[tuple[Any, int, int]]) -> None:
+        """Each allocation is a layer's `_v`: its address range, its address and its size."""
+        self._range = allocations[0][0]
+        if any(each[0] is not self._range for each in allocations):
+            raise Obstacle("the model's layers belong to several models")
+        self._start = min(start for _, start, _ in allocations)
+        self._size = max(start + size for _, start, size in allocations) - self._start
+        self._serials: bytes | None = None
+        self._pinned = False
+
+    def pin(self) -> bool:
+        """Returns whether the pages still hold what they held at the last pin. Raises `Obstacle`."""
+        self.unpin()
+        signature = self._range.fault(self._start, self._size)
+        before, self._serials = self._serials, None if signature is None else bytes(signature)
+        if signature is None:
+            raise Obstacle(DOES_NOT_FIT)
+        self._pinned = True
+        return before == self._serials
+
+    def unpin(self) -> None:
+        if self._pinned:
+            self._pinned = False
+            self._range.unpin(self._start, self._size)
