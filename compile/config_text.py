@@ -76,7 +76,8 @@ def json_object(name: str, value: object) -> dict[str, Any]:
 def refuse_unknown(what: str, given: object, valid: Iterable[str]) -> NoReturn:
     """Refuse `given`, naming the nearest valid spelling."""
     choices = sorted(valid)
-    nearest = difflib.get_close_matches(str(given)[:100].lower(), choices, n=1, cutoff=0)[0]
+    lowered = {each.lower(): each for each in choices}
+    nearest = lowered[difflib.get_close_matches(str(given)[:100].lower(), lowered, n=1, cutoff=0)[0]]
     listing = f" Valid: {', '.join(choices)}." if len(choices) <= 12 else ""
     raise SettingsError(f'Unknown {what} {quoted(given)}. Did you mean "{nearest}"?{listing}')
 

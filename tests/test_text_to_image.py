@@ -48,7 +48,7 @@ def test_it_prints_each_figure_and_saves_the_picture_that_diffusers_makes(folder
     assert printed.count("▀") == 32 * 8 and "First run at 24x8" in lines
 
     if not ON_GPU:
-        plain = small.stable_diffusion(tmp_path)
+        plain = diffusers.DiffusionPipeline.from_pretrained(folder, variant="fp16")
         plain.scheduler = diffusers.HeunDiscreteScheduler.from_config(plain.scheduler.config)
         expected = plain("a cat", 16, 32, 3, generator=torch.Generator().manual_seed(7)).images[0]
         assert abs(numpy.asarray(Image.open(file), float) - numpy.asarray(expected, float)).max() <= 1
@@ -76,7 +76,7 @@ def test_the_second_warm_up_finds_the_cache(folder):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (("--scheduler", "EulerAncestralScheduler"), 'Did you mean "EulerAncestralDiscreteScheduler"'),
+        (("--scheduler", "EulerAncestralDiscrete"), 'Did you mean "EulerAncestralDiscreteScheduler"'),
         (("--compiler-config", '{"mode": "O4"}'), "Unknown mode"),
         (("--output-image", "absent/out.png"), "There is no folder"),
         (("--output-image", "out"), "needs a picture's ending"),
