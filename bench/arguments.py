@@ -78,9 +78,7 @@ def _add_race_flags(race: argparse._ArgumentGroup) -> None:
         "--models", type=_words, default="sd15,sdxl", help="of sd15, sd21, sdxl, flux, z-image, small-sd15"
     )
     race.add_argument("--checkpoint", type=_path, metavar="FILE", help="your own, in place of --models")
-    race.add_argument(
-        "--contestants", type=_words, default="plain,built-in,quickstep", help="also expert, quickstep-inductor"
-    )
+    race.add_argument("--contestants", type=_words, default="plain,built-in,quickstep", help="see docs/performance.md")
     race.add_argument(
         "--scenarios", type=_words, default="speed,changes,accuracy,restart", help="see docs/performance.md"
     )

@@ -57,6 +57,8 @@ class Race:
         ]
 
     def _lane(self, job: Job, folder: Path, servers: ExitStack) -> Lane:
+        caches = {"TRITON_CACHE_DIR": str(folder / "t"), "TORCHINDUCTOR_CACHE_DIR": str(folder / "i")}
+
         def start(name: str) -> Server:
             server = Server(
                 self.host,
@@ -65,7 +67,7 @@ class Race:
                 flags=[*job.contestant.flags, *self.flags],
                 files=[job.model.file] if job.model.file else [],
                 packs=[RACE_NODES],
-                environment={"TRITON_CACHE_DIR": str(folder / "t"), "TORCHINDUCTOR_CACHE_DIR": str(folder / "i")},
+                environment={**caches, **job.contestant.environment},
             )
             servers.callback(server.stop)
             return server

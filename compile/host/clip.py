@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..backends import Backend
 from .call import Call
+from .reloading import skip_idle_reloads
 from .run import Compiled, Run
 from .runner import make_call
 from .twin import Family
@@ -30,6 +31,7 @@ def compile_clip(clip: Any, compiled: Compiled) -> Any:
     if not paths:
         compiled.stay_on_host("only CLIP-L, OpenCLIP-H and CLIP-G gain; this text encoder has none of them")
         return clone
+    skip_idle_reloads(clone.patcher)
     encode = partial(_encode, compiled, model, clip.patcher, paths)
     clone.cond_stage_model = view(model, quickstep=compiled, encode_token_weights=encode)
     return clone

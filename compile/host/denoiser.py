@@ -7,6 +7,7 @@ from comfy.patcher_extension import WrapperExecutor, WrappersMP
 
 from ..backends.preload import preload
 from .obstacle import Obstacle
+from .reloading import reload_as_usual, skip_idle_reloads
 from .run import Compiled, Run
 from .runner import make_call
 from .transformer import call_transformer
@@ -22,6 +23,7 @@ def compile_model(model: Any, compiled: Compiled) -> Any:
     if model.load_device.type == "cuda":
         preload(inductor=compiled.settings.wants_inductor or not is_unet(model.model.diffusion_model))
     clone = plain_model(model)
+    skip_idle_reloads(clone)
     clone.set_attachments(KEY, compiled)
     clone.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, partial(_sample, compiled))
     clone.add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, partial(_apply_model, compiled))
@@ -31,6 +33,7 @@ def compile_model(model: Any, compiled: Compiled) -> Any:
 def plain_model(model: Any) -> Any:
     """A clone of `model` with our compilation taken off, and its LoRAs and patches kept."""
     clone = model.clone()
+    reload_as_usual(clone)
     clone.remove_attachments(KEY)
     for kind in (WrappersMP.OUTER_SAMPLE, WrappersMP.APPLY_MODEL):
         clone.remove_wrappers_with_key(kind, KEY)

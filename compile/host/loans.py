@@ -75,15 +75,19 @@ class Loans:
         self.let_go()
         for layer in self._lent_outright:
             layer.let_go()
-        self._lent_outright, self._parameters = set(), None
+        if self._lent_outright or self._pages is None:
+            self._lent_outright, self._parameters = set(), None
 
     def forget(self) -> None:
         """Call when the layers' own buffers have been made or freed."""
         self.give_back()
         self._sources.clear()
+        self._parameters = None
 
     def _host_parameters(self) -> Any:
-        return chain.from_iterable(map(dict.values, self._parameter_tables))
+        """The host replaces one of these objects whenever it loads, patches or refills a weight."""
+        signatures = map(dict.get, self._states, repeat("_v_signature"))
+        return chain(chain.from_iterable(map(dict.values, self._parameter_tables)), signatures)
 
     def _find_pages(self) -> None:
         allocations = list(filter(None, map(dict.get, self._states, repeat("_v"))))

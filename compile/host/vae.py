@@ -12,6 +12,7 @@ from ..blocks import ResidualBlock
 from ..toolkit import Toolkit
 from ..upsample import FoldedUpsample
 from .call import Call
+from .reloading import reload_as_usual, skip_idle_reloads
 from .run import Compiled, Run
 from .runner import make_call
 from .twin import Family
@@ -27,6 +28,7 @@ def compile_vae(vae: Any, compiled: Compiled) -> Any:
         kind = "video or audio" if vae.latent_dim != 2 else type(autoencoder).__name__
         compiled.stay_on_host(f"only the SD, SDXL and Flux kinds of image VAE gain; this one is {kind}")
         return vae
+    skip_idle_reloads(vae.patcher)
     methods = {method: partial(_method, compiled, autoencoder, vae.patcher, method) for method in _HALVES}
     vae.first_stage_model = view(autoencoder, quickstep=compiled, **methods)
     return vae
@@ -36,6 +38,9 @@ def plain_vae(vae: Any) -> Any:
     """A copy of `vae` with our compilation taken off. It shares the weights."""
     plain = copy.copy(vae)
     plain.first_stage_model = real(vae.first_stage_model)
+    if hasattr(vae, "patcher"):  # A checkpoint without a VAE gives one that has none.
+        plain.patcher = vae.patcher.clone()
+        reload_as_usual(plain.patcher)
     return plain
 
 
