@@ -91,9 +91,12 @@ class TransformerBlock(Block):
         self, tokens: Tensor, update: Tensor | None, key: Tensor, value: Tensor
     ) -> tuple[Tensor, Tensor]:
         """`key` and `value` are the projected context."""
-        tokens, normed = self.kit.layer_norm(self.own.norm, tokens, update)
-        tokens, normed = self.kit.layer_norm(self.cross.norm, tokens, self.attend_to_self(normed))
+        tokens, normed = self.up_to_cross_attention(tokens, update)
         return self.feed_forward(tokens, self.attend_to_context(normed, key, value))
+
+    def up_to_cross_attention(self, tokens: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor]:
+        tokens, normed = self.kit.layer_norm(self.own.norm, tokens, update)
+        return self.kit.layer_norm(self.cross.norm, tokens, self.attend_to_self(normed))
 
     def attend_to_self(self, normed: Tensor) -> Tensor:
         query, key, value = self.qkv(normed)

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .nested import map_tensors, tensors_in
+from .nested import fresh_containers, layout_of, map_tensors, tensors_in
 
 MOST_GRAPHS = 8
 
@@ -26,19 +26,23 @@ _capturing = threading.RLock()
 @dataclass
 class _Recording:
     graph: torch.cuda.CUDAGraph
-    inputs: list[Tensor]
+    layout: Hashable
+    inputs: Any
     outputs: Any
 
 
 class Graphs:
     """The graphs of one function on one device. They share a memory pool.
 
+    Those of equal shapes also share the tensors that inputs are copied to and results are copied from.
+
     The owner supplies each key, and calls `clear` when any memory that the function reads, other
     than its inputs, has moved.
     """
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, most: int = MOST_GRAPHS) -> None:
         self._device = device
+        self._most = most
         self._recordings: OrderedDict[Hashable, _Recording] = OrderedDict()
         self._in_use: set[Hashable] = set()
         self._pool: Any = None
@@ -56,7 +60,7 @@ class Graphs:
 
     def has_room(self) -> bool:
         """False once this run uses every slot: evicting then would recapture on each step."""
-        return len(self._in_use) < MOST_GRAPHS
+        return len(self._in_use) < self._most
 
     def end_run(self) -> None:
         self._in_use.clear()
@@ -74,20 +78,25 @@ class Graphs:
 
     def capture(self, key: Hashable, function: Callable[[Any], Any], inputs: Any, example: Any) -> None:
         """Record `function(inputs)`. `example` is what `warm_up` returned for the same inputs."""
-        static_inputs = map_tensors(torch.empty_like, inputs)
+        layout = (layout_of(inputs), *map(layout_of, tensors_in(example)))
+        alike = next((each for each in self._recordings.values() if each.layout == layout), None)
         # Results are copied out, so the graph frees all that it allocates and the next can reuse it.
-        static_outputs = map_tensors(torch.empty_like, example)
-        recording = _Recording(torch.cuda.CUDAGraph(), tensors_in(static_inputs), static_outputs)
+        if alike is None:
+            static_inputs, static_outputs = map_tensors(torch.empty_like, (inputs, example))
+        else:
+            static_inputs, static_outputs = alike.inputs, alike.outputs
+        recording = _Recording(torch.cuda.CUDAGraph(), layout, static_inputs, static_outputs)
         if not self._recordings:
             self._pool = torch.cuda.graph_pool_handle()
         with _capturing, _without_garbage_collection():
             torch.cuda.synchronize(self._device)
-            torch.cuda.empty_cache()
+            if alike is None:
+                torch.cuda.empty_cache()
             with torch.cuda.stream(_capture_stream(self._device)):
                 recording.graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
                 try:
                     with _refusing_to_wait():
-                        _copy(tensors_in(static_outputs), tensors_in(function(static_inputs)))
+                        _copy(tensors_in(static_outputs), tensors_in(function(fresh_containers(static_inputs))))
                 except BaseException as error:
                     # The attempt's tensors must be freed inside the capture that allocated them.
                     traceback.clear_frames(error.__traceback__)
@@ -95,7 +104,7 @@ class Graphs:
                 finally:
                     self._end_capture(recording.graph)
         self._recordings[key] = recording
-        if len(self._recordings) > MOST_GRAPHS:
+        if len(self._recordings) > self._most:
             self._recordings.popitem(last=False)
 
     def _end_capture(self, graph: torch.cuda.CUDAGraph) -> None:
@@ -116,7 +125,7 @@ class Graphs:
         recording = self._recordings[key]
         self._recordings.move_to_end(key)
         self._in_use.add(key)
-        _copy(recording.inputs, tensors_in(inputs))
+        _copy(tensors_in(recording.inputs), tensors_in(inputs))
         recording.graph.replay()
         outputs = map_tensors(Tensor.clone, recording.outputs)
         # Python could queue a whole run at once. Staying one replay ahead keeps the GPU busy, the

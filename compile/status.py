@@ -31,6 +31,8 @@ class Status:
     cache_loads: int = 0
     captures: int = 0
     checks: int = 0
+    piece_replays: int = 0
+    """Replays of the small graphs between patches."""
     seconds: float = 0.0
     """Time spent getting ready: building, checking and capturing."""
     held_bytes: int = 0
@@ -55,7 +57,7 @@ class Status:
 
     def begin(self) -> None:
         self.calls, self.notes, self.seconds = Counter(), [], 0.0
-        self.builds = self.cache_loads = self.captures = self.checks = 0
+        self.builds = self.cache_loads = self.captures = self.checks = self.piece_replays = 0
 
     def count(self, path: str) -> None:
         self.calls[path] += 1
@@ -101,6 +103,8 @@ class Status:
         if self.activity:
             return f"{self.activity}… {time.perf_counter() - self._activity_began:.0f} s"
         parts = [self.path() or "Ready. It speeds up at the first step"]
+        if self.piece_replays:
+            parts.append("small graphs replay between the patches")
         if self.seconds >= 0.05:
             parts.append(f"ready in {self.seconds:.1f} s")
         return " · ".join(parts + self.notes)

@@ -10,6 +10,7 @@ from torch import Tensor
 from .backends import Backend
 from .buffers import Buffers
 from .layers import Conv, GroupNorm, LayerNorm, per_token
+from .pieces import Pieces
 
 _NARROWEST_FOR_KERNELS = 16
 
@@ -32,6 +33,7 @@ class Toolkit:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.buffers = Buffers(backend.target.dtype, backend.target.device)
+        self.pieces = Pieces(backend.target.device, backend.target.dtype)
         self.fusions = backend.target.settings.fusions
         self.channels_last = backend.target.settings.channels_last
         self.blocks: list[Block] = []

@@ -129,6 +129,6 @@ def test_300_prompts_leak_nothing_and_are_all_right():
         if number % 50 == 49:
             unload_models()
             levels.append(settled_memory())
-    print("GPU memory and RAM after every 50 prompts, MiB:", [(gpu // MIB, ram // MIB) for gpu, ram in levels])
+            print(f"After {number + 1} prompts: GPU {levels[-1][0] // MIB} MiB, RAM {levels[-1][1] // MIB} MiB")
     assert levels[-1][0] <= max(gpu for gpu, _ in levels[:3]) + 32 * MIB
     assert levels[-1][1] <= max(ram for _, ram in levels[:3]) + 100 * MIB

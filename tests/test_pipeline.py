@@ -155,6 +155,7 @@ def test_plain_conditioning_keeps_the_chain_and_drops_our_work():
     assert torch.equal(result, t2i_adapter(apply_control(plain, control)).sample())
 
 
+@pytest.mark.skipif(ON_GPU, reason="a deep copy of any model under Dynamic VRAM frees its buffers twice")
 def test_a_deep_copy_of_a_compiled_controlnet_is_a_plain_one():
     control = compile_part("ControlNet", control_net=load_controlnet())
     assert type(copy.deepcopy(control.control_model)) is type(load_controlnet().control_model)

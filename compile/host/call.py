@@ -1,6 +1,6 @@
 """One call of a model, described so that a `Runner` can make it on any path."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,5 +29,6 @@ class Call:
     """The call just as ComfyUI would have made it."""
     with_patches: Callable[[Any, Any], Any] | None = None
     """Takes the place of `on_twin` when other nodes' code must run inside the model."""
+    patch_names: Sequence[str] = ()
     graph_obstacle: str | None = None
     """Why the call must not be replayed. An empty reason is not worth telling the user."""

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 from comfy.patcher_extension import WrapperExecutor, WrappersMP
+from torch import Tensor
 
 from ..backends.preload import preload
 from .obstacle import Obstacle
@@ -47,6 +48,7 @@ def compiled_of(model: Any) -> Compiled | None:
 
 def _sample(compiled: Compiled, executor: Any, *args: Any, **kwargs: Any) -> Any:
     compiled.status.begin()
+    _upload_prompts(executor.class_obj)
     try:
         with Run.of_sampler():
             result = executor(*args, **kwargs)
@@ -55,6 +57,16 @@ def _sample(compiled: Compiled, executor: Any, *args: Any, **kwargs: Any) -> Any
         return result
     finally:
         compiled.status.publish()
+
+
+def _upload_prompts(guider: Any) -> None:
+    """Once for the run, as under --gpu-only. Else the host joins them on the CPU and uploads them at every step."""
+    patcher = guider.model_patcher
+    if is_unet(patcher.model.diffusion_model):
+        for conds in guider.conds.values():
+            for cond in conds or ():  # The run's own copies.
+                if type(cond.get("cross_attn")) is Tensor:
+                    cond["cross_attn"] = cond["cross_attn"].to(patcher.load_device)
 
 
 def _apply_model(compiled: Compiled, executor: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,6 +1,7 @@
 """One back end over one twin: its weights, its memory and its proof that it matches the host."""
 
 from collections.abc import Hashable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -28,7 +29,7 @@ class FastPath:
     def __init__(self, backend: Backend, call: Call, status: Status) -> None:
         self.backend = backend
         kit = Toolkit(backend)
-        self._buffers = kit.buffers
+        self._buffers, self._pieces = kit.buffers, kit.pieces
         self._twin = Twin(call.module, call.family, kit)
         self._loans = Loans(self._twin.pairs, call.device)
         self._engine = Engine(backend)
@@ -61,9 +62,12 @@ class FastPath:
         obstacle = call.graph_obstacle
         if getattr(comfy.cli_args.args, "disable_cuda_graphs", False):
             obstacle = "ComfyUI was started with --disable-cuda-graphs"
-        if obstacle and call.device.type == "cuda" and self.backend.target.settings.cuda_graphs:
+        wanted = call.device.type == "cuda" and self.backend.target.settings.cuda_graphs
+        if wanted and obstacle:
             status.note(f"no CUDA graph: {obstacle}")
-        graph = tier >= Tier.GRAPHS and obstacle is None and call.with_patches is None
+        elif wanted and call.patch_names:
+            status.note(f"no graph of the whole model: patches run on every step ({', '.join(call.patch_names)})")
+        graph = wanted and tier >= Tier.GRAPHS and obstacle is None
         if tier < Tier.GRAPHS:
             self._drop_graphs()
 
@@ -73,18 +77,20 @@ class FastPath:
                 expected = call.on_host(fresh_containers(call.inputs))
         self._have_weights(call, derived, status)
         if expected is not None or call.with_patches is None:
-            result, path = self._engine.run(self._forward, call.inputs, status, graph)
+            result, path = self._engine.run(self._forward, call.inputs, status, graph and call.with_patches is None)
         if expected is not None:
             status.checks += 1
             if wrong := disagreement(result, expected, call.dtype):
                 raise BackendError(f"the {self.backend.name} back end gave {wrong} in its self-check, and is off")
             self._checked.add(derived)
         if call.with_patches is not None:
-            result, path = self._engine.run(partial(call.with_patches, self._twin.model), call.inputs, status, False)
+            patched = partial(call.with_patches, self._twin.model)
+            with self._pieces.allowed(status) if graph and not self.backend.graph_obstacle() else nullcontext():
+                result, path = self._engine.run(patched, call.inputs, status, False)
             if self.backend.whole_model:
                 status.note(f"patches cannot run inside {self.backend.name}")
                 path = Backend.name
-        if path.endswith("+graph"):
+        if path.endswith("+graph") or len(self._pieces.graphs):
             self._graph_bytes = max(self._graph_bytes, int(call.working_bytes))
         status.held_bytes = self.held_bytes
         status.count(path)
@@ -96,6 +102,7 @@ class FastPath:
     def end_run(self) -> None:
         self._loans.give_back()
         self._engine.graphs.end_run()
+        self._pieces.graphs.end_run()
         self._tiers.clear()
 
     def release(self) -> None:
@@ -107,6 +114,7 @@ class FastPath:
 
     def _drop_graphs(self) -> None:
         self._engine.graphs.clear()
+        self._pieces.graphs.clear()
         self._graph_bytes = 0
 
     def _tier(self, call: Call, status: Status) -> Tier:
@@ -141,7 +149,7 @@ class FastPath:
         self._weights_version = version
         if changed:
             self.backend.weights_changed(None if hooked else version[0])
-        if self._loans.moved and len(self._engine.graphs):
+        if self._loans.moved and len(self._engine.graphs) + len(self._pieces.graphs):
             status.note("captured again because ComfyUI moved the weights")
             self._drop_graphs()
         self._loans.moved = False

@@ -53,7 +53,8 @@ def unet_call(base_model: Any, module: Any, fall_back: Callable[[], Any], *args:
         on_twin=_without_patches,
         fall_back=fall_back,
         with_patches=with_patches if patches else None,
-        graph_obstacle=f"patches run on every step ({', '.join(patches)})" if patches else attention_obstacle(),
+        patch_names=patches,
+        graph_obstacle=attention_obstacle(),
     )
 
 

@@ -8,9 +8,9 @@ from ..blocks import AttentionLayers, TransformerBlock
 from .attention import host_attention
 
 OVERRIDE = "optimized_attention_override"
-ATTENTION_PATCHES = frozenset(
-    ("attn1_patch", "attn1_output_patch", "middle_patch", "attn2_patch", "attn2_output_patch")
-)
+_EARLIER_PATCHES = frozenset(("attn1_patch", "attn1_output_patch", "middle_patch"))
+_CROSS_PATCHES = frozenset(("attn2_patch", "attn2_output_patch"))
+ATTENTION_PATCHES = _EARLIER_PATCHES | _CROSS_PATCHES
 BLOCK_PATCHES = frozenset(
     ("emb_patch", "input_block_patch", "input_block_patch_after_skip", "middle_block_after_patch", "output_block_patch")
 )
@@ -27,22 +27,42 @@ class PatchedBlock:
         self._patches = options.get("patches", {})
 
     def is_touched(self) -> bool:
-        replaced = any(self._replacement(name) is not None for name in REPLACEMENTS)
-        return replaced or OVERRIDE in self._options or not ATTENTION_PATCHES.isdisjoint(self._patches)
+        around_cross_attention = self._replacement("attn2") is not None or not _CROSS_PATCHES.isdisjoint(self._patches)
+        return around_cross_attention or self._is_touched_earlier()
 
-    def __call__(self, tokens: Tensor, update: Tensor | None, context: Tensor) -> tuple[Tensor, Tensor]:
+    def up_to_feed_forward(
+        self, tokens: Tensor, update: Tensor | None, context: Tensor, unfinished: TransformerBlock | None
+    ) -> tuple[Tensor, Tensor]:
+        """`unfinished` is the block before, if its feed-forward has still to run. Ours is left likewise.
+
+        So all that lies between two patched cross-attentions is one piece, which a graph can replay.
+        """
         block, own = self._block, self._block.own
         extra = {name: value for name, value in self._options.items() if name not in ("patches", "patches_replace")}
         extra.update(n_heads=own.heads, dim_head=own.query.shape[0] // own.heads, attn_precision=self._precision)
-        # Patches may change the batch or the type, which the fused add does not follow.
-        tokens, normed = block.kit.layer_norm(own.norm, *_addable(tokens, update))
-        update = self._attend("attn1", own, normed, normed, extra)
+        if self._is_touched_earlier():
+            tokens, normed = self._up_to_cross_attention(*finish(unfinished, tokens, update), extra)
+        else:
+            tokens, normed = block.kit.pieces.run(
+                (unfinished, block),
+                lambda inputs: block.up_to_cross_attention(*finish(unfinished, *inputs)),
+                (tokens, update),
+            )
+        return tokens, self._attend("attn2", block.cross, normed, context, extra)
+
+    def _is_touched_earlier(self) -> bool:
+        replaced = self._replacement("attn1") is not None or OVERRIDE in self._options
+        return replaced or not _EARLIER_PATCHES.isdisjoint(self._patches)
+
+    def _up_to_cross_attention(self, tokens: Tensor, update: Tensor | None, extra: Any) -> tuple[Tensor, Tensor]:
+        block = self._block
+        tokens, normed = block.kit.layer_norm(block.own.norm, tokens, update)
+        update = self._attend("attn1", block.own, normed, normed, extra)
         if "middle_patch" in self._patches:
             tokens, update = update + tokens, None
             for patch in self._patches["middle_patch"]:
                 tokens = patch(tokens, extra)
-        tokens, normed = block.kit.layer_norm(block.cross.norm, *_addable(tokens, update))
-        return block.feed_forward(*_addable(tokens, self._attend("attn2", block.cross, normed, context, extra)))
+        return block.kit.layer_norm(block.cross.norm, *_addable(tokens, update))
 
     def _attend(self, name: str, layers: AttentionLayers, normed: Tensor, source: Tensor, extra: Any) -> Tensor:
         patches, replacement = self._patches.get(f"{name}_patch", ()), self._replacement(name)
@@ -71,7 +91,13 @@ class PatchedBlock:
         return by_place.get(exact, by_place.get(place))
 
 
+def finish(block: TransformerBlock | None, tokens: Tensor, update: Tensor | None) -> tuple[Tensor, Any]:
+    """Run the feed-forward that `up_to_feed_forward` left, if there is one."""
+    return (tokens, update) if block is None else block.feed_forward(*_addable(tokens, update))
+
+
 def _addable(tokens: Tensor, update: Tensor | None) -> tuple[Tensor, Any]:
+    """Patches may change the batch or the type, which the fused add does not follow."""
     if update is None or (update.shape, update.dtype) == (tokens.shape, tokens.dtype):
         return tokens, update
     return update + tokens, None

@@ -16,7 +16,7 @@ from ..upsample import FoldedUpsample
 from . import attention as attention_policy
 from .obstacle import Obstacle
 from .twin import Family
-from .unet_patches import BLOCK_PATCHES, OVERRIDE, PatchedBlock
+from .unet_patches import BLOCK_PATCHES, OVERRIDE, PatchedBlock, finish
 
 
 class _Handover(nn.Module):
@@ -90,17 +90,18 @@ class UNetTwin:
             if patched:
                 options["activations_shape"] = list(image.shape)
             image = self._kit.arrange(image)
-            tokens, update = bridge.to_tokens(image), None
+            tokens, update, unfinished = bridge.to_tokens(image), None, None
             for index, (block, precision, key, value) in enumerate(stages):
                 if patched:
                     options["block_index"] = index
                 if patched and (call := PatchedBlock(block, precision, options)).is_touched():
-                    tokens, update = call(tokens, update, context)
+                    tokens, update = call.up_to_feed_forward(tokens, update, context, unfinished)
+                    unfinished = block
                 else:
                     projected = self._contexts(context, key), self._contexts(context, value)
-                    tokens, update = block.compiled(tokens, update, *projected)
-            assert update is not None
-            return bridge.to_image(tokens, update, image)
+                    tokens, update = block.compiled(*finish(unfinished, tokens, update), *projected)
+                    unfinished = None
+            return bridge.to_image(*finish(unfinished, tokens, update), image)
 
         host.forward = forward
 

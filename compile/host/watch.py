@@ -63,6 +63,8 @@ class Watch:
             raise Obstacle(f"a layer has a forward hook; {_REMEDY}")
         for owner, name in self._functions:
             if not is_stock(getattr(owner, name)):
+                if isinstance(owner, type) and not owner.__module__.startswith(("comfy.", "torch.")):
+                    raise Obstacle(f"the model has another pack's layers ({owner.__name__}), which cannot be sped up")
                 raise Obstacle(f"{owner.__name__.rpartition('.')[2]}.{name} is replaced; {_REMEDY}")
         for kind, name, states in self._overridable:
             if any(_values(states, name)) and not all(_is_own_method(state, kind, name) for state in states):
