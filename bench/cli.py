@@ -104,6 +104,15 @@ def _known(what: str, names: Iterable[str], valid: Collection[str]) -> list[str]
     return list(names)
 
 
+def _on_models(what: str, words: Iterable[str], valid: Collection[str], models: Collection[str]) -> dict[str, set[str]]:
+    """NAME holds for all `models`, and NAME:MODEL+MODEL for those alone."""
+    chosen: dict[str, set[str]] = {}
+    for name, _, only in (word.partition(":") for word in words):
+        _known(what, [name], valid)
+        chosen.setdefault(name, set()).update(_known("model", only.split("+"), models) if only else models)
+    return chosen
+
+
 def _users_model(file: Path) -> "Model":
     from .prompts import Model
 
@@ -154,13 +163,16 @@ def _bench(host: Path, options: argparse.Namespace, _: list[str]) -> int:
     from .scenarios import SCENARIOS
 
     named = [MODELS[name] for name in _known("model", options.models, MODELS)]
+    models = {model.name: model for model in ([_users_model(options.checkpoint)] if options.checkpoint else named)}
+    contestants = _on_models("contestant", options.contestants, CONTESTANTS, models)
+    scenarios = _on_models("scenario", options.scenarios + ["ablation"] * options.ablation, SCENARIOS, models)
     jobs = [
         Job(model, CONTESTANTS[name], width, options.height or width, steps=options.steps)
-        for model in ([_users_model(options.checkpoint)] if options.checkpoint else named)
+        for model in models.values()
         for width in [options.width or options.height or model.size]
-        for name in _known("contestant", options.contestants, CONTESTANTS)
+        for name, entered in contestants.items()
+        if model.name in entered
     ]
-    scenarios = _known("scenario", options.scenarios, SCENARIOS) + ["ablation"] * options.ablation
     if options.output and not options.output.parent.is_dir():
         raise CommandError(f"There is no folder {options.output.parent}.")
     results = Results(_portable_command(), options.output)

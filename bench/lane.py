@@ -78,7 +78,10 @@ class Lane:
         return None if peak.gpu_bytes is None else (peak.gpu_bytes - (self._idle_bytes or 0)) / GIB
 
     def unload(self) -> None:
-        """The server unloads between prompts, so an empty prompt shows when it has."""
+        """The server unloads between prompts, so a prompt that samples nothing shows when it has."""
         self.server.request("/free", {"unload_models": True})
-        self.send(Prompt(sink={"class_type": "RaceSink", "inputs": {"anything": self.new_seed()}}))
+        prompt = self.job.prompt()
+        del prompt["latent"]
+        prompt.add("sink", "RaceSink", anything=self.new_seed())
+        self.send(prompt)
         time.sleep(0.5)

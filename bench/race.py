@@ -1,10 +1,11 @@
 """Races contestants against each other, each in a real server of its own."""
 
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +26,12 @@ RACE_NODES = PACK / "bench" / "race_nodes"
 class Race:
     host: Path
     jobs: Sequence[Job]
-    scenarios: Sequence[str]
+    scenarios: Mapping[str, Collection[str]]
+    """Each scenario's name, and the models that it is run on."""
     results: Results
     flags: Sequence[str] = ()
     together: bool = False
-    """Start all servers at once, and let the slow builders build at the same time."""
+    """Start all servers at once, and let them do at the same time what waits on the CPU."""
 
     def run(self) -> None:
         wanted = [name for job in self.jobs for name in job.model.random_weights]
@@ -50,7 +52,7 @@ class Race:
         return [
             name
             for name, scenario in SCENARIOS.items()
-            if name in self.scenarios
+            if job.model.name in self.scenarios.get(name, ())
             and (scenario.for_slow_builders or not job.contestant.slow_to_build)
             and (scenario.for_transformers or job.model.context_shape is None)
             and not (scenario.needs and job.model.file)
@@ -80,26 +82,30 @@ class Race:
             if lane.restarted is not None:
                 lane.restarted.wait_until_ready()
         slow = [lane for lane in lanes if lane.job.contestant.slow_to_build]
-        for lane in lanes:
-            if lane not in slow:
-                self._attempt(lane, "first image", _cold_start)
-                self._finish(lane)
-        with ThreadPoolExecutor(max(1, len(slow))) as pool:
-            list(pool.map(self._build, slow))
-        for lane in slow:
-            self._finish(lane)
+        self._each([lane for lane in lanes if lane not in slow], self._build, at_once=False)
+        self._each(slow, self._build, at_once=True)
+        for name, scenario in SCENARIOS.items():
+            entered = [lane for lane in lanes if name in self._scenarios_for(lane.job)]
+            self._each(entered, partial(self._attempt, name=name, measure=scenario.measure), scenario.waits_on_the_cpu)
+            for lane in entered:
+                self._compare(lane)
+
+    def _each(self, lanes: list[Lane], work: Callable[[Lane], None], at_once: bool) -> None:
+        if at_once and len(lanes) > 1:
+            with ThreadPoolExecutor(len(lanes)) as pool:
+                list(pool.map(work, lanes))
+        else:
+            for lane in lanes:
+                work(lane)
 
     def _build(self, lane: Lane) -> None:
         self._attempt(lane, "first image", _cold_start)
-        if "batch" in self._scenarios_for(lane.job):
+        self._compare(lane)
+        if lane.job.contestant.slow_to_build and "batch" in self._scenarios_for(lane.job):
             self._attempt(lane, "batch", lambda lane: lane.run(batch=8, steps=1))
 
-    def _finish(self, lane: Lane) -> None:
-        for name in self._scenarios_for(lane.job):
-            if name == "restart":
-                lane.server.stop()
-            self._attempt(lane, name, SCENARIOS[name].measure)
-        lane.server.stop()
+    def _compare(self, lane: Lane) -> None:
+        """Plain ComfyUI's lanes come first, so their latents are there for the others."""
         if lane.job.contestant.node is None:
             self._references[lane.job.model.name] = lane.latents
         reference = self._references.get(lane.job.model.name, {})

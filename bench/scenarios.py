@@ -2,9 +2,11 @@
 
 import json
 import re
+import shutil
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -36,6 +38,8 @@ class Scenario:
     """The model folders in which it needs a random-weight file for the lane's architecture."""
     for_slow_builders: bool = False
     for_transformers: bool = False
+    waits_on_the_cpu: bool = False
+    """Whether it times loading and preparing, so that lanes can share the card for it."""
 
 
 def first_image(lane: Lane, server: Server | None = None) -> float:
@@ -60,6 +64,8 @@ def speed(lane: Lane) -> None:
 
 def restart(lane: Lane) -> None:
     if lane.restarted is not None:
+        lane.server.stop()
+        shutil.copytree(lane.server.base / "user", lane.restarted.base / "user", dirs_exist_ok=True)
         with lane.restarted:
             lane.figures["first image after a restart, s"] = first_image(lane, lane.restarted)
             lane.figures["path after a restart"] = lane.path
@@ -103,11 +109,14 @@ def turbo(lane: Lane) -> None:
     lane.figures["4-step prompt at cfg 1, outside its steps, ms"] = whole - 4 * step
 
 
-def lora(lane: Lane) -> None:
+def lora_change(lane: Lane) -> None:
     lane.run(lora_strength=1.0, steps=2)
     swapped = statistics.median(lane.run(lora_strength=strength, steps=2).seconds for strength in (0.9, 0.8, 0.7))
     lane.figures["path after a LoRA change"] = lane.path
     lane.figures["cost of a LoRA change, s"] = swapped - lane.warm_seconds(lambda: lane.run(lora_strength=0.7, steps=2))
+
+
+def lora(lane: Lane) -> None:
     lane.figures["step with a LoRA, ms"] = lane.step_ms(lora_strength=0.7)
 
 
@@ -174,18 +183,22 @@ def budgets(lane: Lane) -> None:
     """This process holds the rest of the card. Half a GiB of each budget stands for the CUDA context."""
     if not torch.cuda.is_available():
         return
-    for budget in (4, 6, 8) if lane.job.model.context_shape is None else (16,):
-        lane.unload()
-        ballast = torch.empty(
-            max(0, torch.cuda.mem_get_info()[0] - budget * GIB + _CONTEXT_BYTES), dtype=torch.uint8, device="cuda"
-        )
-        try:
+    sizes = (4, 6, 8) if lane.job.model.context_shape is None else (16,)
+    lane.unload()
+    # A slab for each budget. The last is freed first, to make the next budget.
+    rest = torch.cuda.mem_get_info()[0] - sizes[-1] * GIB + _CONTEXT_BYTES
+    slabs = [max(0, rest), *((larger - smaller) * GIB for smaller, larger in pairwise(sizes))]
+    ballast = [torch.empty(size, dtype=torch.uint8, device="cuda") for size in slabs]
+    try:
+        for budget in sizes:
             times = [lane.run(steps=steps).seconds for steps in (1, 2, 10)]
-        finally:
-            del ballast
+            lane.figures[f"step in {budget} GiB, ms"] = (times[2] - times[1]) / 8 * 1000
+            lane.figures[f"path in {budget} GiB"] = lane.path
+            ballast.pop()
             torch.cuda.empty_cache()
-        lane.figures[f"step in {budget} GiB, ms"] = (times[2] - times[1]) / 8 * 1000
-        lane.figures[f"path in {budget} GiB"] = lane.path
+    finally:
+        ballast.clear()
+        torch.cuda.empty_cache()
 
 
 def ablation(lane: Lane) -> None:
@@ -219,18 +232,19 @@ def _measure_rung(lane: Lane, name: str, **changes: Any) -> None:
 
 SCENARIOS = {
     "speed": Scenario(speed, for_slow_builders=True, for_transformers=True),
-    "changes": Scenario(changes, for_transformers=True),
-    "accuracy": Scenario(accuracy),
     "small": Scenario(small),
+    "changes": Scenario(changes, for_transformers=True, waits_on_the_cpu=True),
     "batch": Scenario(batch, for_slow_builders=True),
     "turbo": Scenario(turbo),
+    "profile": Scenario(profile, for_transformers=True),
+    "accuracy": Scenario(accuracy, waits_on_the_cpu=True),
+    "lora-change": Scenario(lora_change, needs=("loras",), waits_on_the_cpu=True),
     "lora": Scenario(lora, needs=("loras",)),
-    "attention-patch": Scenario(attention_patch),
     "controlnet": Scenario(controlnet, needs=("controlnet",)),
     "pipeline": Scenario(pipeline),
-    "profile": Scenario(profile, for_transformers=True),
     "large": Scenario(large),
     "budgets": Scenario(budgets, for_transformers=True),
+    "attention-patch": Scenario(attention_patch),
     "ablation": Scenario(ablation),
-    "restart": Scenario(restart, for_transformers=True),
+    "restart": Scenario(restart, for_transformers=True, waits_on_the_cpu=True),
 }

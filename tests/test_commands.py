@@ -51,6 +51,7 @@ def test_the_race_saves_what_it_measured(tmp_path):
         (("demo", "--checkpoint", "absent.safetensors"), "There is no file"),
         (("demo", "--host", "."), "is not a ComfyUI folder"),
         (("bench", "--models", "sd16"), 'Unknown model "sd16"'),
+        (("bench", "--scenarios", "speed:flux"), 'Unknown model "flux". Valid: sd15, sdxl'),
         (("bench", "--steps", "0"), "not a whole number above 0"),
     ],
 )
