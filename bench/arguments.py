@@ -63,6 +63,9 @@ def _parser() -> argparse.ArgumentParser:
     _add_race_flags(bench.add_argument_group("the race in ComfyUI"))
     _add_pipeline_flags(bench.add_argument_group("a diffusers pipeline, with the flags of OneDiff's benchmark"))
 
+    report = command("report", "write the tables and the chart of docs/performance.md")
+    report.add_argument("file", type=_path, nargs="?", help="from bench --output; default: docs/results.json")
+
     models = command("models", "write random-weight model files")
     models.add_argument("names", nargs="+", metavar="FOLDER/NAME", help="such as checkpoints/sd15")
 

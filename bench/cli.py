@@ -51,7 +51,7 @@ def main() -> int:
 
 
 def _run(options: argparse.Namespace, extra: list[str]) -> int | None:
-    without_host = {"install": _install, "doctor": _doctor}
+    without_host = {"install": _install, "doctor": _doctor, "report": _report}
     if options.command in without_host:
         return without_host[options.command](options)
     if getattr(options, "model", None):
@@ -81,6 +81,15 @@ def _doctor(options: argparse.Namespace) -> None:
     from .doctor import doctor
 
     doctor(options.host)
+
+
+def _report(options: argparse.Namespace) -> None:
+    from .report import write_report
+
+    page = PACK / "docs" / "performance.md"
+    if not page.is_file():
+        raise CommandError("The docs come with a clone of the repository, not with the package.")
+    write_report(options.file or page.with_name("results.json"), page)
 
 
 def _text_to_image(options: argparse.Namespace) -> int:
@@ -159,7 +168,7 @@ def _types(*_: object) -> int:
 def _bench(host: Path, options: argparse.Namespace, _: list[str]) -> int:
     from .prompts import CONTESTANTS, MODELS, Job
     from .race import Race
-    from .results import Results
+    from .results import Results, markdown
     from .scenarios import SCENARIOS
 
     named = [MODELS[name] for name in _known("model", options.models, MODELS)]
@@ -177,7 +186,7 @@ def _bench(host: Path, options: argparse.Namespace, _: list[str]) -> int:
         raise CommandError(f"There is no folder {options.output.parent}.")
     results = Results(_portable_command(), options.output)
     Race(host, jobs, scenarios, results, options.flags, options.together).run()
-    print(f"\n{results.markdown()}")
+    print(f"\n{markdown(results.data)}")
     return int(results.failed)
 
 

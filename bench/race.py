@@ -117,7 +117,7 @@ class Race:
 
     def _attempt(self, lane: Lane, name: str, measure: Callable[[Lane], Any]) -> None:
         """A failure is reported with the figures, and the race goes on."""
-        print(f"{lane.job.model.name}, {lane.job.contestant.name}: {name}", flush=True)
+        print(f"{lane.job.model.name}, {lane.job.contestant.name}: {name}\n", end="", flush=True)
         try:
             self.results.describe_machine(lane.server)
             measure(lane)

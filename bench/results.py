@@ -40,19 +40,18 @@ class Results:
             if self._file is not None:
                 self._file.write_text(json.dumps(self.data, indent=1, ensure_ascii=False) + "\n", "utf-8")
 
-    def markdown(self) -> str:
-        parts = [", ".join(f"{name} {value}" for name, value in self.data["machine"].items())]
-        for model, lanes in self.data["figures"].items():
-            names = list(dict.fromkeys(name for lane in lanes.values() for name in lane))
-            numeric = [name for name in names if not name.startswith(("path", "failed", "kernels"))]
-            parts.append(
-                table([model, *lanes], ([name, *(lane.get(name) for lane in lanes.values())] for name in numeric))
-            )
-            remarks = [(who, name, lane[name]) for who, lane in lanes.items() for name in lane if name not in numeric]
-            parts.append(
-                "\n".join(f"- {who}, {name}: {text}" for who, name, text in remarks if text and isinstance(text, str))
-            )
-        return "\n\n".join(part for part in parts if part)
+
+def markdown(data: Mapping[str, Any]) -> str:
+    parts = [", ".join(f"{name} {value}" for name, value in data["machine"].items())]
+    for model, lanes in data["figures"].items():
+        names = list(dict.fromkeys(name for lane in lanes.values() for name in lane))
+        numeric = [name for name in names if not name.startswith(("path", "failed", "kernels"))]
+        parts.append(table([model, *lanes], ([name, *(lane.get(name) for lane in lanes.values())] for name in numeric)))
+        remarks = [(who, name, lane[name]) for who, lane in lanes.items() for name in lane if name not in numeric]
+        parts.append(
+            "\n".join(f"- {who}, {name}: {text}" for who, name, text in remarks if text and isinstance(text, str))
+        )
+    return "\n\n".join(part for part in parts if part)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:

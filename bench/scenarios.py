@@ -46,9 +46,9 @@ def first_image(lane: Lane, server: Server | None = None) -> float:
     """From a server that has loaded nothing to a decoded picture."""
     job, outcomes = lane.job, []
     peak = lane.peak_gib(lambda: outcomes.append(lane.send(job.prompt(), server)))
+    lane.figures["path of the first image" if server is None else "path after a restart"] = lane.path
     if server is None:
         lane.latents["first"] = outcomes[0].latent()
-        lane.figures["path of the first image"] = lane.path
         if not job.contestant.slow_to_build:
             lane.figures["peak GPU memory while sampling, GiB"] = peak
     if job.model.context_shape is None:
@@ -68,15 +68,16 @@ def restart(lane: Lane) -> None:
         shutil.copytree(lane.server.base / "user", lane.restarted.base / "user", dirs_exist_ok=True)
         with lane.restarted:
             lane.figures["first image after a restart, s"] = first_image(lane, lane.restarted)
-            lane.figures["path after a restart"] = lane.path
 
 
 def changes(lane: Lane) -> None:
     job = lane.job
-    lane.figures["first prompt at a new size, s"] = lane.run(width=job.width - 64, height=job.height + 64).seconds
+    lane.figures["first prompt at a new size, s"] = lane.run(
+        width=max(32, job.width - 64), height=job.height + 64
+    ).seconds
     lane.figures["first prompt at a new prompt length, s"] = lane.run(text=LONG_TEXT).seconds
     lane.figures["first prompt at another new size, s"] = lane.run(
-        width=job.width + 64, height=job.height - 128
+        width=job.width + 64, height=max(32, job.height - 128)
     ).seconds
 
 
