@@ -62,6 +62,8 @@ class Pieces:
             self.graphs.capture(key, piece, inputs, expected)
             wrong = disagreement(self.graphs.replay(key, inputs), expected, self._dtype)
             self._failure = wrong and f"a replay gave {wrong}"
+        except torch.OutOfMemoryError:
+            self._pays[layout_of(inputs)] = False
         except Exception as error:
             self._failure = f"the capture failed ({summary(error)})"
         if self._failure is not None:

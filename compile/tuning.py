@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .agreement import disagreement
 from .cache import Cache
 
 Candidate = Callable[..., Tensor]
@@ -19,7 +20,8 @@ logger = logging.getLogger(__name__)
 class Fastest:
     """Times its candidates once for each kind of input, and remembers the winner on disk.
 
-    The first candidate must always work. Another takes its place only if it is clearly faster.
+    The first candidate must always work. Another takes its place only if it gives the same result and
+    is clearly faster.
     """
 
     def __init__(self, task: str, candidates: Mapping[str, Candidate], cache: Cache) -> None:
@@ -41,9 +43,12 @@ class Fastest:
         question = repr((self._task, *self._candidates, *machine, inputs[0].dtype, kind))
         winner = self._cache.recall(question)
         if winner is None or winner not in self._candidates:
+            expected = self._candidates[usual](*inputs)
             times = {usual: _milliseconds(self._candidates[usual], inputs) / _GAIN_NEEDED}
             for name in others:
                 try:
+                    if wrong := disagreement(self._candidates[name](*inputs), expected, expected.dtype):
+                        raise RuntimeError(f"it gave {wrong}")
                     times[name] = _milliseconds(self._candidates[name], inputs)
                 except torch.OutOfMemoryError:
                     raise
@@ -56,8 +61,7 @@ class Fastest:
 
 
 def _milliseconds(function: Candidate, inputs: tuple[Any, ...], repeats: int = 8) -> float:
-    """The GPU time of `function`. The GPU is kept waiting first, so that Python's time is left out."""
-    function(*inputs)
+    """The GPU time of a warm `function`. The GPU is kept waiting first, so that Python's time is left out."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     torch.cuda._sleep(10_000_000)
     start.record()

@@ -260,6 +260,20 @@ def forward_hook_on_some_steps(setup):
     return _with_clone(setup, lambda model: model.set_model_unet_function_wrapper(around))
 
 
+@change(FASTEST)
+def weight_swapped_on_some_steps(setup):
+    def around(apply_model, call):
+        weight = apply_model.__self__.diffusion_model.out[0].weight
+        usual = weight.data
+        weight.data = usual * -3 if call["timestep"][0] < 10 else usual
+        try:
+            return apply_model(call["input"], call["timestep"], **call["c"])
+        finally:
+            weight.data = usual
+
+    return _with_clone(setup, lambda model: model.set_model_unet_function_wrapper(around))
+
+
 @change(HOST)
 def unknown_patch(setup):
     from comfy.ldm.modules.diffusionmodules.openaimodel import Upsample

@@ -65,6 +65,25 @@ def test_the_self_check_never_runs_a_patch(plain):
     assert fast.status.checks == 1 and ours == theirs
 
 
+@pytest.mark.gpu
+def test_a_faster_kernel_with_another_result_never_wins(tmp_path):
+    def slow(values):
+        return sum(values for _ in range(8)) / 8
+
+    cache, values = loaded("compile.cache").Cache(tmp_path), torch.ones(2**22, device="cuda")
+    fastest = loaded("compile.tuning").Fastest("copy", {"slow": slow, "wrong": torch.neg}, cache)
+    assert fastest("any", values).equal(values)
+
+
+def test_a_wrapper_can_read_what_the_hosts_forward_leaves_in_the_options(plain):
+    def around(executor, *inputs, **named):
+        return executor(*inputs, **named) * inputs[5]["original_shape"][1] / 4
+
+    fast = plain.compiled()
+    fast.model.add_wrapper_with_key("diffusion_model", "test", around)
+    assert_matches(fast, plain)
+
+
 def test_without_triton(plain, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "triton", None)

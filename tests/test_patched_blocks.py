@@ -10,11 +10,15 @@ def patched(setup, blocks, gain=3.0, kept=None):
     """`blocks` names the attention to replace in the first and in the second block of each stack."""
 
     def attend(query, key, value, options):
-        if kept is not None:
-            kept.append((query, query.clone()))
         return optimized_attention(query, key, value * gain, options["n_heads"]) * (options["sigmas"][0].item() > 0)
 
+    def keep(query, key, value, options):
+        kept.append((query, query.clone()))
+        return query, key, value
+
     model = setup.model.clone()
+    if kept is not None:
+        model.set_model_attn2_patch(keep)
     for stage in ("input", "middle", "output"):
         for number in range(9):
             for index, name in enumerate(blocks):

@@ -1,5 +1,7 @@
 """Transformers run through compiled blocks, and give plain ComfyUI's latent."""
 
+import itertools
+
 import comfy.model_patcher
 import comfy.supported_models
 import pytest
@@ -135,6 +137,33 @@ def test_a_patch_inside_the_blocks_takes_the_hosts_path():
     fast = patched(compiled(plain))
     assert_matches(fast, patched(plain), ["host"], 1e-6)
     assert "attn1_output_patch" in fast.status.line()
+
+
+@pytest.mark.parametrize("with_a_patch", [True, False])
+@pytest.mark.parametrize("failing_call", [1, 6])
+def test_a_block_that_fails_half_way_spoils_nothing_and_runs_no_patch_twice(monkeypatch, with_a_patch, failing_call):
+    calls = itertools.count(1)
+
+    def run_then_fail(block, *inputs, **named):
+        result = block(*inputs, **named)
+        if next(calls) == failing_call:
+            raise torch.OutOfMemoryError("out of memory")
+        return result
+
+    def patched(setup):
+        def counting(inputs, host):
+            return {**host["original_block"](inputs), "txt": inputs["txt"] * next(counted)}
+
+        model, counted = setup.model.clone(), itertools.count(1)
+        if with_a_patch:
+            model.set_model_patch_replace(counting, "dit", "double_block", 0)
+        return setup.but(model=model)
+
+    monkeypatch.setattr(loaded("compile.backends.inductor").InductorBackend, "compiled_call", lambda *_: run_then_fail)
+    plain = plain_setup("flux")
+    fast = patched(compiled(plain))
+    assert_matches(fast, patched(plain), ["host"] if failing_call == 1 else ["inductor", "host"], TOLERANCE)
+    assert "memory ran out" in fast.status.line()
 
 
 @pytest.mark.gpu

@@ -17,6 +17,7 @@ from .unet import is_unet, unet_call
 KEY = "quickstep"
 _OTHER_COMPILERS_KEY = "torch.compile"
 _OPTIONS_POSITION = 5
+_MOST_PROMPT_BYTES = 16 * 1024**2  # Training passes every caption of its data set.
 
 
 def compile_model(model: Any, compiled: Compiled) -> Any:
@@ -62,11 +63,13 @@ def _sample(compiled: Compiled, executor: Any, *args: Any, **kwargs: Any) -> Any
 def _upload_prompts(guider: Any) -> None:
     """Once for the run, as under --gpu-only. Else the host joins them on the CPU and uploads them at every step."""
     patcher = guider.model_patcher
-    if is_unet(patcher.model.diffusion_model):
-        for conds in guider.conds.values():
-            for cond in conds or ():  # The run's own copies.
-                if type(cond.get("cross_attn")) is Tensor:
-                    cond["cross_attn"] = cond["cross_attn"].to(patcher.load_device)
+    conds = [cond for each in guider.conds.values() for cond in each or () if type(cond.get("cross_attn")) is Tensor]
+    if (
+        is_unet(patcher.model.diffusion_model)
+        and sum(cond["cross_attn"].nbytes for cond in conds) <= _MOST_PROMPT_BYTES
+    ):
+        for cond in conds:  # The run's own copies.
+            cond["cross_attn"] = cond["cross_attn"].to(patcher.load_device)
 
 
 def _apply_model(compiled: Compiled, executor: Any, *args: Any, **kwargs: Any) -> Any:
@@ -81,7 +84,7 @@ def _apply_model(compiled: Compiled, executor: Any, *args: Any, **kwargs: Any) -
     ):
         return _on_host(compiled, "another compile node is in charge; keep only one", executor, args, kwargs)
     if not is_unet(base_model.diffusion_model):
-        return _apply_transformer(compiled, executor, args, kwargs)
+        return _apply_transformer(compiled, executor, args, kwargs, options)
     # Ours is the innermost DIFFUSION_MODEL wrapper, so that other packs' wrappers stay outside graphs.
     innermost = [partial(_diffusion_model, compiled, run, base_model)]
     around_model = {**wrappers.get(WrappersMP.DIFFUSION_MODEL, {}), KEY: innermost}
@@ -91,15 +94,19 @@ def _apply_model(compiled: Compiled, executor: Any, *args: Any, **kwargs: Any) -
     return executor(*args, **{**kwargs, "transformer_options": options})
 
 
-def _apply_transformer(compiled: Compiled, executor: Any, args: Any, kwargs: Any) -> Any:
+def _apply_transformer(compiled: Compiled, executor: Any, args: Any, kwargs: Any, options: Any) -> Any:
     """Not every transformer runs DIFFUSION_MODEL wrappers, so the rest of the call is made on a view."""
 
     def call(model: Any) -> Any:
         rest = WrapperExecutor.new_class_executor(model._apply_model, model, executor.wrappers, executor.idx + 1)
         return rest.execute(*args, **kwargs)
 
+    inner_wrappers = executor.wrappers[executor.idx + 1 :] or options.get("wrappers", {}).get(
+        WrappersMP.DIFFUSION_MODEL
+    )
+    repeatable = not (inner_wrappers or options.get("patches") or options.get("patches_replace"))
     try:
-        return call_transformer(compiled, executor.class_obj, call, args[0].device)
+        return call_transformer(compiled, executor.class_obj, call, args[0].device, repeatable)
     except Obstacle as obstacle:
         reason = str(obstacle)
     return _on_host(compiled, reason, executor, args, kwargs)

@@ -32,6 +32,8 @@ class Loans:
         self._states = [vars(host) for host, _ in pairs]
         self._parameter_tables = [host._parameters for host, _ in pairs]
         self._parameters: list[Any] | None = None
+        self._on_device: list[Tensor] = []
+        self._pointers: list[int] = []
         self._allocations: list[Any] = []
         self._pages: Pages | None = None
         self._lent_outright: set[Layer] = set()
@@ -50,7 +52,7 @@ class Loans:
 
         Without `refresh`, weights are taken to be unchanged unless the host replaced or evicted some.
         """
-        if refresh or self._parameters is None or not all(map(is_, self._parameters, self._host_parameters())):
+        if refresh or self._host_replaced_some():
             self._parameters = None
             self._find_pages()
         if self._pages is not None and not self._pages.pin():
@@ -64,6 +66,10 @@ class Loans:
             self.forget()
             raise Obstacle(DOES_NOT_FIT)
         self._parameters = list(self._host_parameters())
+        self._on_device = [
+            each for each in self._parameters if isinstance(each, Tensor) and each.device == self._device
+        ]
+        self._pointers = list(map(Tensor.data_ptr, self._on_device))
         return changed
 
     def let_go(self) -> None:
@@ -76,13 +82,19 @@ class Loans:
         for layer in self._lent_outright:
             layer.let_go()
         if self._lent_outright or self._pages is None:
-            self._lent_outright, self._parameters = set(), None
+            self._lent_outright, self._parameters, self._on_device = set(), None, []
 
     def forget(self) -> None:
         """Call when the layers' own buffers have been made or freed."""
         self.give_back()
         self._sources.clear()
-        self._parameters = None
+        self._parameters, self._on_device = None, []
+
+    def _host_replaced_some(self) -> bool:
+        """Other packs also assign to a parameter's `data`, which changes only its address."""
+        if self._parameters is None or not all(map(is_, self._parameters, self._host_parameters())):
+            return True
+        return list(map(Tensor.data_ptr, self._on_device)) != self._pointers
 
     def _host_parameters(self) -> Any:
         """The host replaces one of these objects whenever it loads, patches or refills a weight."""

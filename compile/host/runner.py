@@ -21,7 +21,7 @@ from .loans import Reshaped
 from .memory import Claim
 from .obstacle import DOES_NOT_FIT, Obstacle
 from .run import Compiled, Run
-from .target import host_target, is_out_of_memory, refuse_unusual_modes
+from .target import Cancelled, host_target, is_out_of_memory, refuse_unusual_modes
 from .watch import Watch
 
 _OUT_OF_MEMORY = "memory ran out, so this run went on without the speed-up"
@@ -72,6 +72,8 @@ class Runner:
             status.note(str(obstacle))
             if str(obstacle) == DOES_NOT_FIT:
                 self._given_up = DOES_NOT_FIT
+        except (Cancelled, management.InterruptProcessingException):
+            raise management.InterruptProcessingException from None
         except Exception as error:
             failure = self._diagnose(error, call)
         finally:
@@ -84,6 +86,8 @@ class Runner:
         # Had the host failed too, the input would be at fault, and nothing would be dropped.
         if failure is not None:
             self._record(failure, status)
+            if call.with_patches is not None:
+                status.note("patches may have run twice in one step; queue again if one of them counts its calls")
         status.count(HOST)
         return result
 

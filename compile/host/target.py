@@ -14,9 +14,20 @@ from .obstacle import Obstacle
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
+class Cancelled(BaseException):
+    """Carries the host's interrupt past our handlers. In older hosts it is an ordinary `Exception`."""
+
+
+def _poll_cancel() -> None:
+    try:
+        management.throw_exception_if_processing_interrupted()
+    except management.InterruptProcessingException as interrupt:
+        raise Cancelled from interrupt
+
+
 def host_target(settings: Settings, dtype: torch.dtype, device: torch.device) -> Target:
     cache = Cache(Path(folder_paths.get_system_user_directory("quickstep")))
-    return Target(settings, dtype, device, cache, management.throw_exception_if_processing_interrupted)
+    return Target(settings, dtype, device, cache, _poll_cancel)
 
 
 def refuse_unusual_modes(dtype: torch.dtype, device: torch.device) -> None:

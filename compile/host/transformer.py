@@ -17,6 +17,7 @@ from ..backends import BackendError
 from ..backends.inductor import InductorBackend, explain_failure
 from ..backends.preload import preload
 from ..backends.triton_support import require_triton
+from ..status import HOST
 from .attention import FUNCTIONS, attention_is_replaceable
 from .block_inputs import OPTIONS, attend, block_tensors, mark_token_counts, steady_options
 from .block_twin import BlockTwin
@@ -33,12 +34,17 @@ logger = logging.getLogger(__name__)
 _transformers: "weakref.WeakKeyDictionary[nn.Module, _Transformer]" = weakref.WeakKeyDictionary()
 
 
-class _BlockFailed(BaseException):
-    """Not an `Exception`, so that no handler in the model's forward or in a wrapper swallows it."""
+class _InputsSpoiled(BaseException):
+    """Not an `Exception`, so that no handler in the model's forward swallows it."""
 
 
-def call_transformer(compiled: Compiled, base_model: Any, call: Callable[[Any], Any], device: torch.device) -> Any:
-    """`call(model)` makes the host's call on `base_model`, or on a view of it. Raises `Obstacle`."""
+def call_transformer(
+    compiled: Compiled, base_model: Any, call: Callable[[Any], Any], device: torch.device, repeatable: bool
+) -> Any:
+    """`call(model)` makes the host's call on `base_model`, or on a view of it. Raises `Obstacle`.
+
+    A call is `repeatable` if it runs no other node's code, which may keep state.
+    """
     module, settings = base_model.diffusion_model, compiled.settings
     dtype = base_model.manual_cast_dtype or base_model.get_dtype()
     refuse_unusual_modes(dtype, device)
@@ -54,7 +60,7 @@ def call_transformer(compiled: Compiled, base_model: Any, call: Callable[[Any], 
         raise Obstacle("steps ran without the speed-up while the compiler was loading")
     if module not in _transformers:
         _transformers[module] = _Transformer(module)
-    return _transformers[module](_Step(compiled, module, dtype, device), base_model, call)
+    return _transformers[module](_Step(compiled, module, dtype, device, repeatable), base_model, call)
 
 
 def _uses_the_hosts_compiler(kind: type) -> bool:
@@ -66,11 +72,14 @@ def _uses_the_hosts_compiler(kind: type) -> bool:
 class _Step:
     """One call of the whole model."""
 
-    def __init__(self, compiled: Compiled, module: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, compiled: Compiled, module: nn.Module, dtype: torch.dtype, device: torch.device, repeatable: bool
+    ) -> None:
         self.compiled, self.status, self.module = compiled, compiled.status, module
         self.backend = InductorBackend(host_target(compiled.settings, dtype, device))
         self.purpose = (compiled.settings, dtype)
-        self.blocks_compiled = 0
+        self.repeatable = repeatable
+        self.blocks_entered = self.blocks_compiled = 0
         self.size_changed = False
         self.replaces_attention = compiled.settings.fusions.attention and attention_is_replaceable(self.backend.target)
 
@@ -81,6 +90,21 @@ class _Block:
         self.watch = Watch(module, FUNCTIONS)
         self.twin = BlockTwin(module)
         self.words = frozenset().union(*(words_in(part) for part in module.modules()))
+
+
+class _Attempt:
+    """One call of a block. A block changes its inputs in place, so a failed call may leave them spoiled."""
+
+    def __init__(self, inputs: tuple[Any, dict[str, Any]]) -> None:
+        self.inputs = inputs
+        self.unspoiled: tuple[Any, dict[str, Any]] | None = inputs
+
+
+def _explain(error: Exception) -> str:
+    if is_out_of_memory(error):
+        return "memory ran out, so compiled blocks are off until the model is loaded anew"
+    logger.warning("Quickstep: a compiled block failed, so ComfyUI's own runs.", exc_info=error)
+    return str(error) if isinstance(error, BackendError) else explain_failure(error)
 
 
 class _Transformer:
@@ -108,39 +132,45 @@ class _Transformer:
         try:
             with step.backend.running(step.status):
                 result = call(shown)
-        except _BlockFailed as failed:
-            note = str(failed)
-        else:
-            if step.size_changed and step.status.builds > builds:
-                step.status.note("compiled again for a new size or prompt length")
-            if step.blocks_compiled:
-                step.status.count(step.backend.name)
-            else:
-                step.compiled.stay_on_host("no block was compiled")
-            return result
-        # A block changes its inputs in place, so the whole call is made again.
-        result = call(base_model)
-        self._failures[step.purpose] = note
-        step.compiled.stay_on_host(note)
+        except _InputsSpoiled:
+            result = call(base_model)
+        if step.size_changed and step.status.builds > builds:
+            step.status.note("compiled again for a new size or prompt length")
+        if step.purpose in self._failures:
+            step.compiled.stay_on_host(self._failures[step.purpose])
+        elif step.blocks_compiled:
+            step.status.count(step.backend.name)
+        elif step.blocks_entered:  # A cache node may skip them all.
+            step.status.count(HOST)
         return result
 
     def _forward(self, step: _Step, path: str, *args: Any, **kwargs: Any) -> Any:
         management.throw_exception_if_processing_interrupted()
         module = step.module.get_submodule(path)
+        if step.purpose in self._failures:
+            return module.forward(*args, **kwargs)
+        step.blocks_entered += 1
+        attempt = _Attempt((args, dict(kwargs)))
         try:
-            return self._compiled_forward(step, path, module, args, dict(kwargs))
+            return self._compiled_forward(step, path, module, attempt)
         except Obstacle as obstacle:
             step.status.note(str(obstacle))
+            return module.forward(*args, **kwargs)
+        except management.InterruptProcessingException:
+            raise
         except Exception as error:
-            if is_out_of_memory(error):
-                raise _BlockFailed(
-                    "memory ran out, so compiled blocks are off until the model is loaded anew"
-                ) from None
-            logger.warning("Quickstep: a compiled block failed, so ComfyUI's own runs.", exc_info=error)
-            raise _BlockFailed(str(error) if isinstance(error, BackendError) else explain_failure(error)) from None
-        return module.forward(*args, **kwargs)
+            failure = _explain(error)
+        if attempt.unspoiled is None:
+            self._failures[step.purpose] = failure
+            raise _InputsSpoiled
+        args, fresh_kwargs = attempt.unspoiled
+        result = module.forward(*args, **{**kwargs, **fresh_kwargs})
+        # Had the host failed too, the input would be at fault, and nothing would be dropped.
+        self._failures[step.purpose] = failure
+        return result
 
-    def _compiled_forward(self, step: _Step, path: str, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _compiled_forward(self, step: _Step, path: str, module: nn.Module, attempt: _Attempt) -> Any:
+        args, kwargs = attempt.inputs
         block = self._blocks.get(path)
         if block is None or block.module is not module or block.watch.rearranged():
             block = self._blocks[path] = _Block(module)
@@ -171,6 +201,7 @@ class _Transformer:
         function = step.backend.compiled_call((self._kinds[path], dynamic), None if dynamic else False, inline_rope)
         is_new = layout not in layouts
         step.size_changed |= is_new and bool(layouts)
+        attempt.unspoiled = copy.deepcopy(attempt.inputs) if is_new or not step.repeatable else None
         with (
             block.twin.borrowed(target.dtype, target.device) as twin,
             status.working(step.backend.first_call_activity) if is_new else nullcontext(),

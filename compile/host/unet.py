@@ -36,6 +36,7 @@ def unet_call(base_model: Any, module: Any, fall_back: Callable[[], Any], *args:
     if type(context) is not Tensor or type(image) is not Tensor or image.ndim != 4:
         raise Obstacle("the model is called without the usual image and prompt")
     patches = _patches_in(options)
+    options["original_shape"] = list(image.shape)  # As the host's forward leaves it for the wrappers around it.
 
     def with_patches(twin: UNetTwin, fresh: dict[str, Any]) -> Any:
         with twin.one_forward(patches) as twin_module:
