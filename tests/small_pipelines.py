@@ -100,5 +100,5 @@ def assert_same(fast, plain, paths, tolerance=1e-4, **changes):
     ours, theirs = picture(fast, **changes), picture(plain, **changes)
     taken = {name: list(status.calls) for name, status in fast.quickstep.items() if status.calls}
     assert taken == {name: [path] for name, path in paths.items()}, [each.line() for each in fast.quickstep.values()]
-    assert float((ours - theirs).norm() / theirs.norm()) < tolerance
+    assert float((ours - theirs).float().norm() / theirs.float().norm()) < tolerance
     return ours

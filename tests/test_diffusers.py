@@ -2,10 +2,12 @@
 
 import copy
 import importlib.util
+import io
 
 import pytest
 import torch
 from comfyui_quickstep.bench.random_weights import models_folder
+from comfyui_quickstep.compile.engine import Engine
 from comfyui_quickstep.compile.pipelines import compile_pipeline
 from hosting import FASTEST, NO_KERNELS, ON_GPU, TOLERANCE, Setup, error, load_unet, noise
 from safetensors.torch import load_file
@@ -36,6 +38,15 @@ def plain(tmp_path):
 @pytest.fixture
 def fast(tmp_path, speed_up):
     return speed_up(small.stable_diffusion(tmp_path))
+
+
+def call_unet(pipeline, side=4):
+    """The path that one call takes."""
+    status = pipeline.quickstep["unet"]
+    status.begin()
+    with torch.no_grad():
+        pipeline.unet(noise(1, 4, side, side), 500, noise(1, 3, small.WIDTH))
+    return next(iter(status.calls))
 
 
 def test_a_pipeline_runs_on_our_kernels(fast, plain, speed_up):
@@ -121,6 +132,70 @@ def test_a_compiled_pipeline_can_be_copied_and_saved(fast, plain, tmp_path):
     assert_same(duplicate, diffusers.DiffusionPipeline.from_pretrained(tmp_path / "saved"), BOTH)
 
 
+def test_a_model_that_has_run_can_be_pickled(fast):
+    call_unet(fast)
+    file = io.BytesIO()
+    torch.save((fast.unet, fast.quickstep), file)
+    fast.unet, vars(fast)["quickstep"] = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert call_unet(fast) == BEST
+
+
+def test_a_size_that_runs_out_of_memory_loses_its_graph_and_then_stays_plain(fast, monkeypatch):
+    graphs = []
+
+    def run_out(engine, function, inputs, status, graph):
+        graphs.append(graph)
+        raise torch.OutOfMemoryError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Engine, "run", run_out)
+        assert [call_unet(fast) for _ in range(3)] == ["host"] * 3
+    assert graphs == [True, False] and "memory ran out twice" in fast.quickstep["unet"].line()
+    assert call_unet(fast, side=6) == BEST
+
+
+def test_a_back_end_that_failed_is_tried_again_when_the_model_changes(fast, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Engine, "run", lambda *_: 1 / 0)
+        assert call_unet(fast) == "host"
+    fast.enable_freeu(s1=0.9, s2=0.2, b1=1.5, b2=1.6)
+    assert call_unet(fast) == BEST and "failed" not in fast.quickstep["unet"].line()
+
+
+def test_a_method_counts_as_replaced_until_it_is_put_back(plain, speed_up):
+    conv = plain.unet.conv_in
+    own = conv._conv_forward
+    conv._conv_forward = lambda *inputs: own(*inputs)
+    plain.unet.forward, conv.forward = plain.unet.forward, conv.forward  # As a removed hook leaves them.
+    assert call_unet(speed_up(plain)) == "host"
+    conv._conv_forward = own
+    assert call_unet(plain) == BEST
+
+
+def test_weights_of_mixed_types_are_named_before_any_build(fast):
+    fast.unet.conv_out.double()
+    with pytest.raises(RuntimeError):
+        call_unet(fast)
+    assert "torch.float64 weights" in fast.unet.forward._unsupported and not fast.quickstep["unet"].checks
+    fast.unet.float()
+    assert call_unet(fast) == BEST
+
+
+def test_a_transformers_own_processor_runs_once_a_step_even_if_set_later(speed_up):
+    fast, calls = speed_up(small.flux()), []
+    small.picture(fast, num_inference_steps=1, output_type="latent")
+    attention = fast.transformer.single_transformer_blocks[0].attn
+
+    class Counting(type(attention.processor)):
+        def __call__(self, attn, hidden_states, encoder_hidden_states, attention_mask, image_rotary_emb):
+            calls.append(attn)
+            return super().__call__(attn, hidden_states, encoder_hidden_states, attention_mask, image_rotary_emb)
+
+    attention.set_processor(Counting())
+    assert_same(fast, small.flux(), {"transformer": "host"}, output_type="latent")
+    assert calls == [attention] * 2 and "of its own (Counting)" in fast.quickstep["transformer"].line()
+
+
 def test_mistakes_are_named(plain):
     with pytest.raises(ValueError, match='Did you mean "cudagraphs"'):
         compile_pipeline(plain, config={"mode": "cudagraph"})
@@ -157,11 +232,19 @@ def test_the_other_back_ends(fast, plain, speed_up, backend):
 
 
 @pytest.mark.gpu
-def test_on_a_gpu_the_unet_is_replayed(fast, plain, speed_up):
-    speed_up(fast.to("cuda"), config="")
-    plain.to("cuda")
-    for _ in range(2):
-        assert_same(fast, plain, {"unet": "fused+graph", "vae.decoder": "fused"}, TOLERANCE)
+@pytest.mark.parametrize(
+    ("index", "dtype"),
+    [(0, torch.float32), (0, torch.float16), (1, torch.float16)],
+    ids=["fp32", "fp16", "second card"],
+)
+def test_on_a_gpu_the_unet_is_replayed_and_the_vae_is_fused(fast, plain, speed_up, index, dtype):
+    if index >= torch.cuda.device_count():
+        pytest.skip("needs two GPUs")
+    speed_up(fast.to(f"cuda:{index}", dtype), config="")
+    plain.to(f"cuda:{index}", dtype)
+    for captures in (1, 0):
+        assert_same(fast, plain, {"unet": "fused+graph", "vae.decoder": "fused"}, TOLERANCE, num_inference_steps=3)
+        assert (fast.quickstep["unet"].captures, fast.quickstep["unet"].replays) == (captures, 3)
         for pipeline in (fast, plain):
             small.shift_weights(pipeline.unet)
 

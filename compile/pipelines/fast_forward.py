@@ -1,9 +1,10 @@
 """Stands in for a diffusers model's forward: the best path that works, down to diffusers' own."""
 
-import copy
 import inspect
 import logging
+from collections import Counter
 from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -20,7 +21,7 @@ from ..settings import Settings
 from ..status import HOST, Status, summary
 from ..toolkit import Toolkit
 from .families import Family
-from .twin import Snapshot, Twin
+from .twin import Snapshot, Twin, replacement
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -33,17 +34,18 @@ class _Path:
     def __init__(self, backend: Backend, module: nn.Module, family: Family, status: Status) -> None:
         self.backend, self._module, self._family = backend, module, family
         kit = Toolkit(backend)
-        self._twin = Twin(module, kit, family.plain_layers)
+        self._twin = twin = Twin(module, kit, family.plain_layers)
         family.rewrite(self._twin.module, kit)
         kit.compile_blocks()
         layers = [layer for _, layer in self._twin.pairs]
-        self._forward = backend.compile_model(lambda inputs: self._twin.module.forward(**inputs), layers)
+        # With no reference to `self`, a dropped path frees its graphs at once.
+        self._forward = backend.compile_model(lambda inputs: twin.module.forward(**inputs), layers)
         self._engine = Engine(backend)
         self._output_class: type | None = None
         """What the model returns, once the self-check has passed."""
         backend.build(status)
 
-    def __call__(self, given: dict[str, Any], status: Status) -> Any:
+    def __call__(self, given: dict[str, Any], status: Status, graph: bool) -> Any:
         inputs = self._family.prepare(given)
         wraps = "return_dict" in inputs
         if self._twin.lend_weights():
@@ -56,7 +58,7 @@ class _Path:
                 own = fresh_containers(given) | ({"return_dict": True} if wraps else {})
                 expected = type(self._module).forward(self._module, **own)
         inputs |= {"return_dict": False} if wraps else {}
-        result, path = self._engine.run(self._forward, inputs, status, self._family.graphs)
+        result, path = self._engine.run(self._forward, inputs, status, graph and self._family.graphs)
         if expected is not None:
             status.checks += 1
             if wrong := disagreement(result, expected.to_tuple() if wraps else expected, self.backend.target.dtype):
@@ -76,6 +78,8 @@ class FastForward:
         self.__signature__ = inspect.signature(type(module).forward.__get__(module))
         self.status = Status(host_name="diffusers")
         self._dropped: dict[str, str] = {}
+        self._shortages: Counter[Hashable] = Counter()
+        """How often memory ran out for us and not for diffusers, by the shapes of the inputs."""
         self._path: _Path | None = None
         self._snapshot: Snapshot | None = None
         self._purpose: Hashable = None
@@ -84,28 +88,27 @@ class FastForward:
     @classmethod
     def install(cls, module: nn.Module, *details: Any) -> "FastForward":
         """Takes the place of an earlier one."""
-        earlier = vars(module).get("forward")
+        earlier = replacement(module, "forward")
         vars(module)["forward"] = forward = cls(module, *details)
         forward._replaced = earlier._replaced if isinstance(earlier, cls) else earlier
         return forward
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "FastForward":
-        module, owner, replaced = copy.deepcopy((self._module, self._owner, self._replaced), memo)
-        duplicate = FastForward(module, owner, self._family, self._settings, self._cache)
-        duplicate._replaced, duplicate.status = replaced, copy.deepcopy(self.status, memo)
-        return duplicate
+    def __getstate__(self) -> dict[str, Any]:
+        """A copied or saved model gets ready anew."""
+        return {**vars(self), "_path": None, "_snapshot": None}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         plain = self._replaced or partial(type(self._module).forward, self._module)
         if torch.compiler.is_compiling():
             return plain(*args, **kwargs)
-        failed = None
+        failed, ran_out = None, False
+        shapes = tuple(tensor.shape for tensor in tensors_in((args, kwargs)))
         try:
-            return self._fast(args, kwargs)
+            return self._fast(args, kwargs, shapes)
         except Obstacle as obstacle:
             note = str(obstacle)
         except torch.OutOfMemoryError:
-            note, self._path = "memory ran out, so a call ran without the speed-up", None
+            note, ran_out, self._path = "memory ran out, so a call ran without the speed-up", True, None
         except Exception as error:
             logger.debug("Quickstep: the fast path failed.", exc_info=error)
             note = (
@@ -116,11 +119,13 @@ class FastForward:
         # Had diffusers failed too, the input would be at fault, and nothing would be dropped.
         if failed:
             self._dropped[failed] = note
+        if ran_out:
+            self._shortages[shapes] += 1
         self._tell(note)
         self.status.count(HOST)
         return result
 
-    def _fast(self, args: Any, kwargs: Any) -> Any:
+    def _fast(self, args: Any, kwargs: Any, shapes: Hashable) -> Any:
         bound = self.__signature__.bind(*args, **kwargs)
         bound.apply_defaults()
         inputs = dict(bound.arguments)
@@ -133,9 +138,21 @@ class FastForward:
         if purpose != self._purpose or self._snapshot is None or not self._snapshot.is_current():
             self._path = self._unsupported = None
             self._purpose, self._snapshot = purpose, Snapshot(self._module)
+            self._dropped.clear()
+            self._shortages.clear()
+        if self._shortages[shapes] > 1:
+            raise Obstacle("memory ran out twice at this size, so it runs without the speed-up")
+        graph = not self._shortages[shapes]
+        if not graph and self._family.graphs:
+            self._tell("no CUDA graph: memory ran out at this size")
+        with torch.cuda.device(first.device) if first.is_cuda else nullcontext():
+            return self._ready_path(first)(inputs, self.status, graph)
+
+    def _ready_path(self, first: Tensor) -> _Path:
         if self._path is None and self._unsupported is None:
+            target = Target(self._settings, first.dtype, first.device, self._cache, lambda: None)
             try:
-                self._path = self._first_that_builds(Target(self._settings, *purpose[:2], self._cache, lambda: None))
+                self._path = self._first_that_builds(target)
             except Obstacle as obstacle:
                 self._unsupported = str(obstacle)
             except Exception as error:
@@ -146,7 +163,7 @@ class FastForward:
             self._tell(note)
         for note in self._path.backend.notes():
             self.status.note(note)
-        return self._path(inputs, self.status)
+        return self._path
 
     def _refuse_unusual_modes(self, first: Tensor) -> None:
         obstacle = None

@@ -108,6 +108,11 @@ class _WholeBlock(Block):
 
 
 def rewrite_transformer(twin: Any, kit: Toolkit) -> None:
+    for module in twin.modules():
+        # It may keep state or count its calls, which a self-check would upset and a graph would freeze.
+        processor = getattr(module, "processor", None)
+        if processor is not None and not type(processor).__module__.startswith("diffusers.models."):
+            raise Obstacle(f"the model has an attention processor of its own ({_kind(processor)})")
     stacks = [child for child in twin.children() if isinstance(child, nn.ModuleList)]
     kinds = {
         block: (type(block), *((name, each.shape) for name, each in block.named_parameters()))

@@ -6,7 +6,9 @@ copy of a weight, packed or otherwise, that could go stale.
 
 import copy
 from collections import OrderedDict
+from collections.abc import Callable
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -20,8 +22,14 @@ _CONTAINERS = (dict, OrderedDict, list, set)
 _LORA_REMEDY = "a LoRA is not fused; call fuse_lora() for full speed"
 
 
+def replacement(module: nn.Module, method: str) -> Callable[..., Any] | None:
+    """What was put in the place of `method`. A removed hook leaves the module's own there, which is none."""
+    found: Callable[..., Any] | None = vars(module).get(method)
+    return None if found is None or found == MethodType(getattr(type(module), method), module) else found
+
+
 class Snapshot:
-    """The attributes of every module: its children, hooks, processors, adapters and settings."""
+    """The attributes of every module: its children, hooks, processors, adapters, settings and weights' types."""
 
     def __init__(self, root: nn.Module) -> None:
         self._states = [vars(module) for module in root.modules()]
@@ -29,10 +37,12 @@ class Snapshot:
             {name: copy.copy(value) if type(value) in _CONTAINERS else value for name, value in state.items()}
             for state in self._states
         ]
+        self._weights = list(root.parameters())
+        self._dtypes = [weight.dtype for weight in self._weights]
 
     def is_current(self) -> bool:
         try:
-            return self._states == self._then
+            return self._states == self._then and self._dtypes == [weight.dtype for weight in self._weights]
         except (RuntimeError, ValueError):  # A tensor or an array was replaced.
             return False
 
@@ -63,7 +73,7 @@ class Twin:
 
     def _copy(self, module: Any) -> nn.Module:
         kind, is_root = type(module), module is self._root
-        if not is_root and (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)):
+        if not is_root and (module._forward_hooks or module._forward_pre_hooks or replacement(module, "forward")):
             raise Obstacle("a layer has a hook or a replaced forward, as for offloading or caching")
         if not kind.__module__.startswith(("diffusers.", "torch.nn.", "peft.")):
             raise Obstacle(f"the model has a layer that cannot be sped up ({kind.__qualname__})")
@@ -86,13 +96,15 @@ class Twin:
         kind, dtype, has_bias = type(source), self._kit.buffers.dtype, getattr(source, "bias", None) is not None
         if type(getattr(source, "weight", None)) is nn.Parameter:
             shape = source.weight.shape
+            if source.weight.dtype != dtype:
+                raise Obstacle(f"the model has {source.weight.dtype} weights and a {dtype} input; give it all one type")
             if kind is nn.Linear:
                 return Linear(shape, has_bias, dtype)
             if kind is nn.GroupNorm and has_bias:
                 return GroupNorm(shape, dtype, source.eps, source.num_groups)
             if kind is nn.LayerNorm and has_bias:
                 return LayerNorm(shape, dtype, source.eps)
-            if kind is nn.Conv2d and source.padding_mode == "zeros":
+            if kind is nn.Conv2d and source.padding_mode == "zeros" and not replacement(source, "_conv_forward"):
                 conv = Conv(shape, has_bias, dtype, source)
                 vars(conv)["forward"] = partial(self._kit.convolve, conv)
                 return conv
