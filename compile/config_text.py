@@ -13,9 +13,10 @@ _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]|\\.)*"?|[\[\]{}]', re.DOTALL)
 _TYPOGRAPHY = str.maketrans(
     dict.fromkeys("“”„‟″", '"')
     | dict.fromkeys("‘’‚‛′", "'")
-    | dict.fromkeys("–—‑", "-")
-    | {"\xa0": " "}
-    | dict.fromkeys("\ufeff\u200b")
+    | dict.fromkeys("\u2010\u2011\u2012\u2013\u2014\u2212", "-")
+    | dict.fromkeys([*"\xa0\u2028\u2029\u202f\u205f\u3000", *map(chr, range(0x2000, 0x200B))], " ")
+    | {"：": ":", "，": ","}
+    | dict.fromkeys("\ufeff\u200b\u2060")
 )
 _FLAG = re.compile(r"-{0,2}compiler[-_]config[\s=\\]*", re.IGNORECASE)
 _PYTHON_WORDS = {"true": "true", "false": "false", "none": "null", "null": "null"}
@@ -38,7 +39,7 @@ def read_config(text: str) -> dict[str, Any]:
         return {}
     _check_depth(text)
     try:
-        config = json.loads(text, object_pairs_hook=_without_repeats, parse_constant=_refuse_constant)
+        config = json.loads(text, object_pairs_hook=_given_once, parse_constant=_refuse_constant)
     except SettingsError:
         raise
     except json.JSONDecodeError as error:
@@ -118,13 +119,14 @@ def _check_depth(text: str) -> None:
             raise SettingsError(f"config is nested more than {MOST_DEPTH} deep.")
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _given_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A key whose value is null counts as left out."""
     result: dict[str, Any] = {}
     for key, value in pairs:
         if key in result:
             raise SettingsError(f"config gives {quoted(key)} twice.")
         result[key] = value
-    return result
+    return {key: value for key, value in result.items() if value is not None}
 
 
 def _refuse_constant(name: str) -> NoReturn:

@@ -22,9 +22,10 @@ _WORDS = {
 }
 _REFUSED = {
     r"^(trace|aot_inductor\w*|test_configs)\.|debug|inject|TESTING": "it is for debugging or exporting",
+    r"save_(args|temps)|store_cubin|dump|profile|proton|verbose|(^|\.)(log|print)_": "it writes files or logs",
     r"remote": "it uses the network",
-    r"unsafe": "it drops checks that keep the picture right",
-    r"^compile_threads$": "it starts programs",
+    r"unsafe|assert|_check$|check_src": "it changes checks that keep the picture right",
+    r"^compile_threads$|subproc|worker|compile_pool": "it starts programs",
 }
 
 

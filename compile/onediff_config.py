@@ -125,7 +125,7 @@ def _sorted_out(options: dict[str, Any]) -> tuple[dict[str, OptionValue], dict[s
         raise SettingsError(f"config gives {quoted(name)} twice.")
     inductors = {name: checked_option(name, value, (*KEYS, INDUCTOR_OPTIONS)) for name, value in flat.items()}
     inductors |= {name: checked_option(name, value) for name, value in nested.items()}
-    own = {name: _checked(name, options[name]) for name in sorted(KEYS) if options.get(name) is not None}
+    own = {name: _checked(name, options[name]) for name in sorted(KEYS) if name in options}
     return own, dict(sorted(inductors.items()))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from .config_text import choice, json_object, read_config, refuse_unknown, switch
+from .config_text import SettingsError, choice, json_object, read_config, refuse_unknown, switch
 from .inductor_options import OptionValue
 from .onediff_config import MODES, OneDiff, translate
 
@@ -15,6 +15,8 @@ DYNAMIC = ("auto", "on", "off")
 PROVIDERS = ("auto", "cpu", "cuda", "tensorrt", "rocm", "migraphx", "directml")
 _MEMORY_FORMATS = ("channels_last", "contiguous_format")
 _CONFIG_KEYS = ("mode", "options", "memory_format", "dynamic", "fullgraph", "fusions", "provider", "optimize_unet")
+_INPUTS_ONLY = ("backend", "channels_last", "cuda_graphs")
+_DYNAMIC_WORDS = {"true": "on", "false": "off"}
 
 
 @dataclass(frozen=True)
@@ -71,32 +73,33 @@ class Settings:
 
 
 def parse_settings(
-    backend: str = "auto",
-    mode: str = "default",
-    channels_last: bool = True,
-    cuda_graphs: bool = True,
-    dynamic: str | bool = "auto",
+    backend: str | None = "auto",
+    mode: str | None = "default",
+    channels_last: bool | None = True,
+    cuda_graphs: bool | None = True,
+    dynamic: str | bool | None = "auto",
     config: str | None = "",
 ) -> Settings:
-    """Settings from a node's inputs. `config` wins over the others. Raises `SettingsError`."""
-    known = _known("config key", read_config(config or ""), _CONFIG_KEYS)
-    given = {key: value for key, value in known.items() if value is not None}
-    translated = translate(given.get("mode", mode), json_object("options", given.get("options", {})))
+    """Settings from a node's inputs. `config` wins over the others, and None is the default. Raises `SettingsError`."""
+    given = read_config(config or "")
+    for name in (name for name in _INPUTS_ONLY if name in given):
+        raise SettingsError(f'"{name}" is an input of the node and of compile_pipeline; set it there, not in config.')
+    _known("config key", given, _CONFIG_KEYS)
+    translated = translate(given.get("mode", mode or "default"), json_object("options", given.get("options", {})))
     if "memory_format" in given:
         layout = _without(given["memory_format"], prefix="torch.")
         channels_last = choice("memory_format", layout, _MEMORY_FORMATS) == "channels_last"
     wanted_dynamic = given.get("dynamic", translated.inputs.get("dynamic", dynamic))
-    if isinstance(wanted_dynamic, bool):
-        wanted_dynamic = "on" if wanted_dynamic else "off"
+    wanted_dynamic = _DYNAMIC_WORDS.get(str(wanted_dynamic).strip().lower(), wanted_dynamic)
     fusions = translated.fusions | _known("fusion", json_object("fusions", given.get("fusions", {})), FUSION_NAMES)
     provider = _without(given.get("provider", "auto"), suffix="executionprovider")
     return Settings(
-        backend=choice("backend", backend, BACKENDS),
+        backend=choice("backend", "auto" if backend is None else backend, BACKENDS),
         mode=translated.inputs.get("mode", "default"),
         options=tuple(sorted(translated.options.items())),
-        channels_last=bool(channels_last),
-        cuda_graphs=bool(translated.inputs.get("cuda_graphs", cuda_graphs)),
-        dynamic=choice("dynamic", wanted_dynamic, DYNAMIC),
+        channels_last=_is_on("channels_last", channels_last),
+        cuda_graphs=_is_on("cuda_graphs", translated.inputs.get("cuda_graphs", cuda_graphs)),
+        dynamic=choice("dynamic", "auto" if wanted_dynamic is None else wanted_dynamic, DYNAMIC),
         fullgraph=switch("fullgraph", given.get("fullgraph", False)),
         fusions=Fusions(**{name: switch(f"fusions.{name}", value) for name, value in fusions.items()}),
         overrides=tuple(sorted(translated.overrides.items())),
@@ -111,6 +114,13 @@ def _known(what: str, given: dict[str, Any], valid: Collection[str]) -> dict[str
         if name not in valid:
             refuse_unknown(what, name, valid)
     return given
+
+
+def _is_on(name: str, value: object) -> bool:
+    """For an input that is on by default."""
+    if isinstance(value, str):
+        return choice(name, value, ("true", "false")) == "true"
+    return value is None or bool(value)
 
 
 def _without(value: object, prefix: str = "", suffix: str = "") -> object:

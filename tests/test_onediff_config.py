@@ -72,6 +72,8 @@ def test_a_provider_may_have_onnx_runtimes_name():
         repr(CONFIG),
         CLEAN.replace("}", ",}") + ",",
         CLEAN.replace(" ", "\xa0").replace("channels_last", "torch.channels_last"),
+        CLEAN.replace(" ", "\u202f").replace("-", "\u2010"),
+        CLEAN.replace(" ", "\u3000").replace("-", "\u2212"),
         CLEAN.replace(":cache-all", ": Cache-All:"),
     ],
 )

@@ -14,6 +14,17 @@ def test_an_empty_config_gives_the_defaults(text):
     assert parse_settings(config=text) == Settings()
 
 
+def test_null_means_the_default_at_any_depth():
+    config = {"fusions": {"geglu": None}, "options": {"inductor.options": None, "max_autotune": None}}
+    assert parse_settings(None, None, None, None, None, json.dumps(config)) == Settings()
+
+
+def test_true_and_false_may_be_text():
+    assert parse_settings(cuda_graphs="False", config='{"dynamic": "true"}') == Settings(
+        cuda_graphs=False, dynamic="on"
+    )
+
+
 def test_config_wins_over_the_widgets():
     config = {"mode": "Max-Autotune ", "memory_format": "contiguous_format", "dynamic": False, "fullgraph": True}
     text = json.dumps({**config, "fusions": {"geglu": False}, "options": {"epilogue_fusion": False}})
@@ -52,6 +63,7 @@ def test_a_mode_or_options_turn_auto_into_inductor(inputs, inductor):
         ('{"fusions": {"groupnorm": false}}', 'Did you mean "group_norm"'),
         ('{"options": {"max_autotun": true}}', 'Did you mean "max_autotune"'),
         ('{"options": {"max_autotune": "yes"}}', "must be true or false"),
+        ('{"backend": "nexfort"}', '"backend" is an input of the node'),
         ('{"fullgraph": 1}', "fullgraph must be true or false"),
         ('{"fusions": []}', "fusions must be an object"),
         ('{"mode": "default", "mode": "default"}', "twice"),
@@ -74,6 +86,8 @@ def test_a_mistake_is_named(text, message):
         "fx_graph_remote_cache",
         "compile_threads",
         "cuda.cuda_cxx",
+        *("autotune_in_subproc", "save_args", "profile_bandwidth", "rocm.save_temps"),
+        *("size_asserts", "assert_indirect_indexing"),
     ],
 )
 @pytest.mark.parametrize("value", ["text", True, 2])

@@ -32,7 +32,7 @@ def compile_pipeline(
     mode: str = "default",
     channels_last: bool = True,
     cuda_graphs: bool = True,
-    dynamic: str | bool = "auto",
+    dynamic: str | bool | None = "auto",
     config: str | Mapping[str, Any] = "",
     cache_dir: str | os.PathLike[str] | None = None,
 ) -> Pipeline:
