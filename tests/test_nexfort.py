@@ -7,9 +7,14 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 from comfyui_quickstep.bench.client import run_prompt
 from comfyui_quickstep.bench.environment import NEXFORT_VARIABLE
 from comfyui_quickstep.bench.server import Server
+from comfyui_quickstep.compile.backends import Target, nexfort
+from comfyui_quickstep.compile.cache import Cache
+from comfyui_quickstep.compile.settings import Settings
+from comfyui_quickstep.compile.status import Status
 from hosting import FASTEST, QUICK, Setup, assert_matches, error, load_unet
 from test_onediff_config import CONFIG
 from test_servers import job
@@ -37,6 +42,13 @@ def test_a_nexfort_that_fails_to_import_loses_no_job(tmp_path, monkeypatch):
     assert_matches(fast, plain, [FASTEST])
     assert "does not load (Exception: The torch version conflicts)" in fast.status.line()
     assert "no counterpart outside nexfort: jit" in fast.status.notes
+
+
+def test_a_block_may_be_built_for_many_shapes(tmp_path, monkeypatch):
+    monkeypatch.setattr(nexfort, "require_nexfort", lambda: None)
+    target = Target(Settings(), torch.float32, torch.device("cpu"), Cache(tmp_path), lambda: None)
+    with nexfort.NexfortBackend(target).running(Status()):
+        assert torch._dynamo.config.cache_size_limit == 64
 
 
 @pytest.fixture(scope="module")

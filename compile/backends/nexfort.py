@@ -24,6 +24,7 @@ from .base import Backend, BackendError, Block, Target, listed
 
 INSTALL = "pip install torch==2.4.0 torchvision==0.19.0 nexfort==0.1.dev275 onediff==1.2.0"
 _CUBLAS_ERROR = "CUBLAS_STATUS_NOT_SUPPORTED"
+_MOST_SHAPES = 64
 _FREEZING = ("freezing", "inductor-freezing", "common.freezing", "jit.freezing")
 _OWN_GRAPHS = ("cudagraphs", "inductor-cudagraphs", "triton.cudagraphs")
 
@@ -115,7 +116,8 @@ class NexfortBackend(Backend):
 
         before = totals()
         # Without inlining, this torch would take a layer's weights for constants.
-        with super().running(status), self.target.cache.in_use(), config.patch(inline_inbuilt_nn_modules=True):
+        dynamo = config.patch(inline_inbuilt_nn_modules=True, cache_size_limit=_MOST_SHAPES)
+        with super().running(status), self.target.cache.in_use(), dynamo:
             try:
                 yield
             except torch._dynamo.exc.TorchDynamoException as error:
