@@ -1,6 +1,7 @@
 """The commands and their flags. Uses the standard library only."""
 
 import argparse
+import contextlib
 import shlex
 from pathlib import Path
 
@@ -93,16 +94,11 @@ def _add_race_flags(race: argparse._ArgumentGroup) -> None:
 
 def _add_pipeline_flags(group: argparse._ArgumentGroup) -> None:
     add = group.add_argument
-    add(
-        "--model",
-        type=lambda text: text.strip().strip('"'),
-        metavar="FOLDER_OR_ID",
-        help="a diffusers folder or hub id",
-    )
+    add("--model", type=_model, metavar="FOLDER_OR_ID", help="a diffusers folder or hub id")
     add("--variant", type=_unless_none, help="such as fp16")
     add("--scheduler", type=_unless_none, help="a diffusers class; none, the default, keeps the model's own")
     add("--prompt", default="a lighthouse on a cliff at dusk")
-    add("--seed", type=int, default=333)
+    add("--seed", type=_seed, default=333)
     add("--compiler", type=lambda text: text.strip().lower(), choices=COMPILERS, default="auto")
     add("--compiler-config", "--compiler_config", default="", metavar="JSON", help="see docs/config.md")
     add("--output-image", "--output_image", type=_path, metavar="FILE")
@@ -124,6 +120,19 @@ def _positive(text: str) -> int:
     if not text.strip().isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
+
+
+def _model(text: str) -> str:
+    if not (name := text.strip().strip('"').strip()):
+        raise argparse.ArgumentTypeError("it is empty; give a diffusers folder or hub id")
+    return name
+
+
+def _seed(text: str) -> int:
+    with contextlib.suppress(ValueError):
+        if -(2**63) <= int(text) < 2**64:
+            return int(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a whole number that fits in 64 bits")
 
 
 def _unless_none(text: str) -> str | None:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ..compile.status import Status, summary
 from .environment import given_host
-from .install import installed_copies
+from .install import custom_nodes_of, installed_copies
 from .places import CommandError
 
 
@@ -41,10 +41,11 @@ def doctor(host: str | None) -> None:
 
 
 def _comfyui(folder: str | None) -> str:
-    host = given_host(folder)
+    typed = folder or os.environ.get("COMFYUI_DIR")
+    host = Path(typed.strip().strip('"')).expanduser().resolve() if typed else given_host(None)
     if host is None:
         raise CommandError("none is named; pass --host DIR or set COMFYUI_DIR")
-    copies = installed_copies(host / "custom_nodes")
+    copies = installed_copies(custom_nodes_of(host))
     if not copies:
         raise CommandError(f'{host} lacks the nodes; run: quickstep install "{host}"')
     if len(copies) > 1:
@@ -88,6 +89,8 @@ def _inductor() -> str:
 
     from ..compile.backends.triton_support import require_triton
 
+    if not hasattr(importlib.import_module("torch._dynamo.config"), "recompile_limit"):
+        raise CommandError(f"PyTorch {torch.__version__} is too old for this back end; update PyTorch")
     if torch.cuda.is_available():
         require_triton()
         return "with Triton"

@@ -19,7 +19,7 @@ def installed_copies(custom_nodes: Path) -> list[Path]:
 
 def install(folder: Path) -> None:
     """Replaces only what an earlier `install` wrote."""
-    custom_nodes = _custom_nodes(folder)
+    custom_nodes = custom_nodes_of(folder)
     destination = custom_nodes / _NAME
     for other in [*installed_copies(custom_nodes), destination]:
         if other.exists() and (other != destination or not (other / _MARKER).exists()):
@@ -40,7 +40,7 @@ def install(folder: Path) -> None:
     print(f"Installed into {destination}. Restart ComfyUI.")
 
 
-def _custom_nodes(folder: Path) -> Path:
+def custom_nodes_of(folder: Path) -> Path:
     """People also name the portable build's outer folder, the desktop app's data folder, or custom_nodes."""
     if folder.name == "custom_nodes" and folder.is_dir():
         return folder

@@ -2,12 +2,15 @@
 
 import argparse
 import inspect
+import io
 import itertools
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -53,11 +56,8 @@ def _refuse_mistakes(options: argparse.Namespace) -> None:
             options.scheduler = choice("scheduler", options.scheduler, schedulers)
     except SettingsError as error:
         raise CommandError(str(error)) from None
-    if file := options.output_image:
-        if not file.parent.is_dir():
-            raise CommandError(f"There is no folder {file.parent}.")
-        if file.suffix.lower() not in Image.registered_extensions():
-            raise CommandError(f"{file.name} needs a picture's ending, such as .png.")
+    if options.output_image:
+        _refuse_unwritable(options.output_image)
     folder = Path(options.model).expanduser()
     if folder.exists():
         if not (folder / "model_index.json").is_file():
@@ -67,6 +67,39 @@ def _refuse_mistakes(options: argparse.Namespace) -> None:
         options.model = str(folder)
     elif folder.is_absolute() or options.model.startswith(".") or len(folder.parts) > 2:
         raise CommandError(f"There is no folder {folder}.")
+
+
+def _refuse_unwritable(file: Path) -> None:
+    try:
+        Image.new("RGB", (16, 16)).save(io.BytesIO(), Image.registered_extensions()[file.suffix.lower()])
+    except (KeyError, OSError, ValueError):
+        raise CommandError(f"{file.name} needs a picture's ending that can be written, such as .png.") from None
+    with _writing(file):
+        if not file.parent.is_dir():
+            raise CommandError(f"There is no folder {file.parent}.")
+        with file.open("ab") if file.exists() else tempfile.TemporaryFile(dir=file.parent):
+            pass
+
+
+@contextmanager
+def _writing(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CommandError(f"{file} could not be written: {error.strerror or error}.") from error
+
+
+@contextmanager
+def _blaming(scheduler: str | None) -> Iterator[None]:
+    """diffusers has no full list of the schedulers that suit a model, so only trying tells."""
+    try:
+        yield
+    except Exception as error:
+        if scheduler is None or isinstance(error, torch.OutOfMemoryError):
+            raise
+        raise CommandError(
+            f"The pipeline failed with {scheduler} ({summary(error)}). To keep the model's own, use --scheduler none."
+        ) from error
 
 
 class _Bench:
@@ -95,7 +128,8 @@ class _Bench:
         if options.print_output:
             print(_as_text(picture))
         if options.output_image:
-            picture.save(options.output_image)
+            with _writing(options.output_image):
+                picture.save(options.output_image)
         if options.run_multiple_resolutions:
             for size in itertools.product(*map(self._sides, picture.size)):
                 _report("First run at {}x{}".format(*size), f"{self.run(size)[0]:.3f} s")
@@ -114,7 +148,8 @@ class _Bench:
         self._step_ends.clear()
         began = _now()
         try:
-            picture = self._pipeline(**inputs).images[0]
+            with _blaming(options.scheduler):
+                picture = self._pipeline(**inputs).images[0]
         except ValueError as error:
             raise CommandError(f"The pipeline refused its inputs: {error}") from error
         return _now() - began, picture
@@ -131,9 +166,16 @@ class _Bench:
         return list(dict.fromkeys(max(1, round(side * share / unit)) * unit for share in _SHARES_OF_A_SIDE))
 
 
+def _gpu_dtype(model: str, variant: str | None) -> torch.dtype:
+    """Transformers such as Flux are trained in bf16, and overflow in fp16."""
+    if variant in ("fp16", "bf16"):
+        return torch.float16 if variant == "fp16" else torch.bfloat16
+    return torch.bfloat16 if "transformer" in diffusers.DiffusionPipeline.load_config(model) else torch.float16
+
+
 def _load(options: argparse.Namespace) -> Any:
-    dtype = torch.float32 if _DEVICE.type == "cpu" else torch.bfloat16 if options.variant == "bf16" else torch.float16
     try:
+        dtype = torch.float32 if _DEVICE.type == "cpu" else _gpu_dtype(options.model, options.variant)
         pipeline = diffusers.DiffusionPipeline.from_pretrained(
             options.model, variant=options.variant, torch_dtype=dtype
         )
@@ -142,7 +184,8 @@ def _load(options: argparse.Namespace) -> Any:
             f"{options.model} could not be loaded as a folder or a hub id ({summary(error)})."
         ) from error
     if options.scheduler:
-        pipeline.scheduler = getattr(diffusers, options.scheduler).from_config(pipeline.scheduler.config)
+        with _blaming(options.scheduler):
+            pipeline.scheduler = getattr(diffusers, options.scheduler).from_config(pipeline.scheduler.config)
     pipeline.set_progress_bar_config(disable=True)
     return pipeline.to(_DEVICE)
 

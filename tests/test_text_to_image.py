@@ -1,5 +1,6 @@
 """`run.py bench --model`, with the flags of OneDiff's benchmark."""
 
+import os
 import shutil
 
 import numpy
@@ -14,7 +15,7 @@ from test_commands import command
 diffusers = pytest.importorskip("diffusers")
 
 import small_pipelines as small  # noqa: E402
-from comfyui_quickstep.bench.text_to_image import text_to_image  # noqa: E402
+from comfyui_quickstep.bench.text_to_image import _Bench, _gpu_dtype, text_to_image  # noqa: E402
 
 FIGURES = (
     *("Warm-up without the cache", "Warm-up with the cache", "Iterations per second"),
@@ -80,6 +81,7 @@ def test_the_second_warm_up_finds_the_cache(folder):
         (("--compiler-config", '{"mode": "O4"}'), "Unknown mode"),
         (("--output-image", "absent/out.png"), "There is no folder"),
         (("--output-image", "out"), "needs a picture's ending"),
+        (("--output-image", "out.psd"), "ending that can be written"),
         (("--model", "./absent"), "There is no folder"),
         (("--model", __file__), "is not a diffusers folder"),
     ],
@@ -88,6 +90,37 @@ def test_mistakes_are_named_before_the_model_loads(folder, monkeypatch, words, m
     monkeypatch.setattr("sys.argv", ["run.py", "bench", "--model", str(folder), *words])
     with pytest.raises(CommandError, match=message):
         text_to_image(parse()[0])
+
+
+def options_of(monkeypatch, *words):
+    monkeypatch.setattr("sys.argv", ["run.py", "bench", *map(str, words)])
+    return parse()[0]
+
+
+def test_a_picture_that_cannot_be_written_is_named_before_the_model_loads(folder, monkeypatch, tmp_path):
+    (tmp_path / "out.png").mkdir()
+    with pytest.raises(CommandError, match="could not be written"):
+        text_to_image(options_of(monkeypatch, "--model", folder, "--output-image", tmp_path / "out.png"))
+
+
+def test_a_scheduler_that_does_not_suit_the_model_is_named(folder, monkeypatch, tmp_path):
+    monkeypatch.setattr("os.environ", {**os.environ})
+    words = ("--model", folder, *PICTURE, "--compiler", "none", "--scheduler", "FlowMatchEulerDiscreteScheduler")
+    with pytest.raises(CommandError, match=r"failed with FlowMatchEuler.*--scheduler none"):
+        _Bench(options_of(monkeypatch, *words), tmp_path).run()
+
+
+def test_on_a_gpu_a_transformer_pipeline_gets_bf16(folder, tmp_path):
+    (tmp_path / "model_index.json").write_text('{"transformer": ["diffusers", "FluxTransformer2DModel"]}')
+    assert _gpu_dtype(str(tmp_path), None) == _gpu_dtype(str(folder), "bf16") == torch.bfloat16
+    assert _gpu_dtype(str(folder), None) == _gpu_dtype(str(tmp_path), "fp16") == torch.float16
+
+
+@pytest.mark.parametrize(("words", "message"), [(("--model", ""), "it is empty"), (("--seed", 2**64), "64 bits")])
+def test_bad_values_are_refused(monkeypatch, capsys, words, message):
+    with pytest.raises(SystemExit):
+        options_of(monkeypatch, *words)
+    assert message in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
