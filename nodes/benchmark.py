@@ -1,6 +1,9 @@
 """The Benchmark node."""
 
+import logging
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import comfy.samplers
@@ -17,6 +20,19 @@ from .compile_node import CATEGORY
 
 PHASE_EVENT = "quickstep.benchmark"
 UI_KEY = "quickstep_benchmark"
+
+logger = logging.getLogger(__name__)
+
+
+@contextmanager
+def _noting_failure(what: str, notes: list[str]) -> Iterator[None]:
+    """A finished measurement outlives a file that cannot be written."""
+    try:
+        yield
+    except Exception as error:  # For a link out of the output folder, ComfyUI raises a plain Exception.
+        logger.warning("Quickstep: %s: %s", what, error)
+        # The note is shared with the workflow, so it leaves out the full path.
+        notes.append(f"{what}: {getattr(error, 'strerror', None) or 'see the console'}")
 
 
 class Benchmark(io.ComfyNode):
@@ -122,12 +138,17 @@ class Benchmark(io.ComfyNode):
         report = session.run()
         summary, main = summarise(report), session.trials[0]
         pictures = [side.pictures for side in (main.baseline, main.model) if side and side.pictures is not None]
+        kept, saved_as = [], None
+        with _noting_failure("The pictures could not be kept", summary["notes"]):
+            kept = [keep_picture(each[0]) for each in pictures]
+        with _noting_failure(f"The report could not be saved as {name}", summary["notes"]):
+            saved_as = save_report(report, name) if name else None
         shown = {
             "report": report,
             "summary": summary,
             "csv": csv_rows(report),
-            "pictures": [keep_picture(each[0]) for each in pictures],
-            "saved_as": save_report(report, name) if name else None,
+            "pictures": kept,
+            "saved_as": saved_as,
             "workflow_id": running_job().workflow_id,
         }
         return io.NodeOutput(session.latent, markdown(summary), json_text(report), ui={UI_KEY: [shown]})

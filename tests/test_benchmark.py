@@ -4,6 +4,7 @@ import csv
 import json
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import comfy.model_management
 import folder_paths
@@ -28,11 +29,11 @@ from hosting import (
 PLAIN, FAST = "Without Quickstep", "Fused kernels" + " + CUDA graph" * ON_GPU
 
 
-def benchmark(setup, runs=1, **more):
+def benchmark(setup, runs=1, sampler_name="euler", **more):
     """The latent, the Markdown and the report."""
     inputs = {name: value for name, value in vars(setup).items() if name != "denoise"}
     latent, text, data = outputs(
-        "QuickstepBenchmark", **inputs, sampler_name="euler", scheduler="normal", runs=runs, **more
+        "QuickstepBenchmark", **inputs, sampler_name=sampler_name, scheduler="normal", runs=runs, **more
     )
     return latent["samples"], text, json.loads(data)
 
@@ -47,6 +48,13 @@ def around_each_call(setup, before):
     model = setup.model.clone()
     model.set_model_unet_function_wrapper(wrapper)
     return setup.but(model=model)
+
+
+def without_the_model(setup, seconds=0.0):
+    """Takes `seconds` in place of the model, so that the machine's load does not matter."""
+    model = setup.model.clone()
+    model.set_model_unet_function_wrapper(lambda _, call: time.sleep(seconds) or call["input"] * 0.5)
+    return setup.but(model=model, cfg=1.0)
 
 
 @pytest.fixture(scope="module")
@@ -111,13 +119,7 @@ def test_the_baseline_has_the_plain_vae_and_controlnet(plain, vae):
 
 
 def test_a_connected_baseline_with_a_known_delay_is_timed_right(plain):
-    def instant(seconds):
-        """Takes `seconds` in place of the model, so that the machine's load does not matter."""
-        model = plain.model.clone()
-        model.set_model_unet_function_wrapper(lambda _, call: time.sleep(seconds) or call["input"] * 0.5)
-        return model
-
-    _, text, report = benchmark(plain.but(model=instant(0.1), cfg=1.0), runs=3, baseline=instant(0.3))
+    _, text, report = benchmark(without_the_model(plain, 0.1), runs=3, baseline=without_the_model(plain, 0.3).model)
     (result,) = report["results"]
     assert 100 <= result["model"]["step_ms"]["median"] < 140
     assert 300 <= result["baseline"]["step_ms"]["median"] < 340
@@ -168,6 +170,28 @@ def test_reports_are_saved_under_new_numbers(plain):
     with (folder / "card_00002.csv").open(newline="", encoding="utf-8") as file:
         (row,) = csv.DictReader(file)
     assert float(row["step_ms_median"]) == reports[1]["results"][0]["model"]["step_ms"]["median"]
+
+
+def test_a_name_may_hold_the_size(plain):
+    benchmark(without_the_model(plain), save_as="sized_%width%x%height%")
+    assert Path(folder_paths.get_output_directory(), f"sized_{SIZE}x{SIZE}_00001.json").is_file()
+
+
+def test_a_measurement_outlives_files_that_cannot_be_written(plain, monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    for getter in ("get_output_directory", "get_temp_directory"):
+        monkeypatch.setattr(folder_paths, getter, lambda: str(tmp_path / "file"))
+    vae = SimpleNamespace(decode=lambda _: torch.rand(1, 16, 16, 3))
+    _, text, report = benchmark(without_the_model(plain), vae=vae, save_as="r")
+    assert report["results"][0]["model"]["its_per_second"] > 0
+    assert "The pictures could not be kept: " in text and "The report could not be saved as r: " in text
+
+
+def test_steps_that_are_reported_in_groups_share_their_time(plain):
+    report = benchmark(without_the_model(plain, 0.03).but(steps=6), sampler_name="dpm_fast")[2]
+    side = report["results"][0]["model"]
+    assert len(side["each_step_ms"]) == 5
+    assert 25 < side["step_ms"]["median"] < side["end_to_end_seconds"]["median"] * 1000 / 5
 
 
 def test_bad_text_is_refused_before_any_sampling(plain):

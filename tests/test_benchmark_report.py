@@ -68,6 +68,12 @@ def test_a_sweep_may_leave_things_out():
     assert parse_sweep("x4, batch 2, 768 x4") == [Size(batch=4), Size(batch=2), Size(768, 768, 4)]
 
 
+def test_a_batch_size_is_not_taken_for_pixels():
+    assert parse_sweep("768 x16, 64x32, 512 x768") == [Size(768, 768, 16), Size(64, 32), Size(512, 768)]
+    assert parse_sweep("batch 16, 32, 768") == [Size(batch=16), Size(batch=32), Size(768, 768)]
+    assert parse_sweep("512x768 x2, 4") == [Size(512, 768, 2), Size(512, 768, 4)]
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
@@ -103,7 +109,7 @@ def test_any_sweep_gives_valid_sizes_or_a_message(text):
     [("  ", ""), (' "runs\\my card.JSON" ', "runs/my card"), ("runs//a", "runs/a"), ("runs/", "runs/benchmark")],
 )
 def test_a_name_to_save_as_is_tidied(text, name):
-    assert save_name(text) == name
+    assert save_name(text) == save_name(f"\ufeff“{text}”") == save_name(f"'{text}'") == name
 
 
 @pytest.mark.parametrize("text", ["../up", "a/../../up", "/tmp/x", "C:\\x", "what?", "a\nb", "é" * 150])

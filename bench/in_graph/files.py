@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import re
+import unicodedata
 import uuid
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from .report import Report
 
 _THUMBNAIL_PIXELS = 384
 _LONGEST_NAME_BYTES = 200
+_AROUND = "\"'“”„‘’‚«» \t\r\n\xa0\u202f\u3000"
 _FORBIDDEN = re.compile(r'[<>:"|?*\x00-\x1f]')
 
 
@@ -25,7 +27,8 @@ class SaveNameError(ValueError):
 
 def save_name(text: str | None) -> str:
     """`text` as a path under the output folder, without a suffix. Empty if nothing is to be saved."""
-    name = re.sub(r"\.(json|csv)$", "", (text or "").strip().strip('"').replace("\\", "/"), flags=re.IGNORECASE)
+    visible = "".join(letter for letter in text or "" if unicodedata.category(letter) != "Cf")
+    name = re.sub(r"\.(json|csv)$", "", visible.strip(_AROUND).replace("\\", "/"), flags=re.IGNORECASE)
     if not name:
         return ""
     parts = [part.strip() for part in name.split("/")]
@@ -44,7 +47,9 @@ def json_text(report: Report) -> str:
 
 def save_report(report: Report, name: str) -> str:
     """Numbers the files as Save Image does. Returns their path under the output folder, without a suffix."""
-    folder, stem, counter, subfolder, _ = folder_paths.get_save_image_path(name, folder_paths.get_output_directory())
+    size = (report["results"][0][side] or 0 for side in ("width", "height"))
+    output = folder_paths.get_output_directory()
+    folder, stem, counter, subfolder, _ = folder_paths.get_save_image_path(name, output, *size)
     stem = f"{stem}_{counter:05}"
     Path(folder, f"{stem}.json").write_text(json_text(report), "utf-8")
     Path(folder, f"{stem}.csv").write_text(csv_text(csv_rows(report)), "utf-8", newline="")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import comfy.model_management as management
@@ -48,9 +49,12 @@ class Output:
 def run_once(pipeline: Pipeline, sampler: Sampler, latent: Latent, on_step: Callable[[], None]) -> Output:
     device = pipeline.model.load_device
     clock = StepClock(device)
+    marked: list[int] = []
 
-    def callback(*_: Any) -> None:
+    def callback(index: int, _denoised: Any, _noisy: Any, total: int) -> None:
         clock.mark()
+        # dpm_fast reports once for each group of up to three steps.
+        marked.append(min(3 * index, total - 1) if sampler.sampler_name == "dpm_fast" else len(marked))
         management.throw_exception_if_processing_interrupted()
         on_step()
 
@@ -78,8 +82,10 @@ def run_once(pipeline: Pipeline, sampler: Sampler, latent: Latent, on_step: Call
         decoded = pipeline.vae.decode(parts_of(samples)[0])
         vae_seconds = finished_at(device) - sampled
         pictures = _a_few(decoded)
+    spans = zip(clock.intervals_ms(), (later - earlier for earlier, later in pairwise(marked)), strict=True)
+    steps_ms = [max(ms / steps, _SHORTEST_MS) for ms, steps in spans for _ in range(steps)]
     # The first step has no mark before it, and holds the run's set-up. It counts only if it is alone.
-    steps_ms = [max(ms, _SHORTEST_MS) for ms in clock.intervals_ms()] or [(sampled - began) * 1000 / sampler.steps]
+    steps_ms = steps_ms or [(sampled - began) * 1000 / sampler.steps]
     return Output(Timing(steps_ms, sampled - began, vae_seconds), {**latent, "samples": samples}, pictures)
 
 

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 MOST_ENTRIES = 32
 _PIXELS = range(16, 16384 + 1)
@@ -14,6 +14,9 @@ _ENTRY = re.compile(
     rf"(?:(?P<width>\d+)(?:\s?x\s?(?P<height>\d+))?)?(?:\s?{_BATCH}(?P<batch>\d+))?(?:\s|$)",
     re.ASCII,
 )
+# "768 x32" is spaced like a batch size, and "768x4" must be one, since no picture is 4 pixels high.
+_SQUARES = re.compile(r"\d+(?: x\d\d?| ?x ?(?:0?\d|1[0-5]))")
+_FURTHER_BATCH = re.compile(r"\d\d?")
 _HOW = "Write width x height, with an optional batch size, such as: 768x768, 512x768 x4"
 
 
@@ -32,7 +35,9 @@ class Size:
 
 def parse_sweep(text: str | None) -> list[Size]:
     """The sizes in `text`, each once, in order."""
-    sizes = [size for part in _SEPARATORS.split(_normalised(text or "")) for size in _entries(" ".join(part.split()))]
+    sizes: list[Size] = []
+    for part in _SEPARATORS.split(_normalised(text or "")):
+        _add_entries(" ".join(part.split()), sizes)
     sizes = list(dict.fromkeys(sizes))
     if len(sizes) > MOST_ENTRIES:
         raise SweepError(f"The sweep lists {len(sizes)} sizes, and {MOST_ENTRIES} is the most.")
@@ -44,21 +49,23 @@ def _normalised(text: str) -> str:
     return _TIMES.sub("x", unicodedata.normalize("NFKC", visible).lower().replace("px", ""))
 
 
-def _entries(part: str) -> list[Size]:
-    sizes, position, shown = [], 0, part if len(part) <= 40 else part[:39] + "…"
+def _add_entries(part: str, sizes: list[Size]) -> None:
+    position, shown = 0, part if len(part) <= 40 else part[:39] + "…"
     while position < len(part):
         match = _ENTRY.match(part, position)
         if match is None or not match.group().strip():
             raise SweepError(f'The sweep has "{shown}", which is not a size. {_HOW}')
-        width = _number(match["width"], "width", _PIXELS, shown)
-        # "768 x4" is four squares, since no picture is 4 pixels high.
-        if match["height"] and not match["batch"] and len(match["height"]) < 3 and int(match["height"]) < _PIXELS[0]:
-            sizes.append(Size(width, width, _number(match["height"], "batch size", _BATCHES, shown)))
+        entry = match.group().strip()
+        if _FURTHER_BATCH.fullmatch(entry) and sizes and sizes[-1].batch:
+            sizes.append(replace(sizes[-1], batch=_number(entry, "batch size", _BATCHES, shown)))
+        elif _SQUARES.fullmatch(entry):
+            side = _number(match["width"], "width", _PIXELS, shown)
+            sizes.append(Size(side, side, _number(match["height"], "batch size", _BATCHES, shown)))
         else:
+            width = _number(match["width"], "width", _PIXELS, shown)
             height = _number(match["height"], "height", _PIXELS, shown)
             sizes.append(Size(width, height or width, _number(match["batch"], "batch size", _BATCHES, shown)))
         position = match.end()
-    return sizes
 
 
 def _number(digits: str | None, name: str, valid: range, entry: str) -> int | None:
