@@ -66,6 +66,7 @@ class Contestant:
     inputs: Mapping[str, Any] = field(default_factory=dict)
     flags: tuple[str, ...] = ()
     slow_to_build: bool = False
+    speed_only: bool = False
     environment: Mapping[str, str] = field(default_factory=dict)
 
 
@@ -75,7 +76,7 @@ CONTESTANTS = {
         Contestant("plain"),
         Contestant("quickstep", "quickstep"),
         # Without a C compiler Triton builds nothing, so this runs the path of an install without Triton.
-        Contestant("quickstep-no-triton", "quickstep", environment={"CC": "no-such-compiler"}),
+        Contestant("quickstep-no-triton", "quickstep", speed_only=True, environment={"CC": "no-such-compiler"}),
         Contestant("quickstep-inductor", "quickstep", {"backend": "inductor"}, slow_to_build=True),
         Contestant("built-in", "TorchCompileModel", {"backend": "inductor"}, slow_to_build=True),
         Contestant("expert", "RaceExpertRecipe", flags=("--disable-cuda-malloc",), slow_to_build=True),

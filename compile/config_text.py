@@ -90,8 +90,10 @@ def quoted(value: object) -> str:
 
 
 def _unwrapped(text: str) -> str:
-    """Without the flag in front, the shell's quotes around, and a line's continuation behind."""
+    """Without a Markdown fence, the flag in front, the shell's quotes around, and a line's continuation behind."""
     text = text.strip()
+    if text.startswith("`"):
+        text = text.strip("`").removeprefix("json").strip()
     if flag := _FLAG.match(text):
         text = text[flag.end() :]
     text = text.rstrip("\\, \t\r\n")

@@ -70,6 +70,7 @@ def test_a_provider_may_have_onnx_runtimes_name():
         '"{}"'.format(CLEAN.replace('"', '""')),
         f"–compiler_config \\\r\n  ‘{CLEAN}’",
         repr(CONFIG),
+        f"```json\n{CLEAN}\n```",
         CLEAN.replace("}", ",}") + ",",
         CLEAN.replace(" ", "\xa0").replace("channels_last", "torch.channels_last"),
         CLEAN.replace(" ", "\u202f").replace("-", "\u2010"),
