@@ -90,6 +90,28 @@ def test_a_dropped_model_is_not_kept_alive():
     assert layer() is None
 
 
+def test_dropping_a_model_needs_no_garbage_collection_and_leaves_the_hosts_list_alone():
+    """Either could shorten ComfyUI's list of loaded models while it loops over it."""
+    forget_results()
+    in_prompt(gc.collect)
+    gc.disable()
+    try:
+        fast = Setup.of(load_unet()).compiled()
+        fast.sample()
+        module = weakref.ref(fast.model.model.diffusion_model)
+        (runner,) = loaded("compile.host.runner")._runners[module()].values()
+        claim, kept = weakref.ref(runner._claim), [fast]
+        del fast, runner
+        in_prompt(kept.clear)
+        forget_results()
+        assert module() is None
+    finally:
+        gc.enable()
+    assert claim() in management.loaded_models() and claim().loaded_size() == 0
+    Setup.of(load_unet()).compiled().sample()
+    assert claim() is None
+
+
 @pytest.mark.gpu
 def test_graphs_are_capped_in_number():
     plain = Setup.of(load_unet(), steps=1)

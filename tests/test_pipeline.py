@@ -168,8 +168,9 @@ def test_an_adapter_passes_through():
 
 
 def assert_same_conditioning(fast, plain, text, encoders=1):
-    (ours, our_extras), (theirs, their_extras) = (
-        node("CLIPTextEncode", clip=clip, text=text)[0] for clip in (fast, plain)
+    # Plain goes twice, because Dynamic VRAM rounds a LoRA into the weights only after their first use.
+    (ours, our_extras), _, (theirs, their_extras) = (
+        node("CLIPTextEncode", clip=clip, text=text)[0] for clip in (fast, plain, plain)
     )
     status = fast.cond_stage_model.quickstep.status
     assert status.calls == {CLIP_PATH: encoders}, status.line()

@@ -3,6 +3,7 @@
 import itertools
 
 import comfy.model_patcher
+import comfy.ops
 import comfy.supported_models
 import pytest
 import torch
@@ -187,6 +188,13 @@ def test_blocks_follow_weights_that_are_evicted_or_do_not_fit():
 
 def test_fp8_storage():
     plain = plain_setup("flux").but(model=load_unet("small-flux", "fp8_e4m3fn"))
+    assert_matches(compiled(plain), plain, ["inductor"], TOLERANCE)
+
+
+def test_the_layers_that_the_fast_flag_picks(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(comfy.ops, "pick_operations", lambda *_, **__: comfy.ops.fp8_ops)
+        plain = plain_setup("flux")
     assert_matches(compiled(plain), plain, ["inductor"], TOLERANCE)
 
 

@@ -2,6 +2,7 @@
 
 import json
 
+import comfy.ops
 import pytest
 import torch
 from changes import lora
@@ -156,6 +157,16 @@ def test_fp8_storage_with_a_lora(storage):
     plain = lora(Setup.of(load_unet(weight_dtype=storage)))
     plain.sample()  # Dynamic VRAM rounds a LoRA into the weights only after their first use.
     assert_matches(plain.compiled(), plain)
+
+
+@pytest.mark.parametrize(("storage", "path"), [("default", FASTEST), ("fp8_e4m3fn", "host")])
+def test_the_layers_that_the_fast_flag_picks(monkeypatch, storage, path):
+    with monkeypatch.context() as patch:
+        patch.setattr(comfy.ops, "pick_operations", lambda *_, **__: comfy.ops.fp8_ops)
+        plain = Setup.of(load_unet(weight_dtype=storage), steps=1)
+    fast = plain.compiled()
+    assert_matches(fast, plain, [path])
+    assert ("multiplies in fp8" in fast.status.line()) == (path == "host")
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bf16", 6e-2), ("fp32", 3e-3)])

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .obstacle import DOES_NOT_FIT, Obstacle
 from .pages import Pages
-from .twin import bare_copy
+from .twin import bare_copy, layer_class
 from .watch import is_stock
 
 try:
@@ -35,7 +35,7 @@ class BlockTwin:
         self.module = self._copy(block)
 
     def _copy(self, module: Any) -> nn.Module:
-        kind = type(module)
+        kind = layer_class(module)
         is_layer = hasattr(module, "comfy_cast_weights")
         if kind not in _LAYER_CLASSES if is_layer else not is_stock(kind.forward):
             raise Obstacle(f"the model has a layer that cannot be compiled ({kind.__qualname__})")

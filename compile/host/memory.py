@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import comfy.model_management as management
 import torch
@@ -54,7 +54,10 @@ class QuickstepBuffers(nn.Module):
 class Claim(ModelPatcher):  # type: ignore[misc]
     """Our buffers and graphs, listed as a loaded model so that ComfyUI unloads them like one."""
 
+    _retired: ClassVar[list["Claim"]] = []
+
     def __init__(self, device: torch.device, release: Callable[[], None]) -> None:
+        Claim._retired.clear()
         self._release = release
         self._held = 0
         super().__init__(QuickstepBuffers(), device, device)
@@ -75,6 +78,15 @@ class Claim(ModelPatcher):  # type: ignore[misc]
             management.load_models_gpu([self])
             for entry in in_use:
                 entry.currently_used = True
+
+    def retire(self) -> None:
+        """Live on, empty, until the next claim is made.
+
+        The garbage collector may call this while ComfyUI loops over its loaded models. Dying would
+        shorten that list, and fail the job.
+        """
+        self._held, self._release = 0, lambda: None
+        Claim._retired.append(self)
 
     def model_size(self) -> int:
         return self._held

@@ -50,7 +50,7 @@ class _Failure:
 
 class Runner:
     def __init__(self, device: torch.device) -> None:
-        self._claim: Claim | None = Claim(device, self.release)
+        self._claim = Claim(device, self.release)
         self._watch: Watch | None = None
         self._path: FastPath | None = None
         self._purpose: Hashable = None
@@ -97,7 +97,7 @@ class Runner:
 
     def end_run(self) -> None:
         self._given_up = None
-        if self._path is not None and self._claim is not None:
+        if self._path is not None:
             self._path.end_run()
             self._claim.keep(self._path.held_bytes)
 
@@ -107,7 +107,8 @@ class Runner:
 
     def close(self) -> None:
         self.release()
-        self._path = self._watch = self._claim = None
+        self._claim.retire()
+        self._path = self._watch = None
 
     def _fast(self, call: Call, compiled: Compiled) -> Any:
         if self._given_up is not None:

@@ -42,6 +42,16 @@ class Family:
     """Children of the root that the caller runs beforehand. In the twin they pass their input on."""
 
 
+def layer_class(module: Any) -> type:
+    """Under --fast every linear layer is of the fp8 class, which is an ordinary one unless its weight is fp8."""
+    if type(module) is not comfy.ops.fp8_ops.Linear:
+        return type(module)
+    if getattr(module.weight, "dtype", None) == torch.float8_e4m3fn:
+        raise Obstacle("the model multiplies in fp8, which only ComfyUI's own code does")
+    kind: type = comfy.ops.manual_cast.Linear
+    return kind
+
+
 def bare_copy(module: nn.Module, copy_child: Callable[[nn.Module], nn.Module]) -> nn.Module:
     """A module of the same class and settings, without weights, hooks or replaced methods."""
     kind = type(module)
@@ -71,7 +81,7 @@ class Twin:
         kit.compile_blocks()
 
     def _copy(self, module: nn.Module) -> nn.Module:
-        kind = type(module)
+        kind = layer_class(module)
         if module in self._left_to_host:
             return _PassOn()
         if kind in _LAYER_CLASSES:
