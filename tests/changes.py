@@ -276,12 +276,10 @@ def weight_swapped_on_some_steps(setup):
 
 @change(HOST)
 def unknown_patch(setup):
-    from comfy.ldm.modules.diffusionmodules.openaimodel import Upsample
+    def handler(layer, image, *_):
+        return layer(image * 0.2)
 
-    def handler(layer, image, embedding, context, options, output_shape, *_):
-        return layer(image * 0.2, output_shape=output_shape)
-
-    return _with_clone(setup, lambda model: model.set_model_forward_timestep_embed_patch((Upsample, handler)))
+    return _with_clone(setup, lambda model: model.set_model_forward_timestep_embed_patch((torch.nn.Conv2d, handler)))
 
 
 @change(HOST)

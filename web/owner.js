@@ -5,7 +5,9 @@ import { app } from "../../scripts/app.js";
 
 const RETRY_MS = 50;
 const MOST_RETRIES = 600;
+const LONGEST_LOAD_MS = 2000;
 const mailboxes = [];
+let lastLoad;
 
 export function onJobEnd(listener) {
   const endings = ["execution_success", "execution_error", "execution_interrupted", "reconnecting"];
@@ -19,13 +21,20 @@ export const activeTab = () => app.extensionManager.workflow.activeWorkflow;
  * empty after a reload, so the workflow's id stands in for it.
  */
 function ownerOf({ prompt_id, workflow_id }) {
-  const recorded = app.extensionManager._p?.state?.value?.execution?.queuedJobs?.[prompt_id]?.workflow;
+  const store = app.extensionManager._p?.state?.value?.execution;
+  const recorded = (store?.queuedJobs ?? store?.queuedPrompts)?.[prompt_id]?.workflow;
   const tabs = [activeTab(), ...app.extensionManager.workflow.openWorkflows];
   return recorded ?? (workflow_id ? tabs.find((tab) => tab?.activeState?.id === workflow_id) : undefined);
 }
 
-/** While a workflow loads, the graph and the active tab do not match yet. */
-const isLoading = () => app.configuringGraph || activeTab()?.changeTracker?.constructor.isLoadingGraph;
+/**
+ * While a workflow loads, the graph and the active tab do not match yet. Older frontends have no flag for
+ * that, so there a load ends when the tab changes, or after a while if it was the same tab's.
+ */
+function isLoading() {
+  const probably = lastLoad?.tab === activeTab() && performance.now() - lastLoad?.time < LONGEST_LOAD_MS;
+  return app.configuringGraph || (activeTab()?.changeTracker?.constructor.isLoadingGraph ?? probably);
+}
 
 /** A node inside subgraphs has an id such as "12:5". */
 function nodeAt(id) {
@@ -71,9 +80,14 @@ export class Mailbox {
 }
 
 /** Call when a workflow has been configured. The frontend has no hook for the end of the load. */
-export function deliverAfterLoad(retries = MOST_RETRIES) {
+export function deliverAfterLoad() {
+  lastLoad = { tab: activeTab(), time: performance.now() };
+  deliverOnceLoaded(MOST_RETRIES);
+}
+
+function deliverOnceLoaded(retries) {
   setTimeout(() => {
     if (!isLoading()) mailboxes.forEach((mailbox) => mailbox.deliverAll());
-    else if (retries > 0) deliverAfterLoad(retries - 1);
+    else if (retries > 0) deliverOnceLoaded(retries - 1);
   }, RETRY_MS);
 }

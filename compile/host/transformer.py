@@ -56,7 +56,7 @@ def call_transformer(
         raise Obstacle("on a CPU, compiling a transformer rarely repays the wait; set backend to inductor to try")
     if base_model.current_patcher.is_dynamic() and _uses_the_hosts_compiler(type(module)):
         raise Obstacle("ComfyUI compiles this model itself")
-    if preload(inductor=True).is_alive():
+    if device.type == "cuda" and preload(inductor=True).is_alive():
         raise Obstacle("steps ran without the speed-up while the compiler was loading")
     if module not in _transformers:
         _transformers[module] = _Transformer(module)
