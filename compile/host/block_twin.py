@@ -37,7 +37,7 @@ class BlockTwin:
     def _copy(self, module: Any) -> nn.Module:
         kind = layer_class(module)
         is_layer = hasattr(module, "comfy_cast_weights")
-        if kind not in _LAYER_CLASSES if is_layer else not is_stock(kind.forward):
+        if kind not in _LAYER_CLASSES if is_layer else not is_stock(type(module).forward):
             raise Obstacle(f"the model has a layer that cannot be compiled ({kind.__qualname__})")
         copy = bare_copy(module, self._copy)
         for name in [name for name in vars(copy) if name.startswith(_PAGING_STATE) or "lowvram" in name]:
