@@ -165,7 +165,14 @@ def test_templates_are_listed_with_thumbnails_and_nodes_have_help(ui):
 
 
 @both_renderers
-@pytest.mark.parametrize("name", [name for name in SHIPPED if name not in ("Benchmark", "Flux")])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if name == "SD1.5" else pytest.mark.slow)
+        for name in SHIPPED
+        if name not in ("Benchmark", "Flux")
+    ],
+)
 def test_a_shipped_workflow_gives_a_picture_on_the_fast_path(ui, name):
     open_small(ui, name)
     ui.fill("KSamplerAdvanced", steps=3, noise_seed=next(NUMBERS))
@@ -224,6 +231,7 @@ def test_the_status_line_is_live_and_stays_with_its_workflow(ui):
     expect(lines(ui)).to_contain_text(FAST)
 
 
+@pytest.mark.slow
 def test_the_status_line_follows_a_cached_model_to_a_node_with_another_id(ui):
     open_small(ui, "SD1.5")
     ui.run()
@@ -256,6 +264,7 @@ def test_the_status_line_gives_the_reason_for_a_fallback_inside_a_subgraph(ui):
 
 
 @both_renderers
+@pytest.mark.slow
 def test_with_the_compile_nodes_bypassed_the_model_is_measured_alone(ui):
     open_small(ui, "Benchmark")
     for kind in (UNET, "QuickstepCompileVAE"):
@@ -347,6 +356,7 @@ def test_cancel_ends_the_measuring_and_keeps_the_last_result(ui, result):
     assert stored(ui) == result
 
 
+@pytest.mark.slow
 def test_with_run_on_change_a_result_does_not_queue_another_run(ui):
     open_small(ui, "Benchmark")
     tracker = "app.extensionManager.workflow.activeWorkflow.changeTracker"

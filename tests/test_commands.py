@@ -20,6 +20,7 @@ def snapshot(folder):
     return {file: file.stat().st_mtime_ns for file in folder.rglob("*") if "__pycache__" not in file.parts[-2:]}
 
 
+@pytest.mark.slow
 def test_the_demo_reports_both_speeds_and_leaves_the_host_alone(host_folder, models):
     checkpoint = models("checkpoints/small-sd15") / "checkpoints" / "small-sd15.safetensors"
     before = snapshot(host_folder)

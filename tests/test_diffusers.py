@@ -203,6 +203,7 @@ def test_mistakes_are_named(plain):
         compile_pipeline(plain.unet)
 
 
+@pytest.mark.slow
 def test_a_transformer_is_compiled_block_by_block(speed_up):
     fast, plain = speed_up(small.flux(), backend="inductor"), small.flux()
     assert_same(fast, plain, {"transformer": "inductor"}, output_type="latent")

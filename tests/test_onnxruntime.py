@@ -77,6 +77,7 @@ def test_one_export_serves_loras_sizes_prompts_and_other_weights():
 
 
 @needs_runtime
+@pytest.mark.slow
 def test_controlnet_residuals_are_inputs():
     plain = small()
     fast = on_onnx(plain)

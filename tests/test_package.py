@@ -124,6 +124,7 @@ def test_install_updates_its_own_copy_and_no_other(bare, repository, tmp_path):
     assert list(pack.parent.iterdir()) == [clone] and (clone / "nodes" / "stale.py").exists()
 
 
+@pytest.mark.slow
 def test_from_a_git_url_the_library_imports_and_the_installed_nodes_sample(from_git, host_folder, models, tmp_path):
     script = (
         "import sys, comfyui_quickstep as q; assert 'torch' not in sys.modules;"

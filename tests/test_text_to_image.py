@@ -39,6 +39,7 @@ def report(*words, **environment):
     return lines, done.stdout
 
 
+@pytest.mark.slow
 def test_it_prints_each_figure_and_saves_the_picture_that_diffusers_makes(folder, tmp_path):
     file, config = tmp_path / "out.png", "{'mode': 'benchmark:cache-all:jit', 'memory_format': 'channels_last',}"
     choices = ("--scheduler", "heundiscretescheduler", "--compiler", "Auto", "--compiler-config", config)

@@ -95,7 +95,9 @@ def _files_and_compiler(models):
     models(*(f"diffusion_models/small-{name}" for name in ("flux", "sd3", "wan")))
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name == "flux" else pytest.mark.slow) for name in MODELS]
+)
 def test_compiled_blocks_match_with_and_without_a_lora(name):
     plain = plain_setup(name)
     fast = compiled(plain)

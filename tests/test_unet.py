@@ -25,8 +25,8 @@ def plain():
     ("name", "width"),
     [
         ("small-sd15", 768),
-        ("small-sd21", 1024),
-        ("small-sdxl", 2048),
+        pytest.param("small-sd21", 1024, marks=pytest.mark.slow),
+        pytest.param("small-sdxl", 2048, marks=pytest.mark.slow),
         pytest.param("small-refiner", 1280, marks=pytest.mark.slow),
     ],
 )

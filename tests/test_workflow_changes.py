@@ -30,6 +30,7 @@ def test_a_change_after_a_compiled_run_and_its_removal(plain, name):
 
 
 @pytest.mark.parametrize("name", CHANGES)
+@pytest.mark.slow
 def test_a_change_before_the_node_on_its_first_run(name):
     changed = CHANGES[name].apply(Setup.of(load_unet()))
     fast = changed.compiled()
