@@ -28,7 +28,9 @@ GraphEdit = Callable[[torch.fx.GraphModule], None]
 @torch.library.custom_op("quickstep::attention", mutates_args=())
 def tuned_attention(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
     """Opaque to the compiler, so that one compiled block serves whichever kernel wins at each size."""
-    return _fastest_attention()(query, key, value, heads).contiguous()
+    # Of two copies of Quickstep in one process, the later owns this name, and may have no back end of its own.
+    attend = _fastest_attention() if hasattr(InductorBackend, "latest_cache") else flash_first_attention
+    return attend(query, key, value, heads).contiguous()
 
 
 @tuned_attention.register_fake
