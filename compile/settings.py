@@ -82,7 +82,7 @@ def parse_settings(
 ) -> Settings:
     """Settings from a node's inputs. `config` wins over the others, and None is the default. Raises `SettingsError`."""
     given = read_config(config or "")
-    for name in (name for name in _INPUTS_ONLY if name in given):
+    if name := next((name for name in _INPUTS_ONLY if name in given), None):
         raise SettingsError(f'"{name}" is an input of the node and of compile_pipeline; set it there, not in config.')
     _known("config key", given, _CONFIG_KEYS)
     translated = translate(given.get("mode", mode or "default"), json_object("options", given.get("options", {})))

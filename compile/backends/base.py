@@ -17,6 +17,9 @@ from ..overrides import overridden
 from ..settings import Settings
 from ..status import Status
 
+MOST_SHAPES = 64
+"""How many shapes Dynamo compiles a block for, before it leaves the block uncompiled."""
+
 Block = TypeVar("Block", bound=Callable[..., Any])
 Forward = Callable[[Any], Any]
 

@@ -15,12 +15,11 @@ from ..kernels import reference
 from ..nested import tensors_in
 from ..settings import Settings
 from ..status import Status, summary
-from .base import Backend, BackendError, Block, Target, listed
+from .base import MOST_SHAPES, Backend, BackendError, Block, Target, listed
 from .preload import preload
 
 # Graphs are ours to capture, and frozen weights would miss a LoRA change.
 _FIXED_OPTIONS = {"triton.cudagraphs": False, "freezing": False}
-_MOST_SHAPES = 64
 
 GraphEdit = Callable[[torch.fx.GraphModule], None]
 
@@ -84,7 +83,7 @@ class InductorBackend(Backend):
 
         graphs, hits = counters["stats"]["unique_graphs"], counters["inductor"]["fxgraph_cache_hit"]
         try:
-            with super().running(status), self.target.cache.in_use(), config.patch(recompile_limit=_MOST_SHAPES):
+            with super().running(status), self.target.cache.in_use(), config.patch(recompile_limit=MOST_SHAPES):
                 yield
         except exc.TorchDynamoException as error:
             raise BackendError(explain_failure(error)) from error

@@ -20,11 +20,10 @@ from ..kernels import reference
 from ..nested import map_tensors
 from ..onediff_config import INDUCTOR_OPTIONS, LINEAR_EPILOGUE
 from ..status import Status, summary
-from .base import Backend, BackendError, Block, Target, listed
+from .base import MOST_SHAPES, Backend, BackendError, Block, Target, listed
 
 INSTALL = "pip install torch==2.4.0 torchvision==0.19.0 nexfort==0.1.dev275 onediff==1.2.0"
 _CUBLAS_ERROR = "CUBLAS_STATUS_NOT_SUPPORTED"
-_MOST_SHAPES = 64
 _FREEZING = ("freezing", "inductor-freezing", "common.freezing", "jit.freezing")
 _OWN_GRAPHS = ("cudagraphs", "inductor-cudagraphs", "triton.cudagraphs")
 
@@ -116,7 +115,7 @@ class NexfortBackend(Backend):
 
         before = totals()
         # Without inlining, this torch would take a layer's weights for constants.
-        dynamo = config.patch(inline_inbuilt_nn_modules=True, cache_size_limit=_MOST_SHAPES)
+        dynamo = config.patch(inline_inbuilt_nn_modules=True, cache_size_limit=MOST_SHAPES)
         with super().running(status), self.target.cache.in_use(), dynamo:
             try:
                 yield
