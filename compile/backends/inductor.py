@@ -24,12 +24,17 @@ _FIXED_OPTIONS = {"triton.cudagraphs": False, "freezing": False}
 GraphEdit = Callable[[torch.fx.GraphModule], None]
 
 
-@torch.library.custom_op("quickstep::attention", mutates_args=())
+def _unused_operator_name(name: str) -> str:
+    """Quickstep may be imported twice, as a pack and as a package. Redefining an operator crashes its first user."""
+    while hasattr(torch.ops.quickstep, name):
+        name += "_again"
+    return f"quickstep::{name}"
+
+
+@torch.library.custom_op(_unused_operator_name("attention"), mutates_args=())
 def tuned_attention(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
     """Opaque to the compiler, so that one compiled block serves whichever kernel wins at each size."""
-    # Of two copies of Quickstep in one process, the later owns this name, and may have no back end of its own.
-    attend = _fastest_attention() if hasattr(InductorBackend, "latest_cache") else flash_first_attention
-    return attend(query, key, value, heads).contiguous()
+    return _fastest_attention()(query, key, value, heads).contiguous()
 
 
 @tuned_attention.register_fake
