@@ -47,12 +47,13 @@ class ResidualBlock(Block):
         self.norm1, self.norm2 = norms
         self.conv1, self.conv2 = convs
         self.skip = skip
+        kit.backend.shapes.group_sizes.update(norm.shape[0] // norm.groups for norm in norms)
 
     def __call__(self, image: Tensor, shift: Tensor | None = None) -> Tensor:  # type: ignore[override]
         """`shift` is the projected timestep embedding."""
         kit = self.kit
         image = kit.arrange(image)
-        hidden = self.conv1.without_bias(kit.arrange(kit.group_norm(self.norm1, image, silu=True)))
+        hidden = kit.without_bias(self.conv1, kit.arrange(kit.group_norm(self.norm1, image, silu=True)))
         hidden = kit.group_norm(self.norm2, hidden, silu=True, conv_bias=self.conv1.bias, shift=shift)
         return kit.convolve(self.conv2, hidden, image if self.skip is None else kit.convolve(self.skip, image))
 
@@ -68,10 +69,7 @@ class AttentionLayers:
 
 
 class TransformerBlock(Block):
-    """Self-attention, cross-attention and a GEGLU feed-forward.
-
-    Tokens travel with an update that is still to be added, so that the next LayerNorm adds it.
-    """
+    """Self-attention, cross-attention and a GEGLU feed-forward."""
 
     def __init__(
         self,
@@ -85,30 +83,30 @@ class TransformerBlock(Block):
         self.attend, self.own, self.cross = attend, own, cross
         self.norm, self.widen, self.narrow = feed_forward
         self.qkv = kit.buffers.pack((own.query, own.key, own.value), kit.fusions.packed_qkv)
-        kit.backend.transformer_shapes.add((self.norm.shape[0], own.heads))
+        kit.backend.shapes.transformers.add((self.norm.shape[0], own.heads))
 
-    def __call__(  # type: ignore[override]
-        self, tokens: Tensor, update: Tensor | None, key: Tensor, value: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    def __call__(self, tokens: Tensor, key: Tensor, value: Tensor) -> Tensor:  # type: ignore[override]
         """`key` and `value` are the projected context."""
-        tokens, normed = self.up_to_cross_attention(tokens, update)
-        return self.feed_forward(tokens, self.attend_to_context(normed, key, value))
-
-    def up_to_cross_attention(self, tokens: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor]:
-        tokens, normed = self.kit.layer_norm(self.own.norm, tokens, update)
-        return self.kit.layer_norm(self.cross.norm, tokens, self.attend_to_self(normed))
-
-    def attend_to_self(self, normed: Tensor) -> Tensor:
-        query, key, value = self.qkv(normed)
-        return self.own.output.forward(self.attend(query, key, value, self.own.heads))
-
-    def attend_to_context(self, normed: Tensor, key: Tensor, value: Tensor) -> Tensor:
         cross = self.cross
-        return cross.output.forward(self.attend(cross.query.forward(normed), key, value, cross.heads))
 
-    def feed_forward(self, tokens: Tensor, update: Tensor) -> tuple[Tensor, Tensor]:
-        tokens, normed = self.kit.layer_norm(self.norm, tokens, update)
-        return tokens, self.narrow.forward(self.kit.backend.linear_geglu(normed, self.widen.weight, self.widen.bias))
+        def attend(normed: Tensor) -> Tensor:
+            return self.attend(cross.query.forward(normed), key, value, cross.heads)
+
+        tokens = self.kit.backend.add_branch(self.attend_to_self(tokens), cross.norm, attend, cross.output)
+        return self.feed_forward(tokens)
+
+    def attend_to_self(self, tokens: Tensor) -> Tensor:
+        def attend(normed: Tensor) -> Tensor:
+            query, key, value = self.qkv(normed)
+            return self.attend(query, key, value, self.own.heads)
+
+        return self.kit.backend.add_branch(tokens, self.own.norm, attend, self.own.output)
+
+    def feed_forward(self, tokens: Tensor) -> Tensor:
+        def gate(normed: Tensor) -> Tensor:
+            return self.kit.backend.linear_geglu(normed, self.widen.weight, self.widen.bias)
+
+        return self.kit.backend.add_branch(tokens, self.norm, gate, self.narrow)
 
 
 @dataclass(frozen=True)
@@ -124,7 +122,7 @@ class TokenBridge:
         pixels = as_pixels(self.kit.group_norm(self.norm, image)).contiguous()
         return per_token(self.project_in, pixels.flatten(1, 2))
 
-    def to_image(self, tokens: Tensor, update: Tensor, image: Tensor) -> Tensor:
-        add = self.kit.backend.bias_residual
-        pixels = per_token(self.project_out, add(tokens, None, update)).unflatten(1, image.shape[2:])
-        return self.kit.arrange(as_image(add(pixels, None, as_pixels(image))))
+    def to_image(self, tokens: Tensor, image: Tensor) -> Tensor:
+        pixels = per_token(self.project_out, tokens, with_bias=False).unflatten(1, image.shape[2:])
+        total = self.kit.backend.bias_residual(pixels, self.project_out.bias, as_pixels(image))
+        return self.kit.arrange(as_image(total))

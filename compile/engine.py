@@ -3,13 +3,10 @@
 from collections.abc import Callable, Hashable
 from typing import Any
 
-import torch
-
-from .agreement import disagreement
 from .backends import Backend
 from .graphs import MOST_GRAPHS, Graphs, math_settings
 from .nested import fresh_containers, layout_of
-from .status import Status, summary
+from .status import Status
 
 _MOST_LAYOUTS_REMEMBERED = 256
 
@@ -17,7 +14,7 @@ _MOST_LAYOUTS_REMEMBERED = 256
 class Engine:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
-        self.graphs = Graphs(backend.target.device)
+        self.graphs = Graphs(backend.target.device, backend.target.dtype)
         self._graph_failure: str | None = None
         self._layouts_seen: set[Hashable] = set()
 
@@ -61,20 +58,11 @@ class Engine:
         with status.working(self.backend.first_call_activity), self.backend.running(status):
             expected = self.graphs.warm_up(function, fresh_containers(inputs))
         self.backend.target.poll_cancel()
-        try:
-            with status.working("Capturing a CUDA graph"), self.backend.running(status):
-                self.graphs.capture(key, function, inputs, expected)
-                replayed = self.graphs.replay(key, inputs)
-                wrong = disagreement(replayed, expected, self.backend.target.dtype)
-            problem = wrong and f"its replay gave {wrong}"
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
-            problem = f"the capture failed ({summary(error)})"
+        with status.working("Capturing a CUDA graph"), self.backend.running(status):
+            problem = self.graphs.record(key, function, inputs, expected)
         if problem is None:
             status.captures += 1
-            return replayed, f"{self.backend.name}+graph"
-        self.graphs.clear()
+            return self.graphs.replay(key, inputs), f"{self.backend.name}+graph"
         self._graph_failure = f"{problem}; switch cuda_graphs off to skip the attempt"
         status.note(f"no CUDA graph: {self._graph_failure}")
         return expected, self.backend.name

@@ -16,9 +16,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .agreement import disagreement
 from .nested import fresh_containers, layout_of, map_tensors, tensors_in
+from .status import summary
 
 MOST_GRAPHS = 8
+_FEWEST_FOR_ONE_LAUNCH = 4
 
 _capturing = threading.RLock()
 
@@ -40,8 +43,9 @@ class Graphs:
     than its inputs, has moved.
     """
 
-    def __init__(self, device: torch.device, most: int = MOST_GRAPHS) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, dtype: torch.dtype, most: int = MOST_GRAPHS) -> None:
+        """`dtype` is what the function computes in."""
+        self._device, self._dtype = device, dtype
         self._most = most
         self._recordings: OrderedDict[Hashable, _Recording] = OrderedDict()
         self._in_use: set[Hashable] = set()
@@ -65,6 +69,24 @@ class Graphs:
     def end_run(self) -> None:
         self._in_use.clear()
 
+    def record(self, key: Hashable, function: Callable[[Any], Any], inputs: Any, expected: Any) -> str | None:
+        """Capture `function(inputs)` and check a replay against `expected`, which `warm_up` returned.
+
+        Returns what went wrong, after dropping every graph. Running out of memory raises.
+        """
+        try:
+            self._capture(key, function, inputs, expected)
+            wrong = disagreement(self.replay(key, inputs), expected, self._dtype)
+            problem = wrong and f"its replay gave {wrong}"
+        except torch.OutOfMemoryError:
+            self._recordings.pop(key, None)
+            raise
+        except Exception as error:
+            problem = f"the capture failed ({summary(error)})"
+        if problem is not None:
+            self.clear()
+        return problem
+
     def warm_up(self, function: Callable[[Any], Any], inputs: Any) -> Any:
         """Run `function` on the capture stream, so that libraries set up before the capture."""
         stream, current = _capture_stream(self._device), torch.cuda.current_stream(self._device)
@@ -76,8 +98,7 @@ class Graphs:
             stream.synchronize()
         return outputs
 
-    def capture(self, key: Hashable, function: Callable[[Any], Any], inputs: Any, example: Any) -> None:
-        """Record `function(inputs)`. `example` is what `warm_up` returned for the same inputs."""
+    def _capture(self, key: Hashable, function: Callable[[Any], Any], inputs: Any, example: Any) -> None:
         layout = (layout_of(inputs), *map(layout_of, tensors_in(example)))
         alike = next((each for each in self._recordings.values() if each.layout == layout), None)
         # Results are copied out, so the graph frees all that it allocates and the next can reuse it.
@@ -127,11 +148,12 @@ class Graphs:
         self._in_use.add(key)
         _copy(tensors_in(recording.inputs), tensors_in(inputs))
         recording.graph.replay()
-        outputs = map_tensors(Tensor.clone, recording.outputs)
+        outputs = map_tensors(torch.empty_like, recording.outputs)
+        _copy(tensors_in(outputs), tensors_in(recording.outputs))
         # Python could queue a whole run at once. Staying one replay ahead keeps the GPU busy, the
         # progress bar true and Cancel prompt.
         previous, self._previous_replay = self._previous_replay, torch.cuda.Event()
-        self._previous_replay.record()
+        self._previous_replay.record(torch.cuda.current_stream(self._device))
         if previous is not None:
             previous.synchronize()
         return outputs
@@ -163,8 +185,16 @@ def math_settings() -> Hashable:
 
 
 def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """In one launch where all are alike, as a ControlNet's 13 results are."""
+    by_type: dict[torch.dtype, list[tuple[Tensor, Tensor]]] = {}
     for target, source in zip(targets, sources, strict=True):
-        target.copy_(source)
+        by_type.setdefault(target.dtype, []).append((target, source))
+    for pairs in by_type.values():
+        if len(pairs) < _FEWEST_FOR_ONE_LAUNCH:
+            for target, source in pairs:
+                target.copy_(source)
+        else:
+            torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
 
 
 @contextlib.contextmanager

@@ -66,9 +66,6 @@ class Conv(Layer):
 
     forward = convolve
 
-    def without_bias(self, image: Tensor) -> Tensor:
-        return F.conv2d(image, self.weight, None, *self.geometry)
-
 
 class Norm(Layer):
     """A normalisation, which always has both a weight and a bias."""
@@ -98,6 +95,6 @@ class LayerNorm(Norm):
         return F.layer_norm(tokens, self.shape, *self.affine)
 
 
-def per_token(layer: Linear | Conv, tokens: Tensor) -> Tensor:
+def per_token(layer: Linear | Conv, tokens: Tensor, with_bias: bool = True) -> Tensor:
     """A linear layer or a pointwise convolution, applied to the last axis."""
-    return F.linear(tokens, layer.weight.flatten(1), layer.bias)
+    return F.linear(tokens, layer.weight.flatten(1), layer.bias if with_bias else None)

@@ -11,10 +11,9 @@ from typing import Any
 
 import torch
 
-from .agreement import disagreement
 from .graphs import Graphs, math_settings
 from .nested import layout_of
-from .status import Status, summary
+from .status import Status
 
 _MOST_PIECES = 256  # SDXL has 70 at each size.
 
@@ -23,8 +22,8 @@ Piece = Callable[[Any], Any]
 
 class Pieces:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.graphs = Graphs(device, _MOST_PIECES)
-        self._device, self._dtype = device, dtype
+        self.graphs = Graphs(device, dtype, _MOST_PIECES)
+        self._device = device
         self._status: Status | None = None
         self._math: Hashable = None
         self._pays: dict[Hashable, bool] = {}
@@ -59,15 +58,9 @@ class Pieces:
     def _capture(self, key: Hashable, piece: Piece, inputs: Any) -> Any:
         expected = self.graphs.warm_up(piece, inputs)
         try:
-            self.graphs.capture(key, piece, inputs, expected)
-            wrong = disagreement(self.graphs.replay(key, inputs), expected, self._dtype)
-            self._failure = wrong and f"a replay gave {wrong}"
+            self._failure = self.graphs.record(key, piece, inputs, expected)
         except torch.OutOfMemoryError:
             self._pays[layout_of(inputs)] = False
-        except Exception as error:
-            self._failure = f"the capture failed ({summary(error)})"
-        if self._failure is not None:
-            self.graphs.clear()
         return expected
 
 

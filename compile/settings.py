@@ -33,6 +33,9 @@ class Fusions:
     geglu_epilogue: bool = True
     short_attention: bool = True
     folded_upsample: bool = True
+    small_group_norm: bool = True
+    unfolded_conv: bool = True
+    skip_concat: bool = True
 
 
 FUSION_NAMES = tuple(each.name for each in fields(Fusions))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .backends import Backend
 from .buffers import Buffers
-from .layers import Conv, GroupNorm, LayerNorm, per_token
+from .layers import Conv, GroupNorm, per_token
 from .pieces import Pieces
 
 _NARROWEST_FOR_KERNELS = 16
@@ -55,18 +55,18 @@ class Toolkit:
             return as_image(per_token(conv, as_pixels(image)))
         if not self.channels_last or conv.shape[0] < _NARROWEST_FOR_KERNELS:
             return conv.convolve(image) if residual is None else conv.convolve(image) + residual
-        pixels = as_pixels(conv.without_bias(image))
+        pixels = as_pixels(self.without_bias(conv, image))
         del image
         return as_image(
             self.backend.bias_residual(pixels, conv.bias, None if residual is None else as_pixels(residual))
         )
 
+    def without_bias(self, conv: Conv, image: Tensor) -> Tensor:
+        return self.backend.convolve(image, conv.weight, *conv.geometry)
+
     def group_norm(self, norm: GroupNorm, image: Tensor, **folded: Any) -> Tensor:
         """See `reference.group_norm` for what can be folded in."""
         return self.backend.group_norm(image, norm.groups, *norm.affine, **folded)
-
-    def layer_norm(self, norm: LayerNorm, tokens: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor]:
-        return self.backend.layer_norm(tokens, *norm.affine, update=update)
 
 
 def as_pixels(image: Tensor) -> Tensor:

@@ -1,7 +1,9 @@
 """Picks the fastest of several equal functions by timing them on the user's card."""
 
 import logging
+import math
 from collections.abc import Callable, Hashable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +19,11 @@ _GAIN_NEEDED = 1.03
 logger = logging.getLogger(__name__)
 
 
+def size_class(count: int) -> int:
+    """Sizes near the same power of two share one timing."""
+    return round(math.log2(max(count, 1)))
+
+
 class Fastest:
     """Times its candidates once for each kind of input, and remembers the winner on disk.
 
@@ -30,12 +37,12 @@ class Fastest:
         self._cache = cache
         self._winners: dict[Hashable, Candidate] = {}
 
-    def __call__(self, kind: Hashable, *inputs: Any) -> Tensor:
+    def __call__(self, kind: Hashable, *inputs: Any, **named: Any) -> Tensor:
         if kind not in self._winners:
-            self._winners[kind] = self._candidates[self._choose(kind, inputs)]
-        return self._winners[kind](*inputs)
+            self._winners[kind] = self._candidates[self._choose(kind, inputs, named)]
+        return self._winners[kind](*inputs, **named)
 
-    def _choose(self, kind: Hashable, inputs: tuple[Any, ...]) -> str:
+    def _choose(self, kind: Hashable, inputs: tuple[Any, ...], named: dict[str, Any]) -> str:
         usual, *others = self._candidates
         if not others or not inputs[0].is_cuda:
             return usual
@@ -43,13 +50,14 @@ class Fastest:
         question = repr((self._task, *self._candidates, *machine, inputs[0].dtype, kind))
         winner = self._cache.recall(question)
         if winner is None or winner not in self._candidates:
-            expected = self._candidates[usual](*inputs)
-            times = {usual: _milliseconds(self._candidates[usual], inputs) / _GAIN_NEEDED}
+            calls = {name: partial(candidate, *inputs, **named) for name, candidate in self._candidates.items()}
+            expected = calls[usual]()
+            times = {usual: _milliseconds(calls[usual]) / _GAIN_NEEDED}
             for name in others:
                 try:
-                    if wrong := disagreement(self._candidates[name](*inputs), expected, expected.dtype):
+                    if wrong := disagreement(calls[name](), expected, expected.dtype):
                         raise RuntimeError(f"it gave {wrong}")
-                    times[name] = _milliseconds(self._candidates[name], inputs)
+                    times[name] = _milliseconds(calls[name])
                 except torch.OutOfMemoryError:
                     raise
                 except RuntimeError as error:
@@ -60,13 +68,13 @@ class Fastest:
         return winner
 
 
-def _milliseconds(function: Candidate, inputs: tuple[Any, ...], repeats: int = 8) -> float:
+def _milliseconds(function: Callable[[], Tensor], repeats: int = 8) -> float:
     """The GPU time of a warm `function`. The GPU is kept waiting first, so that Python's time is left out."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    torch.cuda._sleep(10_000_000)
+    torch.cuda._sleep(6_000_000)
     start.record()
     for _ in range(repeats):
-        function(*inputs)
+        function()
     end.record()
     end.synchronize()
     return float(start.elapsed_time(end)) / repeats

@@ -7,11 +7,10 @@ neighbouring taps fall on the same value. Summing those taps saves five ninths o
 from collections.abc import Callable, Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .layers import Conv
-from .toolkit import Toolkit, as_image
+from .toolkit import Toolkit, as_image, as_pixels
 
 
 class FoldedUpsample:
@@ -27,20 +26,13 @@ class FoldedUpsample:
         return usual and kit.channels_last and kit.fusions.folded_upsample
 
     def __call__(self, image: Tensor, *rest: object, output_shape: Sequence[int] | None = None) -> Tensor:
-        pictures, _, height, width = image.shape
-        doubles = output_shape is None or tuple(output_shape[2:]) == (2 * height, 2 * width)
+        doubles = output_shape is None or tuple(output_shape[2:]) == (2 * image.shape[2], 2 * image.shape[3])
         if self._folded.tensor is None or not doubles:
             return self._unfolded(image, *rest, **({} if output_shape is None else {"output_shape": output_shape}))
-        channels, bias = self._conv.shape[0], self._conv.bias
+        backend, bias = self._kit.backend, self._conv.bias
         assert bias is not None
-        phases = self._kit.arrange(F.conv2d(self._kit.arrange(image), self._folded.tensor, padding=1))
-        # Output pixel (2y + dy, 2x + dx) is phase (dy, dx) of the result at (y + dy, x + dx).
-        across = 4 * channels
-        down = (width + 1) * across
-        shape = (pictures, height, 2, width, 2, channels)
-        woven = phases.as_strided(shape, ((height + 1) * down, down, down + 2 * channels, across, across + channels, 1))
-        pixels = torch.add(woven, bias, out=image.new_empty(shape))
-        return as_image(pixels.view(pictures, 2 * height, 2 * width, channels))
+        phases = backend.convolve(self._kit.arrange(image), self._folded.tensor, *self._conv.geometry)
+        return as_image(backend.weave(as_pixels(phases), bias))
 
 
 def _fold(weight: Tensor) -> Tensor:

@@ -19,16 +19,12 @@ def build_instead(self, programs, *arguments, warps, stages=1, **constants):
     print(built.name, len(built.kernel))
 
 
-def kernel(name):
-    return getattr(importlib.import_module(f"pack.compile.kernels.{name}"), name)
-
-
 importlib.import_module("pack.compile.kernels.launch").Kernel.launch = build_instead
-vector, tokens = torch.zeros(320, dtype=dtype), torch.zeros(4, 320, dtype=dtype)
-kernel("group_norm")(torch.zeros(1, 320, 2, 2, dtype=dtype), 32, vector, vector, 1e-5)
-kernel("layer_norm")(tokens, vector, vector, 1e-5)
-kernel("geglu")(tokens, vector)
-kernel("bias_residual")(tokens, vector)
-if dtype != torch.float32:
-    kernel("linear_geglu")(tokens, torch.zeros(256, 320, dtype=dtype))
-    kernel("attention")(tokens[None], tokens[None], tokens[None], 8)
+fused = importlib.import_module("pack.compile.backends.fused")
+shapes = importlib.import_module("pack.compile.kernels").Shapes({(320, 8)}, {10})
+capability = 8 if name.startswith("gfx") else target.arch // 10
+for entry in (*fused.DIRECT, *fused.RIVALS):
+    module = fused.kernels(entry.module)
+    for sample in module.samples(shapes, lambda *shape: torch.zeros(shape, dtype=dtype)):
+        if entry in fused.DIRECT or (capability >= entry.least_capability and module.variant(*sample.args)):
+            sample()

@@ -21,10 +21,10 @@ def plain():
 
 
 def break_fused(monkeypatch, fault):
-    """Pass each result of the fused back end's feed-forward through `fault`."""
+    """Pass each result of the fused back end's residual sums through `fault`."""
     backend = loaded("compile.backends.fused").FusedBackend
-    working = backend.linear_geglu
-    monkeypatch.setattr(backend, "linear_geglu", lambda *inputs: fault(working(*inputs)))
+    working = backend.add_branch
+    monkeypatch.setattr(backend, "add_branch", lambda *inputs: fault(working(*inputs)))
 
 
 def raises(exception):

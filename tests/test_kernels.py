@@ -1,19 +1,23 @@
 """Each kernel against its reference in float64: interpreted on the CPU, real on a GPU."""
 
-import functools
-
 import pytest
 import torch
 
 pytest.importorskip("triton")
 
-from comfyui_quickstep.compile.kernels import reference
+from comfyui_quickstep.compile.kernels import (
+    linear_geglu,
+    linear_geglu_tma,
+    reference,
+    small_group_norm,
+    unfolded_conv,
+)
 from comfyui_quickstep.compile.kernels.attention import attention
 from comfyui_quickstep.compile.kernels.bias_residual import bias_residual
 from comfyui_quickstep.compile.kernels.geglu import geglu
 from comfyui_quickstep.compile.kernels.group_norm import group_norm
 from comfyui_quickstep.compile.kernels.layer_norm import layer_norm
-from comfyui_quickstep.compile.kernels.linear_geglu import TILES, linear_geglu
+from comfyui_quickstep.compile.kernels.weave import weave
 from comfyui_quickstep.compile.nested import map_tensors, tensors_in
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -24,6 +28,15 @@ pytestmark = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, to
 def random(dtype):
     generator = torch.Generator().manual_seed(0)
     return lambda *shape, mean=0.0: (torch.randn(*shape, generator=generator) + mean).to(DEVICE, dtype)
+
+
+@pytest.fixture(params=[group_norm, small_group_norm.group_norm], ids=["two launches", "one launch"])
+def either_group_norm(request):
+    return request.param
+
+
+def nhwc(image):
+    return image.contiguous(memory_format=torch.channels_last)
 
 
 def assert_equals_reference(kernel, *args, slack=1.0, **kwargs):
@@ -50,28 +63,56 @@ def test_group_norm(random, shape, groups, folded):
     )
 
 
-def test_group_norm_when_the_mean_dwarfs_the_spread(random, dtype):
+@pytest.mark.parametrize(("shape", "groups"), [((2, 40, 5, 7), 4), ((3, 21, 1, 13), 7), ((1, 160, 23, 17), 2)])
+def test_group_norm_in_one_launch(random, shape, groups):
+    pictures, channels = shape[:2]
+    inputs = nhwc(random(*shape)), groups, random(channels), random(channels), 1e-5
+    shift = random(pictures, channels + 16)[:, 16:]
+    for folded in ({}, {"silu": True, "conv_bias": random(channels, mean=30), "shift": shift}):
+        assert small_group_norm.variant(*inputs, **folded) is not None
+        assert_equals_reference(small_group_norm.group_norm, *inputs, slack=2, **folded)
+    assert small_group_norm.variant(random(*shape), *inputs[1:]) is None
+    assert small_group_norm.variant(*inputs, shift=random(1, 1)) is None
+
+
+def test_group_norm_when_the_mean_dwarfs_the_spread(either_group_norm, random, dtype):
     mean = {torch.float16: 500.0, torch.bfloat16: 100.0, torch.float32: 10_000.0}[dtype]
     # In fp32 the mean itself can only be stored to 1e-3 of the spread.
     slack = 1000 if dtype == torch.float32 else 1
-    assert_equals_reference(group_norm, random(1, 64, 19, 21, mean=mean), 32, random(64), random(64), 1e-6, slack=slack)
+    image = nhwc(random(1, 64, 19, 21, mean=mean))
+    assert_equals_reference(either_group_norm, image, 8, random(64), random(64), 1e-6, slack=slack)
 
 
-def test_group_norm_with_an_outlier_where_it_starts_summing(random):
-    image = random(1, 64, 24, 24)
-    image[:, :, 0, 0] = 3000
-    assert_equals_reference(group_norm, image, 32, random(64), random(64), 1e-6, slack=4)
+@pytest.mark.parametrize("row", [0, 12])
+def test_group_norm_with_an_outlier_where_it_starts_summing(either_group_norm, random, row):
+    image = nhwc(random(1, 16, 24, 24))
+    image[:, :, row, 0] = 3000
+    assert_equals_reference(either_group_norm, image, 8, random(16), random(16), 1e-6, slack=4)
 
 
-def test_group_norm_of_a_flat_image(random):
-    assert_equals_reference(group_norm, random(1, 32, 3, 3) * 0 + 7, 32, random(32), random(32), 1e-5)
+def test_group_norm_of_a_flat_image(either_group_norm, random):
+    assert_equals_reference(either_group_norm, nhwc(random(1, 8, 3, 3) * 0 + 7), 8, random(8), random(8), 1e-5)
 
 
-@pytest.mark.parametrize("shape", [(2, 35, 320), (1, 3, 1280), (1, 1, 77), (3, 5, 2056)])
-@pytest.mark.parametrize("with_update", [False, True])
-def test_layer_norm(random, shape, with_update):
-    width, update = shape[-1], random(*shape) if with_update else None
-    assert_equals_reference(layer_norm, random(*shape, mean=3), random(width), random(width), 1e-5, update=update)
+@pytest.mark.parametrize("shape", [(2, 35, 320), (1, 3, 1280), (1, 1, 77), (1, 7, 256), (3, 5, 2056)])
+def test_layer_norm(random, shape):
+    width = shape[-1]
+    assert_equals_reference(layer_norm, random(*shape, mean=3), random(width), random(width), 1e-5, random(width))
+
+
+@pytest.mark.parametrize(("size", "stride", "padding"), [(3, 1, 1), (3, 2, 1), (3, 2, 0), (2, 1, 1)])
+def test_unfolded_convolution(random, size, stride, padding):
+    weight, geometry = nhwc(random(64, 264, size, size) / 48), ((stride, stride), (padding, padding), (1, 1), 1)
+    image = nhwc(random(2, 264, 3, 5))
+    assert unfolded_conv.variant(image, weight, *geometry)
+    assert_equals_reference(unfolded_conv.convolve, image, weight, *geometry, slack=3)
+    assert unfolded_conv.variant(nhwc(random(2, 264, 16, 16)), weight, *geometry) is None
+    assert unfolded_conv.variant(image, weight.contiguous(), *geometry) is None
+
+
+@pytest.mark.parametrize(("shape", "channels"), [((2, 4, 6), 136), ((1, 2, 2), 3)])
+def test_weave(random, shape, channels):
+    assert_equals_reference(weave, random(*shape, 4 * channels), random(channels))
 
 
 @pytest.mark.parametrize("shape", [(2, 9, 2560), (1, 1, 6), (3, 17, 530)])
@@ -92,14 +133,28 @@ def skip_without_16_bit_matmuls(dtype):
         pytest.skip("a kernel for 16-bit numbers, and the interpreter multiplies only fp16")
 
 
-@pytest.mark.parametrize("tile", TILES, ids=str)
-@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 64, 256), (131, 320, 512), (1157, 128, 256)])
-def test_linear_geglu(random, dtype, tile, rows, depth, columns):
+@pytest.fixture(params=[linear_geglu, linear_geglu_tma], ids=["portable", "tma"])
+def either_linear_geglu(request, dtype):
     skip_without_16_bit_matmuls(dtype)
-    tiled = functools.wraps(linear_geglu)(functools.partial(linear_geglu, tile=tile))
+    if request.param is linear_geglu_tma and DEVICE == "cuda" and torch.cuda.get_device_capability()[0] not in (9, 10):
+        pytest.skip("needs TMA and 180 kB of shared memory")
+    return request.param.linear_geglu
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 64, 256), (131, 320, 512), (1157, 128, 256)])
+def test_linear_geglu(either_linear_geglu, random, rows, depth, columns):
     tokens, weight = random(1, rows, depth), random(columns, depth) / depth**0.5
-    assert_equals_reference(tiled, tokens, weight, random(columns))
-    assert_equals_reference(tiled, tokens, weight)
+    assert_equals_reference(either_linear_geglu, tokens, weight, random(columns))
+
+
+def test_linear_geglu_at_every_size_of_gate(either_linear_geglu, random):
+    """Each gate is one token's first value, times a value of 1."""
+    tokens, weight, bias = random(512, 64) * 0, random(256, 64) * 0, random(256) * 0
+    tokens[:, 0] = torch.cat((torch.linspace(-9, 9, 506), torch.tensor([-6e4, -300, -20, 20, 300, 6e4])))
+    weight[128:, 0] = bias[:128] = 1
+    exact = reference.linear_geglu(tokens.double(), weight.double(), bias.double())
+    rounding = torch.finfo(tokens.dtype).eps * 0.51
+    torch.testing.assert_close(either_linear_geglu(tokens, weight, bias).double(), exact, rtol=rounding, atol=5e-7)
 
 
 @pytest.mark.parametrize(("queries", "keys", "heads", "width"), [(70, 77, 3, 40), (1, 1, 1, 64), (9, 231, 2, 160)])
@@ -122,7 +177,7 @@ def test_past_two_billion_elements(random, dtype):
     assert pixels.numel() > 2**31
     for kernel in (
         lambda pixels: group_norm(pixels.permute(0, 3, 1, 2), 32, weight, bias, 1e-6, silu=True).permute(0, 2, 3, 1),
-        lambda pixels: layer_norm(pixels, weight, bias, 1e-5)[1],
+        lambda pixels: layer_norm(pixels, weight, bias, 1e-5, bias)[0],
         lambda pixels: geglu(pixels, bias),
         lambda pixels: bias_residual(pixels, bias, pixels),
     ):

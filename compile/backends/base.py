@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ..attention import Attention, FastestAttention
 from ..cache import Cache
-from ..kernels import reference
-from ..layers import Layer
+from ..kernels import Shapes, reference
+from ..layers import Layer, LayerNorm, Linear
 from ..overrides import overridden
 from ..settings import Settings
 from ..status import Status
@@ -52,8 +52,13 @@ class Backend:
         self.layer_norm = reference.layer_norm
         self.geglu = reference.geglu
         self.bias_residual = reference.bias_residual
-        self.transformer_shapes: set[tuple[int, int]] = set()
-        """The width and heads of each transformer block, so that `build` knows what is needed."""
+        self.convolve = reference.convolve
+        self.weave = reference.weave
+        self.shapes = Shapes()
+        """Filled in as a twin is made, so that `build` knows what is needed."""
+
+    def add_branch(self, tokens: Tensor, norm: LayerNorm, branch: Callable[[Tensor], Tensor], last: Linear) -> Tensor:
+        return tokens + last.forward(branch(norm.forward(tokens)))
 
     def linear_geglu(self, tokens: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if self.geglu is reference.geglu:
@@ -68,10 +73,10 @@ class Backend:
             return reference.attention
         if torch.version.hip:
             return usual
-        return FastestAttention(usual, name, self.target.cache, self._short_attention(usual))
+        return FastestAttention(usual, name, self.target.cache, self._for_short_keys(usual, name))
 
-    def _short_attention(self, usual: Attention) -> Attention | None:
-        return None
+    def _for_short_keys(self, usual: Attention, name: str) -> Attention:
+        return usual
 
     def compile(self, block: Block, kind: Hashable, repeats: int) -> Block:
         """`block`, or a faster equal. The model has `repeats` blocks of the same `kind`."""

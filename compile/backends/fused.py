@@ -2,153 +2,124 @@
 
 import functools
 import importlib
-import logging
-import os
 from collections.abc import Callable, Hashable
-from concurrent.futures import ThreadPoolExecutor, wait
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..attention import Attention
-from ..cache import Cache
-from ..status import Status, summary
-from ..tuning import Fastest
-from .base import Backend, BackendError, Target
-from .triton_support import explain_build_failure, interpreting, require_triton
-
-_DIRECT_KERNELS = ("group_norm", "layer_norm", "geglu", "bias_residual")
-_SAMPLE_WIDTH = 256
-
-logger = logging.getLogger(__name__)
+from ..attention import Attention, attention_kind
+from ..kernels import Samples
+from ..layers import LayerNorm, Linear
+from ..status import Status
+from ..tuning import Candidate, Fastest, size_class
+from .base import Backend, Target
+from .kernel_builds import Builds, Sample
+from .triton_support import interpreting, require_triton
 
 
-def _kernels(name: str) -> Any:
+class Entry(NamedTuple):
+    module: str
+    operation: str
+    switches: tuple[str, ...]
+    """All must be on."""
+    least_capability: int = 0
+
+
+DIRECT = (
+    Entry("group_norm", "group_norm", ("group_norm", "channels_last")),
+    Entry("layer_norm", "layer_norm", ("layer_norm",)),
+    Entry("geglu", "geglu", ("geglu",)),
+    Entry("bias_residual", "bias_residual", ("bias_residual",)),
+    Entry("weave", "weave", ("bias_residual", "folded_upsample", "channels_last")),
+)
+"""The kernels that always replace torch's."""
+RIVALS = (
+    Entry("small_group_norm", "group_norm", ("small_group_norm", "group_norm", "channels_last")),
+    Entry("unfolded_conv", "convolve", ("unfolded_conv", "channels_last")),
+    # Before Ampere, Triton multiplies matrices without the tensor cores.
+    Entry("linear_geglu", "linear_geglu", ("geglu_epilogue", "geglu"), least_capability=8),
+    Entry("linear_geglu_tma", "linear_geglu", ("geglu_epilogue", "geglu"), least_capability=9),
+    Entry("attention", "attention", ("short_attention", "attention"), least_capability=8),
+)
+"""The kernels that run where they have built, fit the inputs and are faster."""
+_KINDS: dict[str, Callable[..., Hashable]] = {
+    "group_norm": lambda image, *_: (image.shape[1], size_class(len(image)), size_class(image.numel())),
+    "convolve": lambda image, weight, stride, *_: (*weight.shape, stride, size_class(image.numel())),
+    "linear_geglu": lambda tokens, weight, _: (*weight.shape, size_class(tokens.numel())),
+    "attention": attention_kind,
+}
+"""For each operation that has rivals: the inputs that share one timing."""
+
+
+@functools.cache
+def kernels(module: str) -> ModuleType:
     """Imported on use, because they import Triton."""
-    return importlib.import_module(f"..kernels.{name}", __package__)
+    return importlib.import_module(f"..kernels.{module}", __package__)
 
 
 class FusedBackend(Backend):
-    """Some kernels always replace torch's. The others are rivals, which run where they are faster."""
-
     name = "fused"
 
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         require_triton()
-        settings = target.settings
-        self._direct = [name for name in _DIRECT_KERNELS if getattr(settings.fusions, name)]
-        if not settings.channels_last and "group_norm" in self._direct:
-            self._direct.remove("group_norm")
-        for name in self._direct:
-            setattr(self, name, getattr(_kernels(name), name))
-        self._rivals: set[Hashable] = set()
-        """Those that built. A card may lack the instructions or the shared memory for one."""
-        self._fastest_geglu = Fastest("geglu", {"separate": super().linear_geglu}, target.cache)
+        self._on = {name for name, on in vars(target.settings.fusions).items() if on}
+        self._on |= {"channels_last"} if target.settings.channels_last else set()
+        self._direct = [entry for entry in DIRECT if self._on.issuperset(entry.switches)]
+        for entry in self._direct:
+            setattr(self, entry.operation, getattr(kernels(entry.module), entry.operation))
+        self._rivals: list[Entry] = []
+        self._built: set[Hashable] = set()
+        for operation in _KINDS.keys() - {"attention"}:
+            setattr(self, operation, self._with_rivals(operation, getattr(self, operation)))
 
-    def linear_geglu(self, tokens: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if not self._rivals or not _kernels("linear_geglu").fits(tokens, weight):
-            return super().linear_geglu(tokens, weight, bias)
-        return self._fastest_geglu((*weight.shape, tokens.numel().bit_length()), tokens, weight, bias)
+    def add_branch(self, tokens: Tensor, norm: LayerNorm, branch: Callable[[Tensor], Tensor], last: Linear) -> Tensor:
+        """The matmul adds the residual, and cuBLAS is faster without a bias."""
+        if "layer_norm" not in self._on or (bias := last.bias) is None:
+            return super().add_branch(tokens, norm, branch, last)
+        normed, total = self.layer_norm(tokens, *norm.affine, bias)
+        total.flatten(0, -2).addmm_(branch(normed).flatten(0, -2), last.weight.T)
+        return total
 
-    def _short_attention(self, usual: Attention) -> Attention | None:
-        kernel = _kernels("attention")
+    def _for_short_keys(self, usual: Attention, name: str) -> Attention:
+        return self._with_rivals("attention", usual, name)
 
-        def attend(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
-            built = ("attention", kernel.tile_width(query.shape[2] // heads)) in self._rivals
-            attention: Attention = kernel.attention if built and kernel.fits(query, key, value, heads) else usual
-            return attention(query, key, value, heads)
+    def _with_rivals(self, operation: str, usual: Candidate, usual_name: str = "usual") -> Candidate:
+        rivals, built, cache = self._rivals, self._built, self.target.cache
 
-        return attend if self.target.settings.fusions.short_attention else None
+        @functools.cache
+        def contest(modules: tuple[str, ...]) -> Fastest:
+            candidates = {module: getattr(kernels(module), operation) for module in modules}
+            return Fastest(operation, {usual_name: usual, **candidates}, cache)
+
+        def run(*inputs: Any, **named: Any) -> Tensor:
+            modules = [entry.module for entry in rivals if entry.operation == operation]
+            fitting = tuple(name for name in modules if (name, kernels(name).variant(*inputs, **named)) in built)
+            if not fitting:
+                return usual(*inputs, **named)
+            return contest(fitting)(_KINDS[operation](*inputs), *inputs, **named)
+
+        return run
 
     def build(self, status: Status) -> None:
         if interpreting():
             return
-        cache = self.target.cache
-        with status.working("Building kernels"):
-            try:
-                self._build_in(cache, status)
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as first_error:
-                try:
-                    self._build_in(cache.spare(), status, even_over_users=True)
-                except Exception as error:
-                    raise BackendError(explain_build_failure(error)) from error
-                cache.clear_builds()
-                status.note(f"the build cache failed ({summary(first_error)}); check that {cache.root} is writable")
-        kernel = _kernels("linear_geglu")
-        tiles = {
-            repr(tile): functools.partial(kernel.linear_geglu, tile=tile)
-            for tile in kernel.TILES
-            if tile in self._rivals
-        }
-        self._fastest_geglu = Fastest("geglu", {"separate": super().linear_geglu, **tiles}, cache)
+        capability = torch.cuda.get_device_capability(self.target.device)[0]
+        wanted = [each for each in RIVALS if self._on.issuperset(each.switches) and capability >= each.least_capability]
+        needed = [sample for entry in self._direct for sample in self._samples(entry)]
+        optional: dict[Hashable, Sample] = {}
+        for entry in wanted:
+            for sample in self._samples(entry):
+                if (variant := kernels(entry.module).variant(*sample.args)) is not None:
+                    optional[entry.module, variant] = sample
+        self._built.update(Builds(self.target, status, needed, optional).run())
+        self._rivals[:] = wanted
 
-    def _build_in(self, cache: Cache, status: Status, even_over_users: bool = False) -> None:
-        """Run each kernel once on a small sample, all at the same time."""
-        counts = _kernels("launch").Kernel
-        with cache.in_use(even_over_users), ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-            builds, loads = counts.builds, counts.cache_loads
-            importlib.import_module("triton").runtime.driver.active.get_current_target()
-            rivals = {name: pool.submit(self._on_device, sample) for name, sample in self._rival_samples().items()}
-            direct = [pool.submit(self._on_device, sample) for sample in self._direct_samples()]
-            try:
-                while wait([*direct, *rivals.values()], timeout=0.1).not_done:
-                    self.target.poll_cancel()
-            finally:
-                pool.shutdown(cancel_futures=True)
-            for unit in direct:
-                unit.result()
-        for name, unit in rivals.items():
-            if unit.exception() is None:
-                self._rivals.add(name)
-            else:
-                logger.debug("%s does not run on this card: %s", name, unit.exception())
-        status.builds += counts.builds - builds
-        status.cache_loads += counts.cache_loads - loads
-        if counts.builds > builds:
-            cache.trim()
+    def _samples(self, entry: Entry) -> Samples:
+        def zeros(*shape: int) -> Tensor:
+            return torch.zeros(shape, dtype=self.target.dtype, device=self.target.device)
 
-    def _on_device(self, sample: Callable[[], object]) -> None:
-        with torch.cuda.device(self.target.device):
-            sample()
-            torch.cuda.synchronize()
-
-    def _zeros(self, *shape: int) -> Tensor:
-        return torch.zeros(shape, dtype=self.target.dtype, device=self.target.device)
-
-    def _direct_samples(self) -> list[Callable[[], object]]:
-        zeros, width = self._zeros, _SAMPLE_WIDTH
-
-        def layer_norm(width: int) -> object:
-            return self.layer_norm(zeros(1, width), zeros(width), zeros(width), 1.0)
-
-        # Widths that round up to the same power of two share a kernel.
-        norm_widths = {(width - 1).bit_length(): width for width, _ in self.transformer_shapes}
-        samples: dict[str, list[Callable[[], object]]] = {
-            "group_norm": [lambda: self.group_norm(zeros(1, width, 2, 2), 32, zeros(width), zeros(width), 1.0)],
-            "layer_norm": [functools.partial(layer_norm, each) for each in norm_widths.values()],
-            "geglu": [lambda: self.geglu(zeros(1, width))] if self.transformer_shapes else [],
-            "bias_residual": [lambda: self.bias_residual(zeros(1, width), zeros(width))],
-        }
-        return [sample for name in self._direct for sample in samples[name]]
-
-    def _rival_samples(self) -> dict[Hashable, Callable[[], object]]:
-        samples: dict[Hashable, Callable[[], object]] = {}
-        # Before Ampere, Triton multiplies matrices without the tensor cores.
-        slow_matmuls = self.target.dtype == torch.float32 or torch.cuda.get_device_capability(self.target.device) < (
-            8,
-            0,
-        )
-        if not self.transformer_shapes or slow_matmuls:
-            return samples
-        fusions, geglu, attention = self.target.settings.fusions, _kernels("linear_geglu"), _kernels("attention")
-        if fusions.geglu and fusions.geglu_epilogue:
-            layer = self._zeros(1, _SAMPLE_WIDTH), self._zeros(_SAMPLE_WIDTH, _SAMPLE_WIDTH)
-            samples |= {tile: functools.partial(geglu.linear_geglu, *layer, tile=tile) for tile in geglu.TILES}
-        if fusions.attention and fusions.short_attention:
-            for width in {attention.tile_width(width // heads) for width, heads in self.transformer_shapes}:
-                samples["attention", width] = functools.partial(attention.attention, *[self._zeros(1, 1, width)] * 3, 1)
+        samples: Samples = kernels(entry.module).samples(self.shapes, zeros)
         return samples

@@ -4,17 +4,17 @@ import functools
 import types
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from ..attention import Attention, FastestAttention, flash_first_attention
-from ..cache import Cache
+from ..attention import Attention
 from ..kernels import reference
 from ..nested import tensors_in
 from ..settings import Settings
 from ..status import Status, summary
+from .attention_operator import keep_timings_in, tuned_attention
 from .base import MOST_SHAPES, Backend, BackendError, Block, Target, listed
 from .preload import preload
 
@@ -24,43 +24,19 @@ _FIXED_OPTIONS = {"triton.cudagraphs": False, "freezing": False}
 GraphEdit = Callable[[torch.fx.GraphModule], None]
 
 
-def _unused_operator_name(name: str) -> str:
-    """Quickstep may be imported twice, as a pack and as a package. Redefining an operator crashes its first user."""
-    while hasattr(torch.ops.quickstep, name):
-        name += "_again"
-    return f"quickstep::{name}"
-
-
-@torch.library.custom_op(_unused_operator_name("attention"), mutates_args=())
-def tuned_attention(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
-    """Opaque to the compiler, so that one compiled block serves whichever kernel wins at each size."""
-    return _fastest_attention()(query, key, value, heads).contiguous()
-
-
-@tuned_attention.register_fake
-def _(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
-    return query.new_empty(query.shape)
-
-
-@functools.cache
-def _fastest_attention() -> Attention:
-    return FastestAttention(flash_first_attention, "flash", InductorBackend.latest_cache)
-
-
 class InductorBackend(Backend):
     name = "inductor"
     first_call_activity = "Compiling blocks with Inductor"
-    latest_cache: ClassVar[Cache]
 
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         preload(inductor=True).join()
-        InductorBackend.latest_cache = target.cache
+        keep_timings_in(target.cache)
 
     def attention(self, usual: Attention, name: str, replaceable: bool) -> Attention:
         if not replaceable:
             return cast(Attention, torch.compiler.disable(usual))
-        return cast(Attention, tuned_attention) if self.target.settings.fusions.attention else reference.attention
+        return tuned_attention if self.target.settings.fusions.attention else reference.attention
 
     def compiled_call(self, kind: Hashable, dynamic: bool | None, edit: GraphEdit | None = None) -> Callable[..., Any]:
         """A compiled `call(block, *inputs)`, shared by all blocks of a kind. Their weights are inputs."""

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends.inductor import tuned_attention
+from ..backends.attention_operator import tuned_attention
 from .obstacle import Obstacle
 from .unet_patches import OVERRIDE
 
@@ -41,7 +41,7 @@ def attend(usual: Any, query: Tensor, key: Tensor, value: Tensor, heads: int, *r
     equally_wide = flat[0].shape[2] == flat[1].shape[2] == flat[2].shape[2]
     if masked or len(rest) > 1 or not equally_wide or any(name not in known for name in options):
         return usual(query, key, value, heads, *rest, **options)
-    return tuned_attention(*flat, heads)
+    return tuned_attention(flat[0], flat[1], flat[2], heads)
 
 
 def block_tensors(nest: Any) -> list[Tensor]:

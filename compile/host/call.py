@@ -2,12 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from .twin import Family
+
+
+class Patches(NamedTuple):
+    """Other nodes' code that must run inside the model."""
+
+    names: Sequence[str]
+    on_twin: Callable[[Any, Any], Any]
+    """Takes the place of the call's own."""
 
 
 @dataclass(frozen=True)
@@ -27,8 +35,6 @@ class Call:
     """The same, on what the family's `rewrite` returned."""
     fall_back: Callable[[], Any]
     """The call just as ComfyUI would have made it."""
-    with_patches: Callable[[Any, Any], Any] | None = None
-    """Takes the place of `on_twin` when other nodes' code must run inside the model."""
-    patch_names: Sequence[str] = ()
+    patches: Patches | None = None
     graph_obstacle: str | None = None
     """Why the call must not be replayed. An empty reason is not worth telling the user."""

@@ -11,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .attention import attention_obstacle
 from .call import Call
+from .reloading import reload_as_usual, skip_idle_reloads
 from .run import Compiled, Run
 from .runner import make_call
 from .unet_twin import UNET, UNetTwin
@@ -31,7 +32,9 @@ def compile_controlnet(control: Any, compiled: Compiled) -> Any:
     elif module.control_add_embedding is not None:
         compiled.stay_on_host("a union ControlNet builds tensors on the CPU at every step, and cannot be replayed")
     else:
-        forward = partial(_forward, compiled, module, control.control_model_wrapped, WeakIdKeyDictionary())
+        clone.control_model_wrapped = patcher = control.control_model_wrapped.clone()
+        skip_idle_reloads(patcher)
+        forward = partial(_forward, compiled, module, patcher, WeakIdKeyDictionary())
         clone.control_model = view(module, quickstep=compiled, forward=forward)
     return clone
 
@@ -48,8 +51,10 @@ def plain_conditioning(conditioning: Any) -> Any:
             return control
         if id(control) not in copies:
             copies[id(control)] = clone = control.copy()
-            if hasattr(clone, "control_model"):
+            if hasattr(getattr(clone, "control_model", None), "quickstep"):
                 clone.control_model = real(clone.control_model)
+                clone.control_model_wrapped = clone.control_model_wrapped.clone()
+                reload_as_usual(clone.control_model_wrapped)
             clone.set_previous_controlnet(plain(control.previous_controlnet))
         return copies[id(control)]
 

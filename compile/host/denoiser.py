@@ -3,8 +3,8 @@
 from functools import partial
 from typing import Any
 
+from comfy.conds import CONDCrossAttn, CONDRegular
 from comfy.patcher_extension import WrapperExecutor, WrappersMP
-from torch import Tensor
 
 from ..backends.preload import preload
 from .obstacle import Obstacle
@@ -17,7 +17,8 @@ from .unet import is_unet, unet_call
 KEY = "quickstep"
 _OTHER_COMPILERS_KEY = "torch.compile"
 _OPTIONS_POSITION = 5
-_MOST_PROMPT_BYTES = 16 * 1024**2  # Training passes every caption of its data set.
+_PROMPT = "c_crossattn"
+_MOST_PROMPT_BYTES = 32 * 1024**2  # Training passes every caption of its data set.
 
 
 def compile_model(model: Any, compiled: Compiled) -> Any:
@@ -28,6 +29,7 @@ def compile_model(model: Any, compiled: Compiled) -> Any:
     skip_idle_reloads(clone)
     clone.set_attachments(KEY, compiled)
     clone.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, partial(_sample, compiled))
+    clone.add_wrapper_with_key(WrappersMP.SAMPLER_SAMPLE, KEY, _with_prompts_uploaded)
     clone.add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, partial(_apply_model, compiled))
     return clone
 
@@ -37,7 +39,7 @@ def plain_model(model: Any) -> Any:
     clone = model.clone()
     reload_as_usual(clone)
     clone.remove_attachments(KEY)
-    for kind in (WrappersMP.OUTER_SAMPLE, WrappersMP.APPLY_MODEL):
+    for kind in (WrappersMP.OUTER_SAMPLE, WrappersMP.SAMPLER_SAMPLE, WrappersMP.APPLY_MODEL):
         clone.remove_wrappers_with_key(kind, KEY)
     return clone
 
@@ -49,7 +51,6 @@ def compiled_of(model: Any) -> Compiled | None:
 
 def _sample(compiled: Compiled, executor: Any, *args: Any, **kwargs: Any) -> Any:
     compiled.status.begin()
-    _upload_prompts(executor.class_obj)
     try:
         with Run.of_sampler():
             result = executor(*args, **kwargs)
@@ -60,16 +61,14 @@ def _sample(compiled: Compiled, executor: Any, *args: Any, **kwargs: Any) -> Any
         compiled.status.publish()
 
 
-def _upload_prompts(guider: Any) -> None:
-    """Once for the run, as under --gpu-only. Else the host joins them on the CPU and uploads them at every step."""
-    patcher = guider.model_patcher
-    conds = [cond for each in guider.conds.values() for cond in each or () if type(cond.get("cross_attn")) is Tensor]
-    if (
-        is_unet(patcher.model.diffusion_model)
-        and sum(cond["cross_attn"].nbytes for cond in conds) <= _MOST_PROMPT_BYTES
-    ):
-        for cond in conds:  # The run's own copies.
-            cond["cross_attn"] = cond["cross_attn"].to(patcher.load_device)
+def _with_prompts_uploaded(executor: Any, guider: Any, *args: Any, **kwargs: Any) -> Any:
+    """Once for the run, as under --gpu-only. Else the host uploads them at every step, and waits for the GPU."""
+    tables = [cond["model_conds"] for each in guider.conds.values() for cond in each or () if "model_conds" in cond]
+    tables = [table for table in tables if type(table.get(_PROMPT)) in (CONDRegular, CONDCrossAttn)]
+    if sum(table[_PROMPT].cond.nbytes for table in tables) <= _MOST_PROMPT_BYTES:
+        for table in tables:  # The run's own copies.
+            table[_PROMPT] = type(table[_PROMPT])(table[_PROMPT].cond.to(guider.model_patcher.load_device))
+    return executor(guider, *args, **kwargs)
 
 
 def _apply_model(compiled: Compiled, executor: Any, *args: Any, **kwargs: Any) -> Any:

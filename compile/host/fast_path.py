@@ -65,8 +65,8 @@ class FastPath:
         wanted = call.device.type == "cuda" and self.backend.target.settings.cuda_graphs
         if wanted and obstacle:
             status.note(f"no CUDA graph: {obstacle}")
-        elif wanted and call.patch_names:
-            status.note(f"no graph of the whole model: patches run on every step ({', '.join(call.patch_names)})")
+        elif wanted and call.patches:
+            status.note(f"no graph of the whole model: patches run on every step ({', '.join(call.patches.names)})")
         graph = wanted and tier >= Tier.GRAPHS and obstacle is None
         if tier < Tier.GRAPHS:
             self._drop_graphs()
@@ -76,15 +76,15 @@ class FastPath:
             with status.working("Checking against plain ComfyUI"):
                 expected = call.on_host(fresh_containers(call.inputs))
         self._have_weights(call, derived, status)
-        if expected is not None or call.with_patches is None:
-            result, path = self._engine.run(self._forward, call.inputs, status, graph and call.with_patches is None)
+        if expected is not None or call.patches is None:
+            result, path = self._engine.run(self._forward, call.inputs, status, graph and call.patches is None)
         if expected is not None:
             status.checks += 1
             if wrong := disagreement(result, expected, call.dtype):
                 raise BackendError(f"the {self.backend.name} back end gave {wrong} in its self-check, and is off")
             self._checked.add(derived)
-        if call.with_patches is not None:
-            patched = partial(call.with_patches, self._twin.model)
+        if call.patches is not None:
+            patched = partial(call.patches.on_twin, self._twin.model)
             with self._pieces.allowed(status) if graph and not self.backend.graph_obstacle() else nullcontext():
                 result, path = self._engine.run(patched, call.inputs, status, False)
             if self.backend.whole_model:

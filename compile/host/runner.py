@@ -64,7 +64,7 @@ class Runner:
     def __call__(self, call: Call, compiled: Compiled, run: Run) -> Any:
         management.throw_exception_if_processing_interrupted()
         run.join(self)
-        status, failure = compiled.status, None
+        status, failure, fitted = compiled.status, None, self._given_up != DOES_NOT_FIT
         try:
             self._busy = True
             return self._fast(call, compiled)
@@ -79,14 +79,14 @@ class Runner:
         finally:
             self._busy = False
         # Outside the handler, so that the failed attempt's tensors are freed first.
-        if failure is not None or self._given_up == DOES_NOT_FIT:
+        if failure is not None or (fitted and self._given_up == DOES_NOT_FIT):
             self.release()
         self.give_back()
         result = call.fall_back()
         # Had the host failed too, the input would be at fault, and nothing would be dropped.
         if failure is not None:
             self._record(failure, status)
-            if call.with_patches is not None:
+            if call.patches is not None:
                 status.note("patches may have run twice in one step; queue again if one of them counts its calls")
         status.count(HOST)
         return result
@@ -121,10 +121,11 @@ class Runner:
             return self._current_path(call, compiled.settings, compiled.status)(call, compiled.status)
 
     def _current_path(self, call: Call, settings: Settings, status: Status) -> FastPath:
-        if self._watch is None or self._watch.rearranged():
-            self._discard("the model's layers changed", status)
-            self._watch = Watch(call.module, call.family.functions)
-        self._watch.refuse_intrusions()
+        if self._watch is None or not self._watch.untouched(Run.sampling):
+            if self._watch is None or self._watch.rearranged():
+                self._discard("the model's layers changed", status)
+                self._watch = Watch(call.module, call.family.functions)
+            self._watch.refuse_intrusions(Run.sampling)
         purpose = (settings, call.dtype, torch.is_inference_mode_enabled())
         if purpose != self._purpose:
             self._discard("the settings changed", status)
@@ -168,7 +169,7 @@ class Runner:
         logger.warning("Quickstep: the fast path failed, so ComfyUI's own runs.", exc_info=error)
         if isinstance(error, BackendError):
             return _Failure(str(error), lasting=True)
-        if call.with_patches is not None:
+        if call.patches is not None:
             return _Failure(f"a patch failed on the fast path ({summary(error)})", lasting=False)
         return _Failure(f"a fast path failed and is off ({summary(error)}); the console has details", lasting=True)
 

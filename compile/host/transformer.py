@@ -24,7 +24,7 @@ from .block_twin import BlockTwin
 from .obstacle import Obstacle
 from .repeated_blocks import repeated_blocks, words_in
 from .rope import inline_rope
-from .run import Compiled
+from .run import Compiled, Run
 from .target import host_target, is_out_of_memory, refuse_unusual_modes
 from .unet_patches import OVERRIDE
 from .views import view, with_forwards
@@ -172,9 +172,10 @@ class _Transformer:
     def _compiled_forward(self, step: _Step, path: str, module: nn.Module, attempt: _Attempt) -> Any:
         args, kwargs = attempt.inputs
         block = self._blocks.get(path)
-        if block is None or block.module is not module or block.watch.rearranged():
-            block = self._blocks[path] = _Block(module)
-        block.watch.refuse_intrusions()
+        if block is None or block.module is not module or not block.watch.untouched(Run.sampling):
+            if block is None or block.module is not module or block.watch.rearranged():
+                block = self._blocks[path] = _Block(module)
+            block.watch.refuse_intrusions(Run.sampling)
         target, status = step.backend.target, step.status
         options = kwargs.pop(OPTIONS, None)
         tensors = block_tensors((args, kwargs))

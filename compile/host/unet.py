@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..nested import fresh_containers
 from .attention import attention_obstacle
-from .call import Call
+from .call import Call, Patches
 from .obstacle import Obstacle
 from .unet_patches import ATTENTION_PATCHES, BLOCK_PATCHES, OVERRIDE, REPLACEMENTS
 from .unet_twin import UNET, UNetTwin
@@ -53,15 +53,14 @@ def unet_call(base_model: Any, module: Any, fall_back: Callable[[], Any], *args:
         on_host=lambda fresh: module._forward(**fresh, transformer_options={}),
         on_twin=_without_patches,
         fall_back=fall_back,
-        with_patches=with_patches if patches else None,
-        patch_names=patches,
+        patches=Patches(patches, with_patches) if patches else None,
         graph_obstacle=attention_obstacle(),
     )
 
 
 def _without_patches(twin: UNetTwin, inputs: dict[str, Any]) -> Any:
     with twin.one_forward() as module:
-        return module._forward(**inputs, transformer_options={})
+        return module._forward(**inputs, transformer_options=twin.plain_options())
 
 
 def _patches_in(options: dict[str, Any]) -> list[str]:

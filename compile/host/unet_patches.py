@@ -1,6 +1,6 @@
 """Runs other nodes' attention patches inside our transformer blocks, as ComfyUI's blocks would."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -17,6 +17,21 @@ BLOCK_PATCHES = frozenset(
 REPLACEMENTS = frozenset(("attn1", "attn2"))
 
 
+class Stream(NamedTuple):
+    """Tokens on their way through a stack of blocks."""
+
+    tokens: Tensor
+    update: Tensor | None = None
+    """The result of a patched cross-attention, still to be added."""
+    unfinished: TransformerBlock | None = None
+    """The block whose feed-forward comes after that."""
+
+    def finish(self) -> Tensor:
+        if self.update is None or self.unfinished is None:
+            return self.tokens
+        return self.unfinished.feed_forward(self.update + self.tokens)
+
+
 class PatchedBlock:
     """One call of one transformer block. `options` is the host's `transformer_options`."""
 
@@ -30,51 +45,44 @@ class PatchedBlock:
         around_cross_attention = self._replacement("attn2") is not None or not _CROSS_PATCHES.isdisjoint(self._patches)
         return around_cross_attention or self._is_touched_earlier()
 
-    def up_to_feed_forward(
-        self, tokens: Tensor, update: Tensor | None, context: Tensor, unfinished: TransformerBlock | None
-    ) -> tuple[Tensor, Tensor]:
-        """`unfinished` is the block before, if its feed-forward has still to run. Ours is left likewise.
-
-        So all that lies between two patched cross-attentions is one piece, which a graph can replay.
-        """
-        block, own = self._block, self._block.own
+    def up_to_feed_forward(self, stream: Stream, context: Tensor) -> Stream:
+        """The rest is left to the next block, so that all between two patched cross-attentions is one piece."""
+        block, own, unfinished = self._block, self._block.own, stream.unfinished
         extra = {name: value for name, value in self._options.items() if name not in ("patches", "patches_replace")}
         extra.update(n_heads=own.heads, dim_head=own.query.shape[0] // own.heads, attn_precision=self._precision)
+
+        def with_norm(tokens: Tensor) -> tuple[Tensor, Tensor]:
+            return tokens, block.cross.norm.forward(tokens)
+
         if self._is_touched_earlier():
-            tokens, normed = self._up_to_cross_attention(*finish(unfinished, tokens, update), extra)
+            tokens, normed = with_norm(self._attend_to_self(stream.finish(), extra))
         else:
             tokens, normed = block.kit.pieces.run(
                 (unfinished, block),
-                lambda inputs: block.up_to_cross_attention(*finish(unfinished, *inputs)),
-                (tokens, update),
+                lambda inputs: with_norm(block.attend_to_self(Stream(inputs[0], inputs[1], unfinished).finish())),
+                (stream.tokens, stream.update),
             )
-        return tokens, self._attend("attn2", block.cross, normed, context, extra)
+        return Stream(tokens, self._attend("attn2", block.cross, normed, context, extra), block)
 
     def _is_touched_earlier(self) -> bool:
         replaced = self._replacement("attn1") is not None or OVERRIDE in self._options
         return replaced or not _EARLIER_PATCHES.isdisjoint(self._patches)
 
-    def _up_to_cross_attention(self, tokens: Tensor, update: Tensor | None, extra: Any) -> tuple[Tensor, Tensor]:
-        block = self._block
-        tokens, normed = block.kit.layer_norm(block.own.norm, tokens, update)
-        update = self._attend("attn1", block.own, normed, normed, extra)
-        if "middle_patch" in self._patches:
-            tokens, update = update + tokens, None
-            for patch in self._patches["middle_patch"]:
-                tokens = patch(tokens, extra)
-        return block.kit.layer_norm(block.cross.norm, *_addable(tokens, update))
+    def _attend_to_self(self, tokens: Tensor, extra: Any) -> Tensor:
+        own = self._block.own
+        normed = own.norm.forward(tokens)
+        tokens = self._attend("attn1", own, normed, normed, extra) + tokens
+        for patch in self._patches.get("middle_patch", ()):
+            tokens = patch(tokens, extra)
+        return tokens
 
     def _attend(self, name: str, layers: AttentionLayers, normed: Tensor, source: Tensor, extra: Any) -> Tensor:
-        patches, replacement = self._patches.get(f"{name}_patch", ()), self._replacement(name)
-        if name == "attn1" and not patches and replacement is None and OVERRIDE not in self._options:
-            result = self._block.attend_to_self(normed)
-        else:
-            keys, values = source, source
-            for patch in patches:
-                normed, keys, values = patch(normed, keys, values, extra)
-            keys = normed if keys is None else keys
-            projected = layers.query(normed), layers.key(keys), layers.value(keys if values is None else values)
-            result = layers.output(self._mix(projected, layers.heads, replacement, extra))
+        keys, values = source, source
+        for patch in self._patches.get(f"{name}_patch", ()):
+            normed, keys, values = patch(normed, keys, values, extra)
+        keys = normed if keys is None else keys
+        projected = layers.query(normed), layers.key(keys), layers.value(keys if values is None else values)
+        result: Tensor = layers.output(self._mix(projected, layers.heads, self._replacement(name), extra))
         for patch in self._patches.get(f"{name}_output_patch", ()):
             result = patch(result, extra)
         return result
@@ -89,15 +97,3 @@ class PatchedBlock:
         place = self._options.get("block")
         exact = place and (place[0], place[1], self._options["block_index"])
         return by_place.get(exact, by_place.get(place))
-
-
-def finish(block: TransformerBlock | None, tokens: Tensor, update: Tensor | None) -> tuple[Tensor, Any]:
-    """Run the feed-forward that `up_to_feed_forward` left, if there is one."""
-    return (tokens, update) if block is None else block.feed_forward(*_addable(tokens, update))
-
-
-def _addable(tokens: Tensor, update: Tensor | None) -> tuple[Tensor, Any]:
-    """Patches may change the batch or the type, which the fused add does not follow."""
-    if update is None or (update.shape, update.dtype) == (tokens.shape, tokens.dtype):
-        return tokens, update
-    return update + tokens, None

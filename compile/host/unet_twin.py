@@ -1,9 +1,12 @@
 """Puts our blocks into a twin of ComfyUI's UNet. Its top-level forward stays the host's own."""
 
+import functools
+import inspect
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from comfy.ldm.modules import attention
 from comfy.ldm.modules.diffusionmodules import openaimodel
@@ -11,12 +14,12 @@ from torch import Tensor, nn
 
 from ..blocks import AttentionLayers, ResidualBlock, SharedProjection, TokenBridge, TransformerBlock
 from ..layers import Conv
-from ..toolkit import Toolkit
+from ..toolkit import Toolkit, as_image, as_pixels
 from ..upsample import FoldedUpsample
 from . import attention as attention_policy
 from .obstacle import Obstacle
 from .twin import Family
-from .unet_patches import BLOCK_PATCHES, OVERRIDE, PatchedBlock, finish
+from .unet_patches import BLOCK_PATCHES, PatchedBlock, Stream
 
 
 class _Handover(nn.Module):
@@ -35,6 +38,7 @@ class UNetTwin:
         self._timesteps = SharedProjection(F.silu)
         self._contexts = SharedProjection()
         self._handover = _Handover()
+        self._patched = False
         self._attentions: dict[Any, Any] = {}
         for child in list(module.modules()):
             if isinstance(child, openaimodel.ResBlock):
@@ -52,9 +56,16 @@ class UNetTwin:
         self._timesteps.pack(kit, kit.fusions.packed_timestep)
         self._contexts.pack(kit, kit.fusions.packed_qkv)
 
+    def plain_options(self) -> dict[str, Any]:
+        """The `transformer_options` of a forward that no other node has patched."""
+        kit = self._kit
+        wanted = kit.channels_last and kit.fusions.skip_concat and not kit.backend.whole_model
+        return {"patches": {"output_block_patch": [_join]}} if wanted and _host_takes_a_joined_skip() else {}
+
     @contextmanager
     def one_forward(self, patches: Collection[str] = ()) -> Iterator[Any]:
         """Yields the module, ready for a forward with the named kinds of patch."""
+        self._patched = bool(patches)
         self._handover.contiguous = not BLOCK_PATCHES.isdisjoint(patches)
         # These patches are handed the shared inputs, and may change them in place.
         shared = not any(name in patches for name in ("attn2_patch", "middle_block_after_patch"))
@@ -86,22 +97,19 @@ class UNetTwin:
         ]
 
         def forward(image: Tensor, context: Tensor, options: dict[str, Any]) -> Tensor:
-            patched = _is_patched(options)
-            if patched:
+            if self._patched:
                 options["activations_shape"] = list(image.shape)
             image = self._kit.arrange(image)
-            tokens, update, unfinished = bridge.to_tokens(image), None, None
+            stream = Stream(bridge.to_tokens(image))
             for index, (block, precision, key, value) in enumerate(stages):
-                if patched:
+                if self._patched:
                     options["block_index"] = index
-                if patched and (call := PatchedBlock(block, precision, options)).is_touched():
-                    tokens, update = call.up_to_feed_forward(tokens, update, context, unfinished)
-                    unfinished = block
+                if self._patched and (call := PatchedBlock(block, precision, options)).is_touched():
+                    stream = call.up_to_feed_forward(stream, context)
                 else:
                     projected = self._contexts(context, key), self._contexts(context, value)
-                    tokens, update = block.compiled(*finish(unfinished, tokens, update), *projected)
-                    unfinished = None
-            return bridge.to_image(*finish(unfinished, tokens, update), image)
+                    stream = Stream(block.compiled(stream.finish(), *projected))
+            return bridge.to_image(stream.finish(), image)
 
         host.forward = forward
 
@@ -117,8 +125,17 @@ class UNetTwin:
         return TransformerBlock(self._kit, self._attentions[precision], own, cross, feed_forward)
 
 
-def _is_patched(options: dict[str, Any]) -> bool:
-    return any(name in options for name in ("patches", "patches_replace", OVERRIDE))
+def _join(image: Tensor, skip: Tensor, _: Any) -> tuple[Tensor, None]:
+    """torch joins along the last axis three times as fast as along the channels of a channels_last image."""
+    return as_image(torch.cat((as_pixels(image), as_pixels(skip)), dim=-1)), None
+
+
+@functools.cache
+def _host_takes_a_joined_skip() -> bool:
+    try:
+        return "if hsp is not None" in inspect.getsource(openaimodel.UNetModel._forward)
+    except OSError:
+        return False
 
 
 def _checked(block: Any) -> Any:

@@ -1,13 +1,13 @@
 """Notices what other nodes do to a model: hooks, replaced forwards, changed layers and settings.
 
 It looks before every call, at thousands of modules, so each look is a few passes of `map` over
-lists that are made once.
+lists that are made once. Within a run, a `_Glance` that shows no change at all stands for a look.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import chain, repeat
-from operator import itemgetter
+from itertools import chain, repeat, starmap
+from operator import contains, itemgetter
 from types import ModuleType
 from typing import Any
 
@@ -16,6 +16,9 @@ from torch import nn
 from .obstacle import Obstacle
 
 _METHODS = ("forward", "_forward", "_conv_forward", "forward_comfy_cast_weights")
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_WEIGHT_FUNCTIONS = ("weight_function", "bias_function")
+_OPTIONAL = (*_METHODS, *_WEIGHT_FUNCTIONS)
 _PLAIN = (bool, int, float, str, tuple, type(None))
 _BOOKKEEPING = ("comfy", "lowvram", "seed_key", "weight", "bias", "memory")
 _REMEDY = "remove the node that does this for full speed"
@@ -39,7 +42,7 @@ class Watch:
         self._states = list(chain.from_iterable(by_class.values()))
         self._parents = [state for state in self._states if state["_modules"]]
         self._layers = [state for state in self._states if state["_parameters"]]
-        self._settings = [(_settings_getter(states), states) for states in by_class.values()]
+        self._settings = [(_setting_names(states), states) for states in by_class.values()]
         self._overridable = [
             (kind, name, states) for kind, states in by_class.items() for name in _METHODS if hasattr(kind, name)
         ]
@@ -47,6 +50,11 @@ class Watch:
         methods = [(base, name) for base in bases for name in _METHODS if name in vars(base)]
         self._functions: list[tuple[Any, str]] = [*methods, *functions]
         self._arrangement = self._look()
+        self._glance: _Glance | None = None
+
+    def untouched(self, run: object) -> bool:
+        """Whether nothing has changed since `refuse_intrusions` passed the model in the same run."""
+        return self._glance is not None and self._glance.run is run and self._glance.is_current()
 
     def rearranged(self) -> bool:
         """Whether a layer was swapped or a setting changed, so that a twin is out of date."""
@@ -55,10 +63,11 @@ class Watch:
         except (KeyError, RuntimeError):  # A setting is gone, or has become a tensor.
             return True
 
-    def refuse_intrusions(self) -> None:
-        """Raise `Obstacle` if other code would run inside the model."""
+    def refuse_intrusions(self, run: object) -> None:
+        """Raise `Obstacle` if other code would run inside the model. `run` is None for a single call."""
+        self._glance = None
         shared = nn.modules.module
-        hooks = chain(_values(self._states, "_forward_hooks"), _values(self._states, "_forward_pre_hooks"))
+        hooks = chain.from_iterable(_values(self._states, name) for name in _HOOKS)
         if any(hooks) or shared._global_forward_hooks or shared._global_forward_pre_hooks:
             raise Obstacle(f"a layer has a forward hook; {_REMEDY}")
         for owner, name in self._functions:
@@ -69,12 +78,50 @@ class Watch:
         for kind, name, states in self._overridable:
             if any(_values(states, name)) and not all(_is_own_method(state, kind, name) for state in states):
                 raise Obstacle(f"a layer's {name} is replaced, as by a bypass LoRA; {_REMEDY}")
-        if any(chain(_values(self._layers, "weight_function"), _values(self._layers, "bias_function"))):
+        if any(chain.from_iterable(_values(self._layers, name) for name in _WEIGHT_FUNCTIONS)):
             raise Obstacle("weights are patched anew on each call, which ComfyUI does when memory is short")
+        if run is not None:
+            self._glance = _Glance(run, self._settings, self._parents, self._functions)
 
     def _look(self) -> list[Any]:
         children = chain.from_iterable(map(dict.values, _values(self._parents, "_modules")))
-        return [list(children), *(list(map(getter, states)) for getter, states in self._settings)]
+        return [list(children), *(list(map(itemgetter(*names), states)) for names, states in self._settings)]
+
+
+class _Glance:
+    """All that a look reads, in one pass over the modules. An added attribute shows in their count."""
+
+    def __init__(
+        self, run: object, settings: list[tuple[list[str], list[State]]], parents: list[State], functions: list[Any]
+    ) -> None:
+        self.run = run
+        self._functions = functions
+        self._states = [state for _, states in settings for state in states]
+        self._getters: list[tuple[Any, list[State]]] = []
+        for names, states in settings:
+            optional = {name for name in _OPTIONAL if any(map(contains, states, repeat(name)))}
+            alike: dict[frozenset[str], list[State]] = defaultdict(list)
+            for state in states:
+                alike[frozenset(state.keys() & optional)].append(state)
+            self._getters += [(itemgetter(*[*names, *_HOOKS, *more]), each) for more, each in alike.items()]
+        shared = nn.modules.module
+        lists = chain.from_iterable(_values(self._states, name) for name in (*_HOOKS, *_WEIGHT_FUNCTIONS))
+        self._empty = [shared._global_forward_hooks, shared._global_forward_pre_hooks, *lists]
+        self._empty = [each for each in self._empty if each is not None]
+        self._parents = parents
+        self._children = [dict(state["_modules"]) for state in parents]
+        self._seen = self._read()
+
+    def is_current(self) -> bool:
+        try:
+            same = self._read() == self._seen and list(_values(self._parents, "_modules")) == self._children
+        except (KeyError, AttributeError, RuntimeError):
+            return False
+        return same and not any(self._empty)
+
+    def _read(self) -> list[Any]:
+        attributes = [list(map(getter, states)) for getter, states in self._getters]
+        return [attributes, list(map(len, self._states)), list(starmap(getattr, self._functions))]
 
 
 def _values(states: list[State], name: str) -> Iterator[Any]:
@@ -88,11 +135,10 @@ def _is_own_method(state: State, kind: type, name: str) -> bool:
     return method is None or (original and vars(method.__self__) is state)
 
 
-def _settings_getter(states: list[State]) -> Any:
-    names = [
+def _setting_names(states: list[State]) -> list[str]:
+    return [
         name
         for name, value in states[0].items()
         if isinstance(value, _PLAIN) and not name.startswith("_") and all(name in state for state in states)
         if not any(word in name for word in _BOOKKEEPING)
     ]
-    return itemgetter(*names)

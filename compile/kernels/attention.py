@@ -1,10 +1,12 @@
 """Attention for short keys, such as a prompt's 77, where a general kernel is mostly set-up."""
 
+from functools import partial
 from typing import NamedTuple
 
 import triton.language as tl
 from torch import Tensor
 
+from . import Samples, Shapes, Zeros
 from .launch import WIDE_VECTOR, Kernel, ceil_div, next_power_of_two, vector_width
 
 _LOG2_E = 1.4426950408889634
@@ -68,21 +70,27 @@ def _attend(
     tl.store(output + (picture * queries + row) * (heads * width) + column, result, inside)
 
 
-def tile_width(head_width: int) -> int:
+def _tile_width(head_width: int) -> int:
     return max(64, next_power_of_two(head_width))
 
 
-def fits(query: Tensor, key: Tensor, value: Tensor, heads: int) -> bool:
-    """Whether heads are whole vectors of 16-bit numbers, in evenly spaced rows."""
+def variant(query: Tensor, key: Tensor, value: Tensor, heads: int) -> int | None:
+    """Heads must be whole vectors of 16-bit numbers, in evenly spaced rows."""
     tensors, width = (query, key, value), query.shape[2] // heads
     even = all(t.stride(2) == 1 and (len(t) == 1 or t.stride(0) == t.shape[1] * t.stride(1)) for t in tensors)
     matching = key.shape == value.shape and key.shape[::2] == query.shape[::2]
     aligned = vector_width((width, *(t.stride(1) for t in tensors)), tensors) == WIDE_VECTOR
-    return even and matching and aligned and width <= _WIDEST_HEAD and query.element_size() == 2
+    fits = even and matching and aligned and width <= _WIDEST_HEAD and query.element_size() == 2
+    return _tile_width(width) if fits else None
+
+
+def samples(shapes: Shapes, zeros: Zeros) -> Samples:
+    widths = {_tile_width(width // heads) for width, heads in shapes.transformers}
+    return [partial(attention, tokens, tokens, tokens, 1) for tokens in (zeros(1, 1, width) for width in widths)]
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, heads: int, tile: Tile = TILE) -> Tensor:
-    """See `reference.attention`. The inputs must be such that `fits`."""
+    """See `reference.attention`. The inputs must have a `variant`."""
     pictures, queries, width = len(query), query.shape[1], query.shape[2] // heads
     output = query.new_empty(query.shape)
     _attend.launch(
@@ -94,6 +102,6 @@ def attention(query: Tensor, key: Tensor, value: Tensor, heads: int, tile: Tile 
         VECTOR=WIDE_VECTOR,
         QUERIES=tile.queries,
         KEYS=tile.keys,
-        WIDTH=tile_width(width),
+        WIDTH=_tile_width(width),
     )
     return output

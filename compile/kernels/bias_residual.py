@@ -1,9 +1,12 @@
 """A layer's bias and a residual connection, added in one pass."""
 
+from functools import partial
+
 import torch
 import triton.language as tl
 from torch import Tensor
 
+from . import Samples, Shapes, Zeros
 from .launch import Kernel, ceil_div, vector_width
 
 _TILE_ROWS = 32
@@ -35,6 +38,10 @@ def _add(
     total += tl.load(bias + column, (column < columns) & (has_bias != 0), 0.0).to(tl.float32)
     total += tl.load(residual + place, inside & (has_residual != 0), 0.0).to(tl.float32)
     tl.store(output + place, total.to(output.dtype.element_ty), inside)
+
+
+def samples(_: Shapes, zeros: Zeros) -> Samples:
+    return [partial(bias_residual, zeros(1, 256), zeros(256))]
 
 
 def bias_residual(values: Tensor, bias: Tensor | None, residual: Tensor | None = None) -> Tensor:

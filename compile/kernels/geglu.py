@@ -1,8 +1,11 @@
 """Bias, split and exact GELU: `value * gate * (1 + erf(gate / sqrt(2))) / 2`."""
 
+from functools import partial
+
 import triton.language as tl
 from torch import Tensor
 
+from . import Samples, Shapes, Zeros
 from .launch import Kernel, ceil_div, vector_width
 
 _TILE_ROWS = 8
@@ -35,6 +38,10 @@ def _gate(
     gate += tl.load(bias + columns + column, biased, 0.0).to(tl.float32)
     gated = value * gate * 0.5 * (1.0 + tl.erf(gate * 0.7071067811865476))
     tl.store(output + row * columns + column, gated.to(output.dtype.element_ty), inside)
+
+
+def samples(shapes: Shapes, zeros: Zeros) -> Samples:
+    return [partial(geglu, zeros(1, 256))] if shapes.transformers else []
 
 
 def geglu(projected: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -6,10 +6,13 @@ runs and normalises. Every sum is taken around a nearby value, never around zero
 larger than the spread costs no accuracy.
 """
 
+from functools import partial
+
 import torch
 import triton.language as tl
 from torch import Tensor
 
+from . import Samples, Shapes, Zeros
 from .launch import WIDE_VECTOR, Kernel, ceil_div, next_power_of_two, vector_width
 
 _TILE_CHANNELS = 128
@@ -148,6 +151,10 @@ def _normalise(
         if silu != 0:
             normed *= tl.sigmoid(normed)
         tl.store(output + place, normed.to(output.dtype.element_ty), inside)
+
+
+def samples(_: Shapes, zeros: Zeros) -> Samples:
+    return [partial(group_norm, zeros(1, 256, 2, 2), 32, zeros(256), zeros(256), 1.0)]
 
 
 def group_norm(

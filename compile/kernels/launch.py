@@ -14,8 +14,10 @@ import torch
 import triton
 from torch import Tensor
 from triton.compiler import ASTSource
+from triton.runtime.jit import mangle_type
 
-Argument = Tensor | int | float
+Argument = Any
+"""A tensor, a number, or Triton's descriptor of a tensor."""
 
 _POINTER_TYPES = {torch.float16: "*fp16", torch.bfloat16: "*bf16", torch.float32: "*fp32"}
 _ALIGNMENT = 16
@@ -91,4 +93,6 @@ class Kernel:
 def _type_name(argument: Argument) -> str:
     if isinstance(argument, Tensor):
         return _POINTER_TYPES[argument.dtype]
-    return "fp32" if isinstance(argument, float) else "i32"
+    if isinstance(argument, int | float):
+        return "fp32" if isinstance(argument, float) else "i32"
+    return str(mangle_type(argument))

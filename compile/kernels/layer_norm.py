@@ -1,68 +1,80 @@
-"""A residual add and the LayerNorm that follows it, in one pass over the tokens."""
+"""LayerNorm, which also starts the residual sum that the next matmul accumulates into.
+
+A row is held as a power of two and the rest, because the usual widths are 5/8 of the next one.
+"""
+
+from functools import partial
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from .launch import Kernel, ceil_div, next_power_of_two, vector_width
+from . import Samples, Shapes, Zeros
+from .launch import WIDE_VECTOR, Kernel, ceil_div, next_power_of_two, vector_width
 
-_TILE_ELEMENTS = 4096
+_HEAD_ELEMENTS_PER_WARP = 1024
 
 
 @Kernel
-def _add_and_normalise(
+def _layer_norm(
     tokens: tl.tensor,
-    update: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
-    total: tl.tensor,
+    next_bias: tl.tensor,
     output: tl.tensor,
+    residual: tl.tensor,
     eps: float,
-    has_update: int,
     rows: int,
     column_vectors: int,
     VECTOR: tl.constexpr,
     ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    HEAD: tl.constexpr,
+    TAIL: tl.constexpr,
 ) -> None:
     columns = column_vectors * VECTOR
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    column = tl.arange(0, COLUMNS)
-    inside = (row < rows)[:, None] & (column < columns)[None, :]
-    place = row[:, None] * columns + column[None, :]
-    updated = inside & (has_update != 0)
+    first_row = tl.program_id(0) * ROWS
+    start, row = first_row.to(tl.int64) * columns, tl.arange(0, ROWS)[:, None]
+    tokens, output, residual = tokens + start, output + start, residual + start
+    head, tail = tl.arange(0, HEAD)[None, :], HEAD + tl.arange(0, TAIL)[None, :]
+    in_head, in_row = row < rows - first_row, tail < columns
+    in_tail = in_head & in_row
 
-    values = tl.load(tokens + place, inside, 0.0).to(tl.float32)
-    values += tl.load(update + place, updated, 0.0).to(tl.float32)
-    scale = tl.load(weight + column[None, :], (column < columns)[None, :], 0.0).to(tl.float32)
-    offset = tl.load(bias + column[None, :], (column < columns)[None, :], 0.0).to(tl.float32)
-    tl.store(total + place, values.to(total.dtype.element_ty), updated)
-    deviation = tl.where(inside, values - (tl.sum(values, 1) / columns)[:, None], 0.0)
-    inverse_spread = tl.rsqrt(tl.sum(deviation * deviation, 1) / columns + eps)
-    normed = deviation * inverse_spread[:, None] * scale + offset
-    tl.store(output + place, normed.to(output.dtype.element_ty), inside)
+    front = tl.load(tokens + row * columns + head, in_head, 0.0).to(tl.float32)
+    back = tl.load(tokens + row * columns + tail, in_tail, 0.0).to(tl.float32)
+    front_scale, back_scale = tl.load(weight + head), tl.load(weight + tail, in_row, 0.0)
+    front_offset, back_offset = tl.load(bias + head), tl.load(bias + tail, in_row, 0.0)
+    front_next, back_next = tl.load(next_bias + head), tl.load(next_bias + tail, in_row, 0.0)
+    tl.store(residual + row * columns + head, front + front_next, in_head)
+    tl.store(residual + row * columns + tail, back + back_next, in_tail)
+
+    mean = ((tl.sum(front, 1) + tl.sum(back, 1)) / columns)[:, None]
+    front, back = front - mean, tl.where(in_row, back - mean, 0.0)
+    inverse_spread = tl.rsqrt((tl.sum(front * front, 1) + tl.sum(back * back, 1)) / columns + eps)[:, None]
+    tl.store(output + row * columns + head, front * inverse_spread * front_scale + front_offset, in_head)
+    tl.store(output + row * columns + tail, back * inverse_spread * back_scale + back_offset, in_tail)
 
 
-def layer_norm(
-    tokens: Tensor, weight: Tensor, bias: Tensor, eps: float, *, update: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
+def samples(shapes: Shapes, zeros: Zeros) -> Samples:
+    widths = {width for width, _ in shapes.transformers}
+    return [partial(layer_norm, zeros(1, width), zeros(width), zeros(width), 1.0, zeros(width)) for width in widths]
+
+
+def layer_norm(tokens: Tensor, weight: Tensor, bias: Tensor, eps: float, next_bias: Tensor) -> tuple[Tensor, Tensor]:
     """See `reference.layer_norm`."""
-    tokens = tokens.contiguous()
-    update = None if update is None else update.expand_as(tokens).contiguous()
-    total = tokens if update is None else torch.empty_like(tokens)
-    output = torch.empty_like(tokens)
-    columns = tokens.shape[-1]
-    rows = tokens.numel() // columns
-    tile_columns = next_power_of_two(columns)
-    tile_rows = max(1, _TILE_ELEMENTS // tile_columns)
-    vector = vector_width((columns,), (tokens, update, weight, bias))
-    _add_and_normalise.launch(
+    tokens, columns = tokens.contiguous(), len(weight)
+    if tokens.shape[-1] != columns:
+        raise ValueError(f"{tokens.shape[-1]} channels do not fit {columns} weights")
+    output, residual = torch.empty_like(tokens), torch.empty_like(tokens)
+    rows, head = tokens.numel() // columns, next_power_of_two(columns + 1) // 2
+    tile_rows = max(1, _HEAD_ELEMENTS_PER_WARP // head)
+    vector = vector_width((columns,), (tokens, weight, bias, next_bias))
+    _layer_norm.launch(
         ceil_div(rows, tile_rows),
-        *(tokens, tokens if update is None else update, weight, bias, total, output),
-        *(float(eps), int(update is not None), rows, columns // vector),
-        warps=4,
+        *(tokens, weight, bias, next_bias, output, residual, float(eps), rows, columns // vector),
+        warps=min(8, ceil_div(head, _HEAD_ELEMENTS_PER_WARP)),
         VECTOR=vector,
         ROWS=tile_rows,
-        COLUMNS=tile_columns,
+        HEAD=head,
+        TAIL=next_power_of_two(max(WIDE_VECTOR, columns - head)),
     )
-    return total, output
+    return output, residual

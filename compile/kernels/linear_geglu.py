@@ -3,24 +3,17 @@
 A tile's columns alternate between value and gate, which puts each pair in one thread's registers.
 """
 
-from typing import NamedTuple
+from functools import partial
 
 import triton.language as tl
 from torch import Tensor
 
+from . import Samples, Shapes, Zeros
 from .launch import WIDE_VECTOR, Kernel, ceil_div, vector_width
+from .tiles import gelu, tile_at
 
-_DEPTH = 64
-
-
-class Tile(NamedTuple):
-    rows: int
-    columns: int
-    warps: int
-    stages: int
-
-
-TILES = (Tile(128, 64, 8, 3), Tile(128, 128, 8, 3))
+DEPTH = 64
+_ROWS, _COLUMNS = 128, 64
 
 
 @Kernel
@@ -29,7 +22,6 @@ def _multiply_and_gate(
     weight: tl.tensor,
     bias: tl.tensor,
     output: tl.tensor,
-    has_bias: int,
     rows: int,
     tiles_across: int,
     depth_steps: int,
@@ -39,11 +31,8 @@ def _multiply_and_gate(
     DEPTH: tl.constexpr,
 ) -> None:
     columns, depth = tiles_across * COLUMNS, depth_steps * DEPTH
-    # Programs that run together share eight rows of tiles, which keeps their inputs in the cache.
-    band, within = tl.program_id(0) // (8 * tiles_across), tl.program_id(0) % (8 * tiles_across)
-    band_height = tl.minimum(8, (rows + ROWS - 1) // ROWS - band * 8)
-    first_row = (band * 8 + within % band_height) * ROWS
-    first_column = within // band_height * COLUMNS
+    down, across = tile_at(tl.program_id(0), (rows + ROWS - 1) // ROWS, tiles_across)
+    first_row, first_column = down * ROWS, across * COLUMNS
 
     row, pair, step = tl.arange(0, ROWS), tl.arange(0, 2 * COLUMNS), tl.arange(0, DEPTH)
     source = pair % 2 * columns + first_column + pair // 2
@@ -56,36 +45,40 @@ def _multiply_and_gate(
         total = tl.dot(tl.load(left), tl.load(right), total)
         left += DEPTH
         right += DEPTH
-    total += tl.load(bias + source, (pair >= 0) & (has_bias != 0), 0.0).to(tl.float32)[None, :]
+    total += tl.load(bias + source).to(tl.float32)[None, :]
 
     value, gate = tl.split(tl.reshape(total, (ROWS, COLUMNS, 2)))
-    gated = value * gate * 0.5 * (1.0 + tl.erf(gate * 0.7071067811865476))
+    gated = value * gelu(gate)
     place = row[:, None] * columns + first_column + tl.arange(0, COLUMNS)[None, :]
     inside = (row < rows - first_row)[:, None]
     tl.store(output + first_row.to(tl.int64) * columns + place, gated.to(output.dtype.element_ty), inside)
 
 
-def fits(tokens: Tensor, weight: Tensor) -> bool:
-    """Whether the layer is made of whole tiles of 16-bit numbers."""
-    whole = weight.shape[1] % _DEPTH == 0 and all(len(weight) % (2 * tile.columns) == 0 for tile in TILES)
-    dense = tokens.is_contiguous() and weight.is_contiguous() and vector_width((), (tokens, weight)) == WIDE_VECTOR
-    return whole and dense and weight.element_size() == 2
+def variant(tokens: Tensor, weight: Tensor, bias: Tensor | None) -> bool | None:
+    """The layer must have a bias, and be made of whole tiles of 16-bit numbers."""
+    whole = tokens.shape[-1] == weight.shape[1] and weight.shape[1] % DEPTH == 0 and len(weight) % (2 * _COLUMNS) == 0
+    dense = tokens.is_contiguous() and weight.is_contiguous() and tokens.numel() > 0
+    aligned = vector_width((), (tokens, weight, bias)) == WIDE_VECTOR
+    return True if whole and dense and aligned and bias is not None and weight.element_size() == 2 else None
 
 
-def linear_geglu(tokens: Tensor, weight: Tensor, bias: Tensor | None = None, tile: Tile = TILES[0]) -> Tensor:
-    """See `reference.linear_geglu`. The layer must be one that `fits`."""
+def samples(shapes: Shapes, zeros: Zeros) -> Samples:
+    return [partial(linear_geglu, zeros(1, DEPTH), zeros(256, DEPTH), zeros(256))] if shapes.transformers else []
+
+
+def linear_geglu(tokens: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """See `reference.linear_geglu`. The inputs must have a `variant`."""
     columns, depth = len(weight) // 2, weight.shape[1]
     output = tokens.new_empty((*tokens.shape[:-1], columns))
-    rows, tiles_across = output.numel() // columns, columns // tile.columns
+    rows, tiles_across = output.numel() // columns, columns // _COLUMNS
     _multiply_and_gate.launch(
-        ceil_div(rows, tile.rows) * tiles_across,
-        *(tokens, weight, weight if bias is None else bias, output),
-        *(int(bias is not None), rows, tiles_across, depth // _DEPTH),
-        warps=tile.warps,
-        stages=tile.stages,
+        ceil_div(rows, _ROWS) * tiles_across,
+        *(tokens, weight, bias, output, rows, tiles_across, depth // DEPTH),
+        warps=8,
+        stages=3,
         VECTOR=WIDE_VECTOR,
-        ROWS=tile.rows,
-        COLUMNS=tile.columns,
-        DEPTH=_DEPTH,
+        ROWS=_ROWS,
+        COLUMNS=_COLUMNS,
+        DEPTH=DEPTH,
     )
     return output

@@ -1,7 +1,10 @@
 """What each kernel computes, in plain torch. These run wherever a kernel is off or cannot."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+Pair = tuple[int, int]
 
 
 def group_norm(
@@ -28,12 +31,9 @@ def group_norm(
     return F.silu(normed, inplace=True) if silu else normed
 
 
-def layer_norm(
-    tokens: Tensor, weight: Tensor, bias: Tensor, eps: float, *, update: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """The sum `tokens + update`, and its LayerNorm."""
-    total = tokens if update is None else tokens + update
-    return total, F.layer_norm(total, total.shape[-1:], weight, bias, eps)
+def layer_norm(tokens: Tensor, weight: Tensor, bias: Tensor, eps: float, next_bias: Tensor) -> tuple[Tensor, Tensor]:
+    """The LayerNorm of `tokens`, and `tokens + next_bias`."""
+    return F.layer_norm(tokens, tokens.shape[-1:], weight, bias, eps), tokens + next_bias
 
 
 def geglu(projected: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -57,3 +57,21 @@ def attention(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
     """Softmax attention over tensors of shape (batch, tokens, heads * width)."""
     query, key, value = (tokens.unflatten(-1, (heads, -1)).transpose(1, 2) for tokens in (query, key, value))
     return F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
+
+
+def convolve(image: Tensor, weight: Tensor, stride: Pair, padding: Pair, dilation: Pair, groups: int) -> Tensor:
+    """A convolution without a bias."""
+    return F.conv2d(image, weight, None, stride, padding, dilation, groups)
+
+
+def weave(phases: Tensor, bias: Tensor) -> Tensor:
+    """Pixel (2y + dy, 2x + dx) of the result is phase (dy, dx) of `phases` at (y + dy, x + dx), plus the bias.
+
+    `phases` has shape (pictures, height + 1, width + 1, 4 * channels).
+    """
+    phases = phases.contiguous()
+    pictures, height, width, channels = len(phases), phases.shape[1] - 1, phases.shape[2] - 1, len(bias)
+    picture, down, across, _ = phases.stride()
+    shape = (pictures, height, 2, width, 2, channels)
+    woven = phases.as_strided(shape, (picture, down, down + 2 * channels, across, across + channels, 1))
+    return torch.add(woven, bias, out=phases.new_empty(shape)).view(pictures, 2 * height, 2 * width, channels)

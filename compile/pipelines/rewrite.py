@@ -66,11 +66,11 @@ def _rewrite_transformer(module: Any, kit: Toolkit, attend: Attention) -> None:
 
     def forward(image: Tensor, encoder_hidden_states: Tensor, **_: Any) -> tuple[Tensor]:
         image = kit.arrange(image)
-        stream: Any = bridge.to_tokens(image), None
+        tokens = bridge.to_tokens(image)
         for block in blocks:
             context = (layer.forward(encoder_hidden_states) for layer in (block.cross.key, block.cross.value))
-            stream = block.compiled(*stream, *context)
-        return (bridge.to_image(stream[0], stream[1], image),)
+            tokens = block.compiled(tokens, *context)
+        return (bridge.to_image(tokens, image),)
 
     module.forward = forward
 

@@ -1,0 +1,91 @@
+"""A convolution as one matmul over a copy of each pixel's neighbourhood.
+
+On small pictures cuDNN leaves most of the card idle, and cuBLAS does not.
+"""
+
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+import triton.language as tl
+from torch import Tensor
+
+from . import Samples, Shapes, Zeros
+from .launch import WIDE_VECTOR, Kernel, ceil_div, vector_width
+from .reference import Pair
+
+_TILE_ROWS = 16
+_TILE_COLUMNS = 256
+
+
+@Kernel
+def _unfold(
+    image: tl.tensor,
+    output: tl.tensor,
+    rows: int,
+    height: int,
+    width: int,
+    new_height: int,
+    new_width: int,
+    size: int,
+    stride: int,
+    padding: int,
+    channel_vectors: int,
+    VECTOR: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    channels = channel_vectors * VECTOR
+    tiles_across = tl.cdiv(channels, COLUMNS)
+    row = tl.program_id(0) // tiles_across * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(0) % tiles_across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    pixel, tap = row // (size * size), row % (size * size)
+    x = pixel % new_width * stride + tap % size - padding
+    y = pixel // new_width % new_height * stride + tap // size - padding
+    source = (pixel // (new_width * new_height) * height + y) * width + x
+    inside = (row < rows) & (column < channels)
+    values = tl.load(image + source * channels + column, inside & (x >= 0) & (x < width) & (y >= 0) & (y < height), 0.0)
+    tl.store(output + row * channels + column, values, inside)
+
+
+def _new_sides(image: Tensor, weight: Tensor, stride: Pair, padding: Pair) -> list[int]:
+    return [(side + 2 * padding[0] - weight.shape[2]) // stride[0] + 1 for side in image.shape[2:]]
+
+
+def variant(image: Tensor, weight: Tensor, stride: Pair, padding: Pair, dilation: Pair, groups: int) -> bool | None:
+    """The copy may be no larger than the weight."""
+    square = all(first == second for first, second, *_ in (weight.shape[2:], stride, padding))
+    dense = all(tensor.is_contiguous(memory_format=torch.channels_last) for tensor in (image, weight))
+    if not square or not dense or (dilation, groups) != ((1, 1), 1) or image.shape[1] != weight.shape[1]:
+        return None
+    height, width = _new_sides(image, weight, stride, padding)
+    small = min(height, width) > 0 and len(image) * height * width <= len(weight)
+    return True if small and vector_width((image.shape[1],), (image,)) == WIDE_VECTOR else None
+
+
+def samples(_: Shapes, zeros: Zeros) -> Samples:
+    """Without the matmul, for which cuBLAS would keep a workspace on the building thread."""
+    return [partial(_unfolded, zeros(1, WIDE_VECTOR, 1, 1), zeros(1, WIDE_VECTOR, 1, 1), (1, 1), (0, 0), (1, 1), 1)]
+
+
+def convolve(image: Tensor, weight: Tensor, stride: Pair, padding: Pair, *_: object) -> Tensor:
+    """See `reference.convolve`. The inputs must have a `variant`."""
+    return F.linear(_unfolded(image, weight, stride, padding), weight.permute(0, 2, 3, 1).flatten(1)).permute(
+        0, 3, 1, 2
+    )
+
+
+def _unfolded(image: Tensor, weight: Tensor, stride: Pair, padding: Pair, *_: object) -> Tensor:
+    pictures, channels, height, width = image.shape
+    size, sides = weight.shape[2], _new_sides(image, weight, stride, padding)
+    unfolded = image.new_empty((pictures, *sides, size * size * channels))
+    rows = unfolded.numel() // channels
+    _unfold.launch(
+        ceil_div(rows, _TILE_ROWS) * ceil_div(channels, _TILE_COLUMNS),
+        *(image, unfolded, rows, height, width, *sides, size, stride[0], padding[0], channels // WIDE_VECTOR),
+        warps=4,
+        VECTOR=WIDE_VECTOR,
+        ROWS=_TILE_ROWS,
+        COLUMNS=_TILE_COLUMNS,
+    )
+    return unfolded
