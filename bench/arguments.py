@@ -3,9 +3,9 @@
 import argparse
 import contextlib
 import shlex
-from pathlib import Path
 
 from .environment import PINNED_HOSTS
+from .places import typed_path
 
 COMPILERS = {
     **{name: (name, "default") for name in ("none", "auto", "fused", "inductor", "nexfort", "onnxruntime")},
@@ -48,7 +48,7 @@ def _parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, parents=[shared], help=help, description=help, allow_abbrev=False)
 
     demo = command("demo", "sample with and without Compile UNet, and print the difference")
-    demo.add_argument("--checkpoint", type=_path, metavar="FILE", help="your own, in place of random weights")
+    demo.add_argument("--checkpoint", type=typed_path, metavar="FILE", help="your own, in place of random weights")
     demo.add_argument("--ui", action="store_true", help="leave the server up afterwards")
 
     test = command("test", "run the tests; other arguments go to pytest")
@@ -65,13 +65,13 @@ def _parser() -> argparse.ArgumentParser:
     _add_pipeline_flags(bench.add_argument_group("a diffusers pipeline, with the flags of OneDiff's benchmark"))
 
     report = command("report", "write the tables and the chart of docs/performance.md")
-    report.add_argument("file", type=_path, nargs="?", help="from bench --output; default: docs/results.json")
+    report.add_argument("files", type=typed_path, nargs="*", help="from bench --output; default: docs/results/*.json")
 
     models = command("models", "write random-weight model files")
     models.add_argument("names", nargs="+", metavar="FOLDER/NAME", help="such as checkpoints/sd15")
 
     install = command("install", "copy the nodes into a ComfyUI's custom_nodes")
-    install.add_argument("folder", type=_path, metavar="COMFYUI_DIR")
+    install.add_argument("folder", type=typed_path, metavar="COMFYUI_DIR")
 
     command("doctor", "say what works with this Python, and how to get the rest")
     return parser
@@ -81,7 +81,7 @@ def _add_race_flags(race: argparse._ArgumentGroup) -> None:
     race.add_argument(
         "--models", type=_words, default="sd15,sdxl", help="of sd15, sd21, sdxl, flux, z-image, small-sd15"
     )
-    race.add_argument("--checkpoint", type=_path, metavar="FILE", help="your own, in place of --models")
+    race.add_argument("--checkpoint", type=typed_path, metavar="FILE", help="your own, in place of --models")
     race.add_argument("--contestants", type=_words, default="plain,built-in,quickstep", help="see docs/performance.md")
     race.add_argument(
         "--scenarios", type=_words, default="speed,changes,accuracy,restart", help="see docs/performance.md"
@@ -89,7 +89,7 @@ def _add_race_flags(race: argparse._ArgumentGroup) -> None:
     race.add_argument("--ablation", action="store_true", help="add the ladder of switches")
     race.add_argument("--flags", type=shlex.split, default="", help='launch flags for all servers, as --flags="--fast"')
     race.add_argument("--together", action="store_true", help="start and build at the same time, on a large machine")
-    race.add_argument("--output", type=_path, metavar="FILE", help="also save the figures as JSON")
+    race.add_argument("--output", type=typed_path, metavar="FILE", help="also save the figures as JSON")
 
 
 def _add_pipeline_flags(group: argparse._ArgumentGroup) -> None:
@@ -101,15 +101,11 @@ def _add_pipeline_flags(group: argparse._ArgumentGroup) -> None:
     add("--seed", type=_seed, default=333)
     add("--compiler", type=lambda text: text.strip().lower(), choices=COMPILERS, default="auto")
     add("--compiler-config", "--compiler_config", default="", metavar="JSON", help="see docs/config.md")
-    add("--output-image", "--output_image", type=_path, metavar="FILE")
+    add("--output-image", "--output_image", type=typed_path, metavar="FILE")
     add("--print-output", "--print_output", action="store_true", help="draw the picture in the terminal")
     sizes = ("--run_multiple_resolutions", "--run-multiple-resolutions")
     add(*sizes, type=_yes, nargs="?", const=True, default=False, metavar="1", help="also time 16 sizes")
-    add("--warm-up-into", type=_path, help=argparse.SUPPRESS)  # How the command starts its first, cold process.
-
-
-def _path(text: str) -> Path:
-    return Path(text.strip().strip('"')).expanduser().absolute()
+    add("--warm-up-into", type=typed_path, help=argparse.SUPPRESS)  # How the command starts its first, cold process.
 
 
 def _words(text: str) -> list[str]:

@@ -89,7 +89,7 @@ def _report(options: argparse.Namespace) -> None:
     page = PACK / "docs" / "performance.md"
     if not page.is_file():
         raise CommandError("The docs come with a clone of the repository, not with the package.")
-    write_report(options.file or page.with_name("results.json"), page)
+    write_report(options.files or sorted(page.with_name("results").glob("*.json")), page)
 
 
 def _text_to_image(options: argparse.Namespace) -> int:
@@ -184,7 +184,7 @@ def _bench(host: Path, options: argparse.Namespace, _: list[str]) -> int:
     ]
     if options.output and not options.output.parent.is_dir():
         raise CommandError(f"There is no folder {options.output.parent}.")
-    results = Results(_portable_command(), options.output)
+    results = Results(_portable_command(), options.flags, options.output)
     Race(host, jobs, scenarios, results, options.flags, options.together).run()
     print(f"\n{markdown(results.data)}")
     return int(results.failed)

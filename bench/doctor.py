@@ -13,7 +13,7 @@ from pathlib import Path
 from ..compile.status import Status, summary
 from .environment import given_host
 from .install import custom_nodes_of, installed_copies
-from .places import CommandError
+from .places import CommandError, typed_path
 
 
 def doctor(host: str | None) -> None:
@@ -42,7 +42,7 @@ def doctor(host: str | None) -> None:
 
 def _comfyui(folder: str | None) -> str:
     typed = folder or os.environ.get("COMFYUI_DIR")
-    host = Path(typed.strip().strip('"')).expanduser().resolve() if typed else given_host(None)
+    host = typed_path(typed).resolve() if typed else given_host(None)
     if host is None:
         raise CommandError("none is named; pass --host DIR or set COMFYUI_DIR")
     copies = installed_copies(custom_nodes_of(host))

@@ -14,7 +14,7 @@ import venv
 from collections.abc import Sequence
 from pathlib import Path
 
-from .places import PACK, CommandError, is_comfyui, work_folder
+from .places import PACK, CommandError, is_comfyui, typed_path, work_folder
 
 DEFAULT_HOST = "0.30.0"
 NEXFORT_VARIABLE = "QUICKSTEP_NEXFORT_PYTHON"
@@ -36,7 +36,7 @@ def given_host(folder: str | None) -> Path | None:
     given = folder or os.environ.get("COMFYUI_DIR")
     if not given:
         return next(filter(is_comfyui, PACK.parents), None)
-    host = Path(given.strip().strip('"')).expanduser().resolve()
+    host = typed_path(given).resolve()
     if not is_comfyui(host):
         raise CommandError(f"{host} is not a ComfyUI folder: it needs main.py and comfy/.")
     return host

@@ -1,6 +1,7 @@
 """One contestant, with one model, in its own server: the measurements that scenarios are made of."""
 
 import itertools
+import json
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -69,8 +70,17 @@ class Lane:
         long = self.warm_seconds(lambda: self.run(**changes, steps=_SHORT_STEPS + more), probes)
         return (long - short) / more * 1000
 
+    def probe(self, node: str, **changes: Any) -> Any:
+        """What the race node `node` saves about one prompt."""
+        self.run(probe=node, **changes)
+        return json.loads((self.server.base / "output" / f"{node}.json").read_text("utf-8"))
+
+    def clocked_step_ms(self, steps: int, **changes: Any) -> float:
+        """The median step within one prompt, for where whole prompts take too long to repeat."""
+        return float(statistics.median(self.probe("RaceStepClock", steps=steps, **changes)))
+
     def peak_gib(self, work: Callable[[], object]) -> float | None:
-        """The most GPU memory in use during `work`, over that of the idle server."""
+        """The most GPU memory in use during `work`, over that when the server last had nothing loaded."""
         if self._idle_bytes is None:
             self._idle_bytes = gpu_bytes_in_use(self._device)
         with PeakMemory(self._device) as peak:
@@ -85,3 +95,4 @@ class Lane:
         prompt.add("sink", "RaceSink", anything=self.new_seed())
         self.send(prompt)
         time.sleep(0.5)
+        self._idle_bytes = None

@@ -22,3 +22,8 @@ def work_folder() -> Path:
 
 def is_comfyui(folder: Path) -> bool:
     return (folder / "main.py").is_file() and (folder / "comfy" / "model_patcher.py").is_file()
+
+
+def typed_path(text: str) -> Path:
+    """A path as people paste it: with spaces or quotes around it, or a tilde."""
+    return Path(text.strip().strip('"')).expanduser().absolute()

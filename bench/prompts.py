@@ -37,6 +37,8 @@ class Model:
     """Set for transformers, which get random conditioning in place of a large text encoder."""
     file: Path | None = None
     """A user's checkpoint."""
+    budgets: tuple[float, ...] = (4, 6, 8)
+    """The GiB of small cards to try."""
 
     @property
     def random_weights(self) -> list[str]:
@@ -47,11 +49,11 @@ class Model:
 MODELS = {
     model.name: model
     for model in (
-        Model("sd15", 512),
+        Model("sd15", 512, budgets=(3.25,)),
         Model("sd21", 768),
         Model("sdxl", 1024),
-        Model("flux", 1024, (512, 4096)),
-        Model("z-image", 1024, (128, 2560)),
+        Model("flux", 1024, (512, 4096), budgets=(16,)),
+        Model("z-image", 1024, (128, 2560), budgets=(8,)),
         Model("small-sd15", 128),
         Model("small-flux", 192, (20, 4096)),
     )
@@ -101,7 +103,8 @@ class Job:
     controlnet: bool = False
     attention_patch: bool = False
     fp32: bool = False
-    profile: bool = False
+    probe: str | None = None
+    """A race node that watches the sampler."""
     decode: bool = False
     whole_pipeline: bool = False
     settings: Mapping[str, Any] = field(default_factory=dict)
@@ -175,8 +178,8 @@ class Job:
             model = prompt.add(
                 "lora", "LoraLoaderModelOnly", model=model, lora_name=name, strength_model=self.lora_strength
             )
-        if self.profile:
-            model = prompt.add("profile", "RaceProfile", model=model)
+        if self.probe:
+            model = prompt.add("probe", self.probe, model=model)
         if self.attention_patch:
             model = prompt.add("patch", "RaceAttentionPatch", model=model)
         return prompt.add("fp32", "ModelComputeDtype", model=model, dtype="fp32") if self.fp32 else model

@@ -11,14 +11,18 @@ from .server import Server
 
 FORMAT_VERSION = 1
 
+Figures = Mapping[str, Mapping[str, Mapping[str, Any]]]
+"""By model, by contestant and by name."""
+
 
 class Results:
     """Saved after each figure, so that a race that is cut short still leaves what it measured."""
 
-    def __init__(self, command: str, file: Path | None) -> None:
+    def __init__(self, command: str, flags: Sequence[str], file: Path | None) -> None:
         self._file = file
         self._lock = threading.Lock()
-        self.data: dict[str, Any] = {"format": FORMAT_VERSION, "command": command, "machine": {}, "figures": {}}
+        self.data: dict[str, Any] = {"format": FORMAT_VERSION, "command": command, "flags": list(flags)}
+        self.data |= {"machine": {}, "figures": {}}
 
     @property
     def failed(self) -> bool:

@@ -1,6 +1,5 @@
 """What `run.py bench` measures. Each scenario adds figures to its lane; their names end in a unit."""
 
-import json
 import re
 import shutil
 import statistics
@@ -11,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..compile.settings import FUSION_NAMES
+from .ablation import ablation
 from .client import Outcome
 from .lane import Lane
 from .peak_memory import GIB
@@ -22,10 +21,10 @@ _ACCURACY_STEPS = 4
 _CONTEXT_BYTES = GIB // 2
 _KINDS_OF_KERNEL = {
     "attention": r"flash|sdpa|fmha|^_attend",
-    "convolutions": r"fprop|conv|cudnn",
+    "convolutions": r"fprop|conv|cudnn|^_unfold|^_weave",
     "matmuls": r"nvjet|gemm|cublas|^_multiply",
     "GroupNorm": r"^_measure|^_normalise",
-    "add and LayerNorm": r"^_add_and_normalise",
+    "LayerNorm": r"^_layer_norm",
     "GEGLU": r"^_gate",
     "the rest": r"",
 }
@@ -100,8 +99,7 @@ def large(lane: Lane) -> None:
     name = "at ten times the pixels"
     lane.unload()
     lane.figures[f"peak GPU memory {name}, GiB"] = lane.peak_gib(lambda: lane.run(width=side, height=side, steps=2))
-    times = [lane.run(width=side, height=side, steps=steps).seconds for steps in (1, 4)]
-    lane.figures[f"step {name}, ms"] = (times[1] - times[0]) / 3 * 1000
+    lane.figures[f"step {name}, ms"] = lane.clocked_step_ms(4, width=side, height=side)
 
 
 def turbo(lane: Lane) -> None:
@@ -165,10 +163,7 @@ def profile(lane: Lane) -> None:
     """Where a step's GPU time goes: the difference between a short and a longer run."""
     if not torch.cuda.is_available() or lane.job.contestant.node is None:
         return
-    runs = []
-    for steps in (2, 6):
-        lane.run(profile=True, steps=steps)
-        runs.append(json.loads((lane.server.base / "output" / "profile.json").read_text("utf-8")))
+    runs = [lane.probe("RaceProfile", steps=steps) for steps in (2, 6)]
     kernels = {
         name: [(now - before) / 4 for now, before in zip(totals, runs[0].get(name, (0, 0)), strict=True)]
         for name, totals in runs[1].items()
@@ -184,51 +179,22 @@ def budgets(lane: Lane) -> None:
     """This process holds the rest of the card. Half a GiB of each budget stands for the CUDA context."""
     if not torch.cuda.is_available():
         return
-    sizes = (4, 6, 8) if lane.job.model.context_shape is None else (16,)
+    sizes = lane.job.model.budgets
     lane.unload()
     # A slab for each budget. The last is freed first, to make the next budget.
     rest = torch.cuda.mem_get_info()[0] - sizes[-1] * GIB + _CONTEXT_BYTES
     slabs = [max(0, rest), *((larger - smaller) * GIB for smaller, larger in pairwise(sizes))]
-    ballast = [torch.empty(size, dtype=torch.uint8, device="cuda") for size in slabs]
+    ballast = [torch.empty(int(size), dtype=torch.uint8, device="cuda") for size in slabs]
     try:
         for budget in sizes:
-            times = [lane.run(steps=steps).seconds for steps in (1, 2, 10)]
-            lane.figures[f"step in {budget} GiB, ms"] = (times[2] - times[1]) / 8 * 1000
+            lane.run(steps=1)
+            lane.figures[f"step in {budget} GiB, ms"] = lane.clocked_step_ms(16)
             lane.figures[f"path in {budget} GiB"] = lane.path
             ballast.pop()
             torch.cuda.empty_cache()
     finally:
         ballast.clear()
         torch.cuda.empty_cache()
-
-
-def ablation(lane: Lane) -> None:
-    """Switch on one thing after another."""
-    if lane.job.contestant.node != "quickstep":
-        return
-    rungs = [
-        "nothing",
-        "attention",
-        "channels_last",
-        *(name for name in FUSION_NAMES if name != "attention"),
-        "cuda_graphs",
-    ]
-    for size in (1, 8):
-        for count, rung in enumerate(rungs, 1):
-            on = rungs[:count]
-            settings = {
-                "channels_last": "channels_last" in on,
-                "cuda_graphs": "cuda_graphs" in on,
-                "config": {"fusions": {name: name in on for name in FUSION_NAMES}},
-            }
-            _measure_rung(lane, f"ladder at batch {size}: + {rung}", batch=size, settings=settings)
-
-
-def _measure_rung(lane: Lane, name: str, **changes: Any) -> None:
-    lane.run(steps=1, **changes)
-    lane.figures[f"{name}, GiB"] = lane.peak_gib(lambda: lane.run(steps=1, **changes))
-    times = [min(lane.run(steps=steps, **changes).seconds for _ in range(2)) for steps in (2, 12)]
-    lane.figures[f"{name}, ms"] = (times[1] - times[0]) / 10 * 1000
 
 
 SCENARIOS = {

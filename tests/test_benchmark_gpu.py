@@ -5,6 +5,7 @@ Set QUICKSTEP_BENCHMARK_RESULT to a file name to keep the node's result for `scr
 
 import json
 import os
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -34,6 +35,8 @@ def test_the_step_time_agrees_with_the_slope_between_a_short_and_a_long_prompt(h
         output = lane.send(benchmark_prompt(job)).outputs["benchmark"]
         if file := os.environ.get("QUICKSTEP_BENCHMARK_RESULT"):
             Path(file).write_text(json.dumps(output), "utf-8")
+            for picture in server.base.glob("temp/quickstep_*.png"):
+                shutil.copy(picture, Path(file).parent)
         plain = Lane(replace(job, contestant=CONTESTANTS["plain"]), server)
         slopes = {"model": lane.step_ms(), "baseline": plain.step_ms()}
     (result,) = output["quickstep_benchmark"][0]["report"]["results"]

@@ -1,13 +1,18 @@
 """Nodes that only the benchmark's own servers load."""
 
+import importlib
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import folder_paths
+import nodes
 import torch
+from aiohttp import web
 from comfy.ldm.modules.attention import optimized_attention
 from comfy.patcher_extension import WrappersMP
+from server import PromptServer
 from torch import Tensor
 
 from .expert_recipe import with_expert_recipe
@@ -62,8 +67,18 @@ class RaceAttentionPatch:
         return (patched,)
 
 
+def _around_sampler(model: Any, wrapper: Callable[..., Any]) -> tuple[Any]:
+    clone = model.clone()
+    clone.add_wrapper_with_key(WrappersMP.SAMPLER_SAMPLE, "race", wrapper)
+    return (clone,)
+
+
+def _save(name: str, figures: Any) -> None:
+    Path(folder_paths.get_output_directory(), f"{name}.json").write_text(json.dumps(figures), "utf-8")
+
+
 class RaceProfile:
-    """Writes the GPU time and the count of each kernel in a sampler's run to profile.json."""
+    """Saves the GPU time and the count of each kernel in a sampler's run."""
 
     INPUT_TYPES, RETURN_TYPES, FUNCTION = _inputs(model="MODEL"), ("MODEL",), "run"
 
@@ -72,13 +87,28 @@ class RaceProfile:
             with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
                 result = executor(*args, **kwargs)
                 torch.cuda.synchronize()
-            kernels = {each.key: (each.device_time_total / 1000, each.count) for each in profile.key_averages()}
-            Path(folder_paths.get_output_directory(), "profile.json").write_text(json.dumps(kernels), "utf-8")
+            _save("RaceProfile", {e.key: (e.device_time_total / 1000, e.count) for e in profile.key_averages()})
             return result
 
-        clone = model.clone()
-        clone.add_wrapper_with_key(WrappersMP.SAMPLER_SAMPLE, "profile", profiled)
-        return (clone,)
+        return _around_sampler(model, profiled)
+
+
+class RaceStepClock:
+    """Saves the milliseconds from each step of a sampler's run to the next, by the Benchmark node's clock."""
+
+    INPUT_TYPES, RETURN_TYPES, FUNCTION = _inputs(model="MODEL"), ("MODEL",), "run"
+
+    def run(self, model: Any) -> tuple[Any]:
+        quickstep = nodes.NODE_CLASS_MAPPINGS["QuickstepBenchmark"].__module__.partition(".")[0]
+        clocks = importlib.import_module(f"{quickstep}.bench.in_graph.clock")
+
+        def timed(executor: Any, guider: Any, sigmas: Any, extras: Any, callback: Any, *rest: Any) -> Any:
+            clock = clocks.StepClock(guider.model_patcher.load_device)
+            result = executor(guider, sigmas, extras, lambda *step: (clock.mark(), callback(*step)), *rest)
+            _save("RaceStepClock", clock.intervals_ms())
+            return result
+
+        return _around_sampler(model, timed)
 
 
 class RaceExpertRecipe:
@@ -88,7 +118,11 @@ class RaceExpertRecipe:
         return (with_expert_recipe(model),)
 
 
-NODE_CLASS_MAPPINGS = {
-    node.__name__: node
-    for node in (RaceSink, RaceRandomLatent, RaceRandomConditioning, RaceAttentionPatch, RaceProfile, RaceExpertRecipe)
-}
+@PromptServer.instance.routes.post("/race/empty_cache")  # type: ignore[untyped-decorator]
+async def _empty_cache(_: web.Request) -> web.Response:
+    """The host does this some seconds after a prompt, when another server may be measuring the card's memory."""
+    torch.cuda.empty_cache()
+    return web.json_response(None)
+
+
+NODE_CLASS_MAPPINGS = {name: node for name, node in globals().items() if name.startswith("Race")}
