@@ -157,7 +157,10 @@ def test_linear_geglu_at_every_size_of_gate(either_linear_geglu, random):
     torch.testing.assert_close(either_linear_geglu(tokens, weight, bias).double(), exact, rtol=rounding, atol=5e-7)
 
 
-@pytest.mark.parametrize(("queries", "keys", "heads", "width"), [(70, 77, 3, 40), (1, 1, 1, 64), (9, 231, 2, 160)])
+@pytest.mark.parametrize(
+    ("queries", "keys", "heads", "width"),
+    [(70, 77, 3, 40), (1, 1, 1, 64), (5, 64, 1, 80), (5, 81, 2, 8), (9, 231, 2, 160)],
+)
 def test_attention_over_packed_keys_and_values(random, dtype, queries, keys, heads, width):
     skip_without_16_bit_matmuls(dtype)
     _, key, value = random(2, keys, 3 * heads * width).chunk(3, dim=-1)

@@ -156,14 +156,16 @@ def test_fp8_storage_with_a_lora(storage):
     assert_matches(plain.compiled(), plain)
 
 
-@pytest.mark.parametrize(("storage", "path"), [("default", FASTEST), ("fp8_e4m3fn", "host")])
-def test_the_layers_that_the_fast_flag_picks(monkeypatch, storage, path):
+@pytest.mark.parametrize("storage", ["default", "fp8_e4m3fn"])
+def test_the_layers_that_the_fast_flag_picks(monkeypatch, storage):
     with monkeypatch.context() as patch:
         patch.setattr(comfy.ops, "pick_operations", lambda *_, **__: comfy.ops.fp8_ops)
         plain = Setup.of(load_unet(weight_dtype=storage), steps=1)
+    # Dynamic VRAM leaves weights in the file's type, so there the host does not multiply in fp8 either.
+    in_fp8 = storage != "default" and not plain.model.is_dynamic()
     fast = plain.compiled()
-    assert_matches(fast, plain, [path])
-    assert ("multiplies in fp8" in fast.status.line()) == (path == "host")
+    assert_matches(fast, plain, ["host" if in_fp8 else FASTEST])
+    assert ("multiplies in fp8" in fast.status.line()) == in_fp8
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bf16", 6e-2), ("fp32", 3e-3)])

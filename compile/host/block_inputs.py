@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..backends.attention_operator import tuned_attention
-from .obstacle import Obstacle
+from ..obstacle import Obstacle
 from .unet_patches import OVERRIDE
 
 OPTIONS = "transformer_options"

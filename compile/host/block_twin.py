@@ -9,7 +9,7 @@ import comfy.ops
 import torch
 from torch import Tensor, nn
 
-from .obstacle import DOES_NOT_FIT, Obstacle
+from ..obstacle import DOES_NOT_FIT, Obstacle
 from .pages import Pages
 from .twin import bare_copy, layer_class
 from .watch import is_stock

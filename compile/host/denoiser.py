@@ -7,7 +7,7 @@ from comfy.conds import CONDCrossAttn, CONDRegular
 from comfy.patcher_extension import WrapperExecutor, WrappersMP
 
 from ..backends.preload import preload
-from .obstacle import Obstacle
+from ..obstacle import Obstacle
 from .reloading import reload_as_usual, skip_idle_reloads
 from .run import Compiled, Run
 from .runner import make_call

@@ -11,12 +11,12 @@ from ..agreement import disagreement
 from ..backends import Backend, BackendError
 from ..engine import Engine
 from ..nested import fresh_containers
+from ..obstacle import DOES_NOT_FIT, Obstacle
 from ..status import Status
 from ..toolkit import Toolkit
 from .call import Call
 from .loans import Loans
 from .memory import Tier, best_tier, spare_bytes
-from .obstacle import DOES_NOT_FIT, Obstacle
 from .twin import Twin
 
 _GIVEN_UP = {

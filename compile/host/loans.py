@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..layers import Layer
-from .obstacle import DOES_NOT_FIT, Obstacle
+from ..obstacle import DOES_NOT_FIT, Obstacle
 from .pages import Pages
 
 

@@ -6,7 +6,7 @@ A pin must not outlast a model call: between calls the host logs a warning for e
 from collections.abc import Sequence
 from typing import Any
 
-from .obstacle import DOES_NOT_FIT, Obstacle
+from ..obstacle import DOES_NOT_FIT, Obstacle
 
 
 class Pages:

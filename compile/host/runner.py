@@ -13,13 +13,13 @@ import torch
 from torch import nn
 
 from ..backends import BackendError
+from ..obstacle import DOES_NOT_FIT, Obstacle
 from ..settings import Settings
 from ..status import HOST, Status, summary
 from .call import Call
 from .fast_path import FastPath
 from .loans import Reshaped
 from .memory import Claim
-from .obstacle import DOES_NOT_FIT, Obstacle
 from .run import Compiled, Run
 from .target import Cancelled, host_target, is_out_of_memory, refuse_unusual_modes
 from .watch import Watch

@@ -8,8 +8,8 @@ import torch
 
 from ..backends import Target
 from ..cache import Cache
+from ..obstacle import Obstacle
 from ..settings import Settings
-from .obstacle import Obstacle
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 

@@ -17,13 +17,13 @@ from ..backends import BackendError
 from ..backends.inductor import InductorBackend, explain_failure
 from ..backends.preload import preload
 from ..backends.triton_support import require_triton
+from ..obstacle import Obstacle
 from ..status import HOST
 from .attention import FUNCTIONS, attention_is_replaceable
 from .block_inputs import OPTIONS, attend, block_tensors, mark_token_counts, steady_options
 from .block_twin import BlockTwin
-from .obstacle import Obstacle
+from .graph_edits import edit_graph
 from .repeated_blocks import repeated_blocks, words_in
-from .rope import inline_rope
 from .run import Compiled, Run
 from .target import host_target, is_out_of_memory, refuse_unusual_modes
 from .unet_patches import OVERRIDE
@@ -199,7 +199,7 @@ class _Transformer:
         dynamic = {"on": True, "off": False, "auto": bool(layouts) and layout != layouts[0]}[target.settings.dynamic]
         if dynamic:
             mark_token_counts(tensors)
-        function = step.backend.compiled_call((self._kinds[path], dynamic), None if dynamic else False, inline_rope)
+        function = step.backend.compiled_call((self._kinds[path], dynamic), None if dynamic else False, edit_graph)
         is_new = layout not in layouts
         step.size_changed |= is_new and bool(layouts)
         attempt.unspoiled = copy.deepcopy(attempt.inputs) if is_new or not step.repeatable else None

@@ -12,9 +12,9 @@ from torch import nn
 
 from ..backends import Backend, ladder
 from ..layers import Conv, GroupNorm, Layer, LayerNorm, Linear
+from ..obstacle import Obstacle
 from ..settings import Settings
 from ..toolkit import Toolkit
-from .obstacle import Obstacle
 
 # ComfyUI moves small layers to a new address on every run, which a CUDA graph cannot follow.
 _SMALL_LAYER_ELEMENTS = 32 * 1024

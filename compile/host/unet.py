@@ -9,9 +9,9 @@ from comfy.ldm.modules.diffusionmodules import openaimodel
 from torch import Tensor
 
 from ..nested import fresh_containers
+from ..obstacle import Obstacle
 from .attention import attention_obstacle
 from .call import Call, Patches
-from .obstacle import Obstacle
 from .unet_patches import ATTENTION_PATCHES, BLOCK_PATCHES, OVERRIDE, REPLACEMENTS
 from .unet_twin import UNET, UNetTwin
 

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 from ..blocks import AttentionLayers, ResidualBlock, SharedProjection, TokenBridge, TransformerBlock
 from ..layers import Conv
+from ..obstacle import Obstacle
 from ..toolkit import Toolkit, as_image, as_pixels
 from ..upsample import FoldedUpsample
 from . import attention as attention_policy
-from .obstacle import Obstacle
 from .twin import Family
 from .unet_patches import BLOCK_PATCHES, PatchedBlock, Stream
 

@@ -13,7 +13,8 @@ from typing import Any
 
 from torch import nn
 
-from .obstacle import Obstacle
+from ..obstacle import Obstacle
+from ..replaced import replacement
 
 _METHODS = ("forward", "_forward", "_conv_forward", "forward_comfy_cast_weights")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
@@ -76,7 +77,7 @@ class Watch:
                     raise Obstacle(f"the model has another pack's layers ({owner.__name__}), which cannot be sped up")
                 raise Obstacle(f"{owner.__name__.rpartition('.')[2]}.{name} is replaced; {_REMEDY}")
         for kind, name, states in self._overridable:
-            if any(_values(states, name)) and not all(_is_own_method(state, kind, name) for state in states):
+            if any(_values(states, name)) and any(replacement(state, kind, name) for state in states):
                 raise Obstacle(f"a layer's {name} is replaced, as by a bypass LoRA; {_REMEDY}")
         if any(chain.from_iterable(_values(self._layers, name) for name in _WEIGHT_FUNCTIONS)):
             raise Obstacle("weights are patched anew on each call, which ComfyUI does when memory is short")
@@ -126,13 +127,6 @@ class _Glance:
 
 def _values(states: list[State], name: str) -> Iterator[Any]:
     return map(dict.get, states, repeat(name))
-
-
-def _is_own_method(state: State, kind: type, name: str) -> bool:
-    """Nodes undo a replacement by storing the original method on the module."""
-    method = state.get(name)
-    original = getattr(method, "__func__", None) is getattr(kind, name)
-    return method is None or (original and vars(method.__self__) is state)
 
 
 def _setting_names(states: list[State]) -> list[str]:

@@ -1,8 +1,11 @@
-"""Attention for short keys, such as a prompt's 77, where a general kernel is mostly set-up."""
+"""Attention for short keys, such as a prompt's 77, where a general kernel is mostly set-up.
+
+The first 80 keys are fetched together and need no running softmax. Only longer prompts reach the loop.
+"""
 
 from functools import partial
-from typing import NamedTuple
 
+import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -11,16 +14,17 @@ from .launch import WIDE_VECTOR, Kernel, ceil_div, next_power_of_two, vector_wid
 
 _LOG2_E = 1.4426950408889634
 _WIDEST_HEAD = 256
+_TILE_QUERIES, _TILE_KEYS = 64, 32
 
 
-class Tile(NamedTuple):
-    queries: int
-    keys: int
-    warps: int
-    stages: int
+@triton.jit
+def _rows(start: tl.tensor, row: tl.tensor, rows: tl.tensor, stride: tl.tensor, used: tl.tensor) -> tl.tensor:
+    return tl.load(start + row.to(tl.int64)[:, None] * stride, (row < rows)[:, None] & used, 0.0)
 
 
-TILE = Tile(64, 32, 4, 3)
+@triton.jit
+def _scores(asked: tl.tensor, offered: tl.tensor, present: tl.tensor) -> tl.tensor:
+    return tl.where(present[None, :], tl.dot(asked, tl.trans(offered)), float("-inf"))
 
 
 @Kernel
@@ -45,29 +49,32 @@ def _attend(
     width, tiles_down = width_vectors * VECTOR, (queries + QUERIES - 1) // QUERIES
     program = tl.program_id(0)
     head, tile, picture = program % heads, program // heads % tiles_down, (program // (heads * tiles_down)).to(tl.int64)
+    query_row, key_row, value_row = query_row_vectors * VECTOR, key_row_vectors * VECTOR, value_row_vectors * VECTOR
     lane = tl.arange(0, WIDTH)[None, :]
-    column = head * width + lane
-    row = tile * QUERIES + tl.arange(0, QUERIES)[:, None]
-    inside = (row < queries) & (lane < width)
-    asked = tl.load(query + (picture * queries + row) * (query_row_vectors * VECTOR) + column, inside, 0.0)
+    column, used, row = head * width + lane, lane < width, tile * QUERIES + tl.arange(0, QUERIES)
+    key, value = key + picture * keys * key_row + column, value + picture * keys * value_row + column
+    asked = _rows(query + picture * queries * query_row + column, row, queries, query_row, used)
 
-    peak = tl.full((QUERIES,), float("-inf"), tl.float32)
-    weight = tl.full((QUERIES,), 0.0, tl.float32)
-    mixed = tl.full((QUERIES, WIDTH), 0.0, tl.float32)
-    for first in range(0, keys, KEYS):
+    most, few = tl.arange(0, 64), 64 + tl.arange(0, 16)
+    most_keys, few_keys = _rows(key, most, keys, key_row, used), _rows(key, few, keys, key_row, used)
+    most_values, few_values = _rows(value, most, keys, value_row, used), _rows(value, few, keys, value_row, used)
+    most_scores, few_scores = _scores(asked, most_keys, most < keys), _scores(asked, few_keys, few < keys)
+    peak = tl.maximum(tl.max(most_scores, 1), tl.max(few_scores, 1)) * scale
+    most_shares, few_shares = tl.exp2(most_scores * scale - peak[:, None]), tl.exp2(few_scores * scale - peak[:, None])
+    weight = tl.sum(most_shares, 1) + tl.sum(few_shares, 1)
+    mixed = tl.dot(few_shares.to(asked.dtype), few_values, tl.dot(most_shares.to(asked.dtype), most_values))
+
+    for first in range(80, keys, KEYS):
         token = first + tl.arange(0, KEYS)
-        present = (token < keys)[:, None] & (lane < width)
-        place = picture * keys + token[:, None]
-        offered = tl.load(key + place * (key_row_vectors * VECTOR) + column, present, 0.0)
-        values = tl.load(value + place * (value_row_vectors * VECTOR) + column, present, 0.0)
-        scores = tl.where((token < keys)[None, :], tl.dot(asked, tl.trans(offered)) * scale, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        shares, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        offered, values = _rows(key, token, keys, key_row, used), _rows(value, token, keys, value_row, used)
+        scores = _scores(asked, offered, token < keys)
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+        shares, decay = tl.exp2(scores * scale - new_peak[:, None]), tl.exp2(peak - new_peak)
         weight = weight * decay + tl.sum(shares, 1)
-        mixed = tl.dot(shares.to(values.dtype), values, mixed * decay[:, None])
+        mixed = tl.dot(shares.to(asked.dtype), values, mixed * decay[:, None])
         peak = new_peak
-    result = (mixed * (1.0 / weight)[:, None]).to(output.dtype.element_ty)
-    tl.store(output + (picture * queries + row) * (heads * width) + column, result, inside)
+    place = (picture * queries + row[:, None]) * (heads * width) + column
+    tl.store(output + place, mixed * (1.0 / weight)[:, None], (row < queries)[:, None] & used)
 
 
 def _tile_width(head_width: int) -> int:
@@ -89,19 +96,19 @@ def samples(shapes: Shapes, zeros: Zeros) -> Samples:
     return [partial(attention, tokens, tokens, tokens, 1) for tokens in (zeros(1, 1, width) for width in widths)]
 
 
-def attention(query: Tensor, key: Tensor, value: Tensor, heads: int, tile: Tile = TILE) -> Tensor:
+def attention(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
     """See `reference.attention`. The inputs must have a `variant`."""
     pictures, queries, width = len(query), query.shape[1], query.shape[2] // heads
     output = query.new_empty(query.shape)
     _attend.launch(
-        pictures * ceil_div(queries, tile.queries) * heads,
+        pictures * ceil_div(queries, _TILE_QUERIES) * heads,
         *(query, key, value, output, width**-0.5 * _LOG2_E, queries, key.shape[1], heads, width // WIDE_VECTOR),
         *(tokens.stride(1) // WIDE_VECTOR for tokens in (query, key, value)),
-        warps=tile.warps,
-        stages=tile.stages,
+        warps=4,
+        stages=2,
         VECTOR=WIDE_VECTOR,
-        QUERIES=tile.queries,
-        KEYS=tile.keys,
+        QUERIES=_TILE_QUERIES,
+        KEYS=_TILE_KEYS,
         WIDTH=_tile_width(width),
     )
     return output

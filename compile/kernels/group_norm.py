@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import Samples, Shapes, Zeros
+from .activations import silu
 from .launch import WIDE_VECTOR, Kernel, ceil_div, next_power_of_two, vector_width
 
 _TILE_CHANNELS = 128
@@ -90,7 +91,7 @@ def _normalise(
     bias: tl.tensor,
     output: tl.tensor,
     eps: float,
-    silu: int,
+    has_silu: int,
     has_conv_bias: int,
     has_shift: int,
     shift_stride: int,
@@ -148,8 +149,8 @@ def _normalise(
         place = start + pixel.to(tl.int64)[:, None] * channels + channel[None, :]
         values = tl.load(image + place, inside, 0.0).to(tl.float32)
         normed = (values - centre[None, :]) * scale[None, :] + offset[None, :]
-        if silu != 0:
-            normed *= tl.sigmoid(normed)
+        if has_silu != 0:
+            normed = silu(normed)
         tl.store(output + place, normed.to(output.dtype.element_ty), inside)
 
 

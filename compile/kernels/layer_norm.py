@@ -66,12 +66,12 @@ def layer_norm(tokens: Tensor, weight: Tensor, bias: Tensor, eps: float, next_bi
         raise ValueError(f"{tokens.shape[-1]} channels do not fit {columns} weights")
     output, residual = torch.empty_like(tokens), torch.empty_like(tokens)
     rows, head = tokens.numel() // columns, next_power_of_two(columns + 1) // 2
-    tile_rows = max(1, _HEAD_ELEMENTS_PER_WARP // head)
+    tile_rows = max(2, _HEAD_ELEMENTS_PER_WARP // head)
     vector = vector_width((columns,), (tokens, weight, bias, next_bias))
     _layer_norm.launch(
         ceil_div(rows, tile_rows),
         *(tokens, weight, bias, next_bias, output, residual, float(eps), rows, columns // vector),
-        warps=min(8, ceil_div(head, _HEAD_ELEMENTS_PER_WARP)),
+        warps=min(8, ceil_div(tile_rows * head, _HEAD_ELEMENTS_PER_WARP)),
         VECTOR=vector,
         ROWS=tile_rows,
         HEAD=head,

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from . import Samples, Shapes, Zeros
 from . import linear_geglu as portable
+from .activations import gelu
 from .launch import WIDE_VECTOR, Kernel, ceil_div
-from .tiles import gelu, tile_at
+from .linear_geglu import tile_at
 
 _ROWS = _COLUMNS = 128
 _INTERPRETED_PROGRAMS = 3

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import Samples, Shapes, Zeros
+from .activations import silu
 from .launch import WIDE_VECTOR, Kernel, ceil_div, next_power_of_two, vector_width
 
 _TILE_ELEMENTS = 8192
@@ -29,7 +30,7 @@ def _normalise_group(
     bias: tl.tensor,
     output: tl.tensor,
     eps: float,
-    silu: int,
+    has_silu: int,
     has_conv_bias: int,
     has_shift: int,
     shift_stride: int,
@@ -80,8 +81,8 @@ def _normalise_group(
         pixel = first + tl.arange(0, PIXELS)[:, None]
         inside = (pixel < end) & used
         normed = (tl.load(image + pixel * channels + lane, inside, 0.0).to(tl.float32) + added) * scale + offset
-        if silu != 0:
-            normed *= tl.sigmoid(normed)
+        if has_silu != 0:
+            normed = silu(normed)
         tl.store(output + pixel * channels + lane, normed.to(output.dtype.element_ty), inside)
 
 

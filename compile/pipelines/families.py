@@ -9,7 +9,7 @@ import torch
 from ..backends import Backend, ladder
 from ..backends.inductor import InductorBackend
 from ..backends.nexfort import NexfortBackend
-from ..host.obstacle import Obstacle
+from ..obstacle import Obstacle
 from ..settings import Settings
 from ..toolkit import Toolkit
 from .rewrite import rewrite_transformer, rewrite_unet, rewrite_vae

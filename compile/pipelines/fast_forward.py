@@ -15,13 +15,14 @@ from ..agreement import disagreement
 from ..backends import Backend, BackendError, Target
 from ..cache import Cache
 from ..engine import Engine
-from ..host.obstacle import Obstacle
 from ..nested import fresh_containers, map_tensors, tensors_in
+from ..obstacle import Obstacle
+from ..replaced import replacement
 from ..settings import Settings
 from ..status import HOST, Status, summary
 from ..toolkit import Toolkit
 from .families import Family
-from .twin import Snapshot, Twin, replacement
+from .twin import Snapshot, Twin
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -88,7 +89,7 @@ class FastForward:
     @classmethod
     def install(cls, module: nn.Module, *details: Any) -> "FastForward":
         """Takes the place of an earlier one."""
-        earlier = replacement(module, "forward")
+        earlier = replacement(vars(module), type(module), "forward")
         vars(module)["forward"] = forward = cls(module, *details)
         forward._replaced = earlier._replaced if isinstance(earlier, cls) else earlier
         return forward

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from ..attention import Attention, flash_first_attention
 from ..blocks import AttentionLayers, ResidualBlock, TokenBridge, TransformerBlock
-from ..host.obstacle import Obstacle
 from ..kernels import reference
+from ..obstacle import Obstacle
 from ..toolkit import Block, Toolkit
 
 _PLAIN_PROCESSORS = ("AttnProcessor", "AttnProcessor2_0", "FusedAttnProcessor2_0", "XFormersAttnProcessor")

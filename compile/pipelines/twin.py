@@ -6,26 +6,19 @@ copy of a weight, packed or otherwise, that could go stale.
 
 import copy
 from collections import OrderedDict
-from collections.abc import Callable
 from functools import partial
-from types import MethodType
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..host.obstacle import Obstacle
 from ..layers import Conv, GroupNorm, Layer, LayerNorm, Linear
+from ..obstacle import Obstacle
+from ..replaced import replacement
 from ..toolkit import Toolkit
 
 _CONTAINERS = (dict, OrderedDict, list, set)
 _LORA_REMEDY = "a LoRA is not fused; call fuse_lora() for full speed"
-
-
-def replacement(module: nn.Module, method: str) -> Callable[..., Any] | None:
-    """What was put in the place of `method`. A removed hook leaves the module's own there, which is none."""
-    found: Callable[..., Any] | None = vars(module).get(method)
-    return None if found is None or found == MethodType(getattr(type(module), method), module) else found
 
 
 class Snapshot:
@@ -73,7 +66,8 @@ class Twin:
 
     def _copy(self, module: Any) -> nn.Module:
         kind, is_root = type(module), module is self._root
-        if not is_root and (module._forward_hooks or module._forward_pre_hooks or replacement(module, "forward")):
+        hooked = module._forward_hooks or module._forward_pre_hooks
+        if not is_root and (hooked or replacement(vars(module), kind, "forward")):
             raise Obstacle("a layer has a hook or a replaced forward, as for offloading or caching")
         if not kind.__module__.startswith(("diffusers.", "torch.nn.", "peft.")):
             raise Obstacle(f"the model has a layer that cannot be sped up ({kind.__qualname__})")
@@ -104,7 +98,11 @@ class Twin:
                 return GroupNorm(shape, dtype, source.eps, source.num_groups)
             if kind is nn.LayerNorm and has_bias:
                 return LayerNorm(shape, dtype, source.eps)
-            if kind is nn.Conv2d and source.padding_mode == "zeros" and not replacement(source, "_conv_forward"):
+            if (
+                kind is nn.Conv2d
+                and source.padding_mode == "zeros"
+                and not replacement(vars(source), kind, "_conv_forward")
+            ):
                 conv = Conv(shape, has_bias, dtype, source)
                 vars(conv)["forward"] = partial(self._kit.convolve, conv)
                 return conv

@@ -1,15 +1,7 @@
-"""The parts that our two matmul kernels share."""
+"""Activation functions in few instructions. The kernels that end in one are bound by them."""
 
 import triton
 import triton.language as tl
-
-
-@triton.jit
-def tile_at(index: tl.tensor, tiles_down: tl.tensor, tiles_across: tl.tensor) -> tl.tensor:
-    """Row and column. Programs that run together share eight rows of tiles, which keeps their inputs in the cache."""
-    band, within = index // (8 * tiles_across), index % (8 * tiles_across)
-    band_height = tl.minimum(8, tiles_down - band * 8)
-    return band * 8 + within % band_height, within // band_height
 
 
 @triton.jit
@@ -24,3 +16,10 @@ def gelu(x: tl.tensor) -> tl.tensor:
         ((log_tail * size - 5.3703941405e-2) * size - 0.45865616202) * size - 1.1511999369
     ) * size - 0.9999973774
     return tl.maximum(x, 0.0) - size * tl.exp2(log_tail)
+
+
+@triton.jit
+def silu(x: tl.tensor) -> tl.tensor:
+    """A squared inverse root is one instruction and a product, and a division is many."""
+    root = tl.rsqrt(1.0 + tl.exp2(x * -1.4426950408889634))
+    return x * root * root

@@ -1,0 +1,41 @@
+"""What we change in a block's graph before Inductor compiles it."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+
+from .rope import inline_rope
+
+_LONGEST_SHORT_SUM = 64
+
+
+def edit_graph(module: fx.GraphModule) -> None:
+    inline_rope(module)
+    for node in module.graph.nodes:
+        if node.op == "call_function" and node.target in (torch.rms_norm, F.rms_norm) and _normalises_heads(node):
+            node.target = _rms_norm_in_parts
+    module.recompile()
+
+
+def _normalises_heads(node: fx.Node) -> bool:
+    arguments: Any = node.args
+    if len(arguments) != 4 or (arguments[3] is None and not _default_eps_is_that_of_fp32()):
+        return False
+    return arguments[0].meta["example_value"].ndim == 4 and tuple(arguments[1]) in ((128,), (256,))
+
+
+@functools.cache
+def _default_eps_is_that_of_fp32() -> bool:
+    """In older torch it is that of the input's type."""
+    return bool(F.rms_norm(torch.full((1,), 2**-7, dtype=torch.bfloat16, device="cpu"), (1,)) > 0.9)
+
+
+def _rms_norm_in_parts(heads: Tensor, shape: tuple[int], weight: Tensor | None, eps: float | None) -> Tensor:
+    """Inductor starts a program for every second row of a longer sum, and takes three times as long."""
+    exact = heads.float()
+    squares = exact.square().unflatten(-1, (-1, _LONGEST_SHORT_SUM)).sum(-1).sum(-1, keepdim=True)
+    normed = exact * torch.rsqrt(squares / shape[0] + (torch.finfo(torch.float32).eps if eps is None else eps))
+    return (normed if weight is None else normed * weight).to(heads.dtype)

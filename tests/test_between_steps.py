@@ -1,0 +1,84 @@
+"""What another pack does to the model between two steps counts from the next one."""
+
+from collections import OrderedDict
+
+import pytest
+import torch
+from comfy.ldm.modules.diffusionmodules import openaimodel
+from hosting import FASTEST, ON_GPU, TOLERANCE, Setup, assert_matches, error, load_unet
+
+
+def negated(_, __, result):
+    return result * -3
+
+
+def hook(unet, patch):
+    patch.setitem(unet.out[2]._forward_hooks, -1, negated)
+
+
+def hook_in_a_new_table(unet, patch):
+    patch.setitem(vars(unet.out[2]), "_forward_hooks", OrderedDict({-1: negated}))
+
+
+def forward(unet, patch):
+    usual = unet.out[2].forward
+    patch.setitem(vars(unet.out[2]), "forward", lambda image: usual(image) * -3)
+
+
+def weight_function(unet, patch):
+    patch.setitem(vars(unet.out[2]), "weight_function", [lambda weight: weight * -3])
+
+
+def function_of_the_host(_, patch):
+    patch.setattr(openaimodel, "apply_control", lambda image, *_: -image)
+
+
+def setting(unet, patch):
+    patch.setattr(unet.out[0], "eps", 100.0)
+
+
+def layer(unet, patch):
+    patch.setitem(unet.input_blocks[1][0].in_layers._modules, "1", torch.nn.Threshold(1e4, 30.0))
+
+
+def changed_for_the_third_step(setup, change, patch):
+    unet, model, steps = setup.model.get_model_object("diffusion_model"), setup.model.clone(), []
+
+    def after_a_step(arguments):
+        steps.append(None)
+        patch.undo()
+        if len(steps) % 4 == 2:
+            change(unet, patch)
+        return arguments["denoised"]
+
+    model.set_model_sampler_post_cfg_function(after_a_step)
+    return setup.but(model=model, steps=4)
+
+
+@pytest.fixture(scope="module")
+def plain():
+    return Setup.of(load_unet(), size=256 if ON_GPU else 32, cfg=1.0)
+
+
+@pytest.mark.parametrize(
+    "change", [hook, hook_in_a_new_table, forward, weight_function, function_of_the_host, setting, layer]
+)
+def test_a_change_for_one_step(plain, change):
+    with pytest.MonkeyPatch.context() as patch:
+        fast, expected = (changed_for_the_third_step(each, change, patch) for each in (plain.compiled(), plain))
+        result = assert_matches(fast, expected, [FASTEST] if change is setting else [FASTEST, "host"])
+    assert fast.status.calls[FASTEST] == (4 if change is setting else 3)
+    assert error(result, plain.but(steps=4).sample()) > 2 * TOLERANCE
+
+
+@pytest.mark.gpu
+def test_the_prompt_is_uploaded_once_and_the_users_stays_where_it_was(plain):
+    fast, seen = plain.compiled(), []
+
+    def look(apply_model, arguments):
+        seen.append(arguments["c"]["c_crossattn"].device.type)
+        return apply_model(arguments["input"], arguments["timestep"], **arguments["c"])
+
+    fast.model.set_model_unet_function_wrapper(look)
+    assert_matches(fast, plain)
+    assert set(seen) == {"cuda"} and plain.positive[0][0].device.type == "cpu"
