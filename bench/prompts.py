@@ -98,6 +98,8 @@ class Job:
     steps: int = 20
     cfg: float = 7.0
     seed: int = 0
+    scheduler: str = "normal"
+    """A UNet's."""
     text: str = SHORT_TEXT
     lora_strength: float = 0.0
     controlnet: bool = False
@@ -126,7 +128,7 @@ class Job:
             steps=self.steps,
             cfg=self.cfg if self.model.context_shape is None else 1.0,
             sampler_name="euler",
-            scheduler="normal" if self.model.context_shape is None else "simple",
+            scheduler=self.scheduler if self.model.context_shape is None else "simple",
             denoise=1.0,
         )
         if self.decode:

@@ -1,4 +1,4 @@
-"""The signal that a call belongs on ComfyUI's own path."""
+"""The signal that a call belongs on the model's own path."""
 
 DOES_NOT_FIT = "the model does not fit in free memory; a smaller size or closing other programs may help"
 

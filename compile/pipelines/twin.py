@@ -98,11 +98,8 @@ class Twin:
                 return GroupNorm(shape, dtype, source.eps, source.num_groups)
             if kind is nn.LayerNorm and has_bias:
                 return LayerNorm(shape, dtype, source.eps)
-            if (
-                kind is nn.Conv2d
-                and source.padding_mode == "zeros"
-                and not replacement(vars(source), kind, "_conv_forward")
-            ):
+            zero_padded = kind is nn.Conv2d and source.padding_mode == "zeros"
+            if zero_padded and not replacement(vars(source), kind, "_conv_forward"):
                 conv = Conv(shape, has_bias, dtype, source)
                 vars(conv)["forward"] = partial(self._kit.convolve, conv)
                 return conv
