@@ -43,6 +43,8 @@ def _measure(lane: Lane, column: str, rung: str, **changes: Any) -> None:
     def step() -> None:
         lane.figures[figure_name(column, rung, "ms")] = lane.clocked_step_ms(_STEPS, **changes)
 
+    lane.run(steps=1, **changes)
+    lane.empty_cache()
     lane.figures[figure_name(column, rung, "GiB")] = lane.peak_gib(step)
     if lane.path.startswith("Plain ComfyUI"):
         lane.figures[f"failed: {rung} {column}"] = lane.path

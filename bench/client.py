@@ -28,7 +28,6 @@ class Outcome:
     server: Server
     seconds: float = 0.0
     """From the start of execution to its end, by the server's clock."""
-    cancelled: bool = False
     outputs: dict[str, Any] = field(default_factory=dict)
     statuses: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The last status of each Compile node, by node id."""
@@ -75,6 +74,5 @@ async def _follow(server: Server, prompt: dict[str, Any], listener: Listener | N
                 raise PromptError(f"{data['node_type']} failed: {data['exception_message'].strip()}")
             elif kind in _ENDINGS and data["prompt_id"] == answer["prompt_id"]:
                 outcome.seconds = (data["timestamp"] - began) / 1000
-                outcome.cancelled = kind == "execution_interrupted"
                 return outcome
     raise PromptError(f"ComfyUI closed the connection. Its log ends:\n{server.log_tail()}")

@@ -87,6 +87,9 @@ class Lane:
             work()
         return None if peak.gpu_bytes is None else (peak.gpu_bytes - (self._idle_bytes or 0)) / GIB
 
+    def empty_cache(self) -> None:
+        self.server.request("/race/empty_cache", {})
+
     def unload(self) -> None:
         """The server unloads between prompts, so a prompt that samples nothing shows when it has."""
         self.server.request("/free", {"unload_models": True})

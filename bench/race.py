@@ -123,7 +123,7 @@ class Race:
             self.results.describe_machine(lane.server)
             measure(lane)
             if lane.server.process.poll() is None:
-                lane.server.request("/race/empty_cache", {})
+                lane.empty_cache()
         except (CommandError, OSError) as error:
             lane.figures[f"failed: {name}"] = str(error)[:300]
             print(f"  failed: {error}\n{lane.server.log_tail()}", flush=True)

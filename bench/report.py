@@ -42,18 +42,17 @@ def _read(file: Path) -> Race:
         raise CommandError(f"{file} is not a file from `bench --output`: {error}") from error
 
 
-def _is_variation(race: Race, races: Sequence[Race]) -> bool:
+def _is_variation(race: Race, model: str, races: Sequence[Race]) -> bool:
     """Whether it repeats under launch flags a model that also ran without any."""
-    by_default = {model for other in races if not other.get("flags") for model in other["figures"]}
-    return bool(race.get("flags")) and not by_default.isdisjoint(race["figures"])
+    return bool(race.get("flags")) and any(model in other["figures"] and not other.get("flags") for other in races)
 
 
 def _merged(races: Sequence[Race]) -> Figures:
     """Where two races have the same figure, the earlier one's stands."""
     figures: dict[str, dict[str, dict[str, Any]]] = {}
     for race in races:
-        for model, lanes in ({} if _is_variation(race, races) else race["figures"]).items():
-            for name, lane in lanes.items():
+        for model, lanes in race["figures"].items():
+            for name, lane in () if _is_variation(race, model, races) else lanes.items():
                 known = figures.setdefault(model, {}).setdefault(name, {})
                 known.update({figure: value for figure, value in lane.items() if figure not in known})
     return figures
@@ -71,7 +70,7 @@ def section(races: Sequence[Race]) -> str:
         (f"`{' '.join(race['flags'])}`", model, *(lanes.get(name, {}).get(STEP) for name in ("plain", OURS)))
         for race in races
         for model, lanes in race["figures"].items()
-        if _is_variation(race, races)
+        if _is_variation(race, model, races)
     ]
     ladders = list(_ladders(figures))
     others = {

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 
 import torch
 from torch import Tensor
-from torch.backends.cuda import SDPAParams, can_use_cudnn_attention
+from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .cache import Cache
@@ -22,7 +22,7 @@ _FEWEST_KEYS_FOR_CUDNN = 1024
 def cudnn_attention(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
     """Called by name, because selecting it with `sdpa_kernel` takes longer than launching it."""
     query, key, value = (each.view(*each.shape[:2], heads, -1).transpose(1, 2) for each in (query, key, value))
-    if not can_use_cudnn_attention(SDPAParams(query, key, value, None, 0.0, False, False)):
+    if not cuda.can_use_cudnn_attention(cuda.SDPAParams(query, key, value, None, 0.0, False, False)):
         raise RuntimeError("cuDNN has no attention for these inputs")
     return torch._scaled_dot_product_cudnn_attention(query, key, value, None, False)[0].transpose(1, 2).flatten(2)
 
@@ -51,4 +51,7 @@ class FastestAttention:
             return self._usual(*inputs)
         if key.shape[1] < _FEWEST_KEYS_FOR_CUDNN:
             return self._short(*inputs)
+        # torch 2.4 cannot be asked, and another pack may switch cuDNN's attention off.
+        if not hasattr(cuda, "can_use_cudnn_attention") or not cuda.cudnn_sdp_enabled():
+            return self._usual(*inputs)
         return self._long(attention_kind(*inputs), *inputs)

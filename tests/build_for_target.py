@@ -22,9 +22,9 @@ def build_instead(self, programs, *arguments, warps, stages=1, **constants):
 importlib.import_module("pack.compile.kernels.launch").Kernel.launch = build_instead
 fused = importlib.import_module("pack.compile.backends.fused")
 shapes = importlib.import_module("pack.compile.kernels").Shapes({(320, 8)}, {10})
-capability = 8 if name.startswith("gfx") else target.arch // 10
+card = fused.Card(False, int(name[3:5])) if name.startswith("gfx") else fused.Card(True, target.arch // 10)
 for entry in (*fused.DIRECT, *fused.RIVALS):
     module = fused.kernels(entry.module)
     for sample in module.samples(shapes, lambda *shape: torch.zeros(shape, dtype=dtype)):
-        if entry in fused.DIRECT or (capability >= entry.least_capability and module.variant(*sample.args)):
+        if entry in fused.DIRECT or (entry.runs_on(card) and module.variant(*sample.args)):
             sample()

@@ -25,6 +25,11 @@ def forward(unet, patch):
     patch.setitem(vars(unet.out[2]), "forward", lambda image: usual(image) * -3)
 
 
+def forward_in_place_of_an_attribute(unet, patch):
+    patch.delitem(vars(unet.out[2]), "_state_dict_pre_hooks")
+    forward(unet, patch)
+
+
 def weight_function(unet, patch):
     patch.setitem(vars(unet.out[2]), "weight_function", [lambda weight: weight * -3])
 
@@ -61,7 +66,17 @@ def plain():
 
 
 @pytest.mark.parametrize(
-    "change", [hook, hook_in_a_new_table, forward, weight_function, function_of_the_host, setting, layer]
+    "change",
+    [
+        hook,
+        hook_in_a_new_table,
+        forward,
+        forward_in_place_of_an_attribute,
+        weight_function,
+        function_of_the_host,
+        setting,
+        layer,
+    ],
 )
 def test_a_change_for_one_step(plain, change):
     with pytest.MonkeyPatch.context() as patch:

@@ -10,7 +10,6 @@ import pytest
 pytest.importorskip("triton")
 
 TARGETS = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_120", "gfx1100")
-WITH_TMA = ("sm_90", "sm_120")
 KERNELS = {"_measure", "_normalise", "_normalise_group", "_layer_norm", "_gate", "_add", "_weave", "_unfold"}
 
 
@@ -24,6 +23,6 @@ def test_every_kernel_builds(target, dtype, tmp_path):
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     sizes = dict(line.split() for line in done.stdout.splitlines())
-    matmuls = {"_multiply_and_gate", "_attend"} | ({"_multiply_and_gate_tiles"} if target in WITH_TMA else set())
+    matmuls = {"_multiply_and_gate", "_attend"} | ({"_multiply_and_gate_tiles"} if target == "sm_90" else set())
     assert set(sizes) == KERNELS | (set() if dtype == "float32" or target == "sm_75" else matmuls)
     assert all(int(size) > 1000 for size in sizes.values())

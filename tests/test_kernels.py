@@ -110,6 +110,15 @@ def test_unfolded_convolution(random, size, stride, padding):
     assert unfolded_conv.variant(image, weight.contiguous(), *geometry) is None
 
 
+def test_no_convolution_is_summed_in_fp16_under_the_fast_flag(random, dtype):
+    inputs, matmul = (random(1, 8, 1, 1), random(8, 8, 1, 1), (1, 1), (0, 0), (1, 1), 1), torch.backends.cuda.matmul
+    before, matmul.allow_fp16_accumulation = matmul.allow_fp16_accumulation, True
+    try:
+        assert (unfolded_conv.variant(*inputs) is None) == (dtype == torch.float16)
+    finally:
+        matmul.allow_fp16_accumulation = before
+
+
 @pytest.mark.parametrize(("shape", "channels"), [((2, 4, 6), 136), ((1, 2, 2), 3)])
 def test_weave(random, shape, channels):
     assert_equals_reference(weave, random(*shape, 4 * channels), random(channels))

@@ -19,12 +19,26 @@ from .kernel_builds import Builds, Sample
 from .triton_support import interpreting, require_triton
 
 
+class Card(NamedTuple):
+    is_nvidia: bool
+    generation: int
+    """The major part of the compute capability."""
+
+    def has_fast_matmuls(self) -> bool:
+        """Before Ampere, Triton multiplies matrices without the tensor cores."""
+        return self.generation >= 8
+
+    def has_large_tma_tiles(self) -> bool:
+        """GeForce cards with TMA lack the shared memory."""
+        return self.is_nvidia and self.generation in (9, 10)
+
+
 class Entry(NamedTuple):
     module: str
     operation: str
     switches: tuple[str, ...]
     """All must be on."""
-    least_capability: int = 0
+    runs_on: Callable[[Card], bool] = lambda card: True
 
 
 DIRECT = (
@@ -38,10 +52,9 @@ DIRECT = (
 RIVALS = (
     Entry("small_group_norm", "group_norm", ("small_group_norm", "group_norm", "channels_last")),
     Entry("unfolded_conv", "convolve", ("unfolded_conv", "channels_last")),
-    # Before Ampere, Triton multiplies matrices without the tensor cores.
-    Entry("linear_geglu", "linear_geglu", ("geglu_epilogue", "geglu"), least_capability=8),
-    Entry("linear_geglu_tma", "linear_geglu", ("geglu_epilogue", "geglu"), least_capability=9),
-    Entry("attention", "attention", ("short_attention", "attention"), least_capability=8),
+    Entry("linear_geglu", "linear_geglu", ("geglu_epilogue", "geglu"), Card.has_fast_matmuls),
+    Entry("linear_geglu_tma", "linear_geglu", ("geglu_epilogue", "geglu"), Card.has_large_tma_tiles),
+    Entry("attention", "attention", ("short_attention", "attention"), Card.has_fast_matmuls),
 )
 """The kernels that run where they have built, fit the inputs and are faster."""
 _KINDS: dict[str, Callable[..., Hashable]] = {
@@ -106,8 +119,8 @@ class FusedBackend(Backend):
     def build(self, status: Status) -> None:
         if interpreting():
             return
-        capability = torch.cuda.get_device_capability(self.target.device)[0]
-        wanted = [each for each in RIVALS if self._on.issuperset(each.switches) and capability >= each.least_capability]
+        card = Card(torch.version.hip is None, torch.cuda.get_device_capability(self.target.device)[0])
+        wanted = [each for each in RIVALS if self._on.issuperset(each.switches) and each.runs_on(card)]
         needed = [sample for entry in self._direct for sample in self._samples(entry)]
         optional: dict[Hashable, Sample] = {}
         for entry in wanted:

@@ -5,6 +5,7 @@ from typing import Any
 
 from comfy.conds import CONDCrossAttn, CONDRegular
 from comfy.patcher_extension import WrapperExecutor, WrappersMP
+from torch import Tensor
 
 from ..backends.preload import preload
 from ..obstacle import Obstacle
@@ -64,11 +65,15 @@ def _sample(compiled: Compiled, executor: Any, *args: Any, **kwargs: Any) -> Any
 def _with_prompts_uploaded(executor: Any, guider: Any, *args: Any, **kwargs: Any) -> Any:
     """Once for the run, as under --gpu-only. Else the host uploads them at every step, and waits for the GPU."""
     tables = [cond["model_conds"] for each in guider.conds.values() for cond in each or () if "model_conds" in cond]
-    tables = [table for table in tables if type(table.get(_PROMPT)) in (CONDRegular, CONDCrossAttn)]
+    tables = [table for table in tables if _is_plain_prompt(table.get(_PROMPT))]
     if sum(table[_PROMPT].cond.nbytes for table in tables) <= _MOST_PROMPT_BYTES:
         for table in tables:  # The run's own copies.
             table[_PROMPT] = type(table[_PROMPT])(table[_PROMPT].cond.to(guider.model_patcher.load_device))
     return executor(guider, *args, **kwargs)
+
+
+def _is_plain_prompt(prompt: Any) -> bool:
+    return type(prompt) in (CONDRegular, CONDCrossAttn) and type(prompt.cond) is Tensor
 
 
 def _apply_model(compiled: Compiled, executor: Any, *args: Any, **kwargs: Any) -> Any:

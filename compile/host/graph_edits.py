@@ -24,7 +24,7 @@ def _normalises_heads(node: fx.Node) -> bool:
     arguments: Any = node.args
     if len(arguments) != 4 or (arguments[3] is None and not _default_eps_is_that_of_fp32()):
         return False
-    return arguments[0].meta["example_value"].ndim == 4 and tuple(arguments[1]) in ((128,), (256,))
+    return arguments[1] in ((128,), [128], (256,), [256]) and arguments[0].meta["example_value"].ndim == 4
 
 
 @functools.cache

@@ -85,12 +85,11 @@ class Watch:
             self._glance = _Glance(run, self._settings, self._parents, self._functions)
 
     def _look(self) -> list[Any]:
-        children = chain.from_iterable(map(dict.values, _values(self._parents, "_modules")))
-        return [list(children), *(list(map(itemgetter(*names), states)) for names, states in self._settings)]
+        return [_children(self._parents), *(list(map(itemgetter(*names), states)) for names, states in self._settings)]
 
 
 class _Glance:
-    """All that a look reads, in one pass over the modules. An added attribute shows in their count."""
+    """All that a look reads, in one pass over the modules. An added attribute comes last in its module."""
 
     def __init__(
         self, run: object, settings: list[tuple[list[str], list[State]]], parents: list[State], functions: list[Any]
@@ -110,23 +109,27 @@ class _Glance:
         self._empty = [shared._global_forward_hooks, shared._global_forward_pre_hooks, *lists]
         self._empty = [each for each in self._empty if each is not None]
         self._parents = parents
-        self._children = [dict(state["_modules"]) for state in parents]
         self._seen = self._read()
 
     def is_current(self) -> bool:
         try:
-            same = self._read() == self._seen and list(_values(self._parents, "_modules")) == self._children
+            same = self._read() == self._seen
         except (KeyError, AttributeError, RuntimeError):
             return False
         return same and not any(self._empty)
 
     def _read(self) -> list[Any]:
         attributes = [list(map(getter, states)) for getter, states in self._getters]
-        return [attributes, list(map(len, self._states)), list(starmap(getattr, self._functions))]
+        extent = list(map(len, self._states)), list(map(next, map(reversed, self._states)))
+        return [attributes, extent, _children(self._parents), list(starmap(getattr, self._functions))]
 
 
 def _values(states: list[State], name: str) -> Iterator[Any]:
     return map(dict.get, states, repeat(name))
+
+
+def _children(parents: list[State]) -> list[Any]:
+    return list(chain.from_iterable(map(dict.values, _values(parents, "_modules"))))
 
 
 def _setting_names(states: list[State]) -> list[str]:

@@ -1,7 +1,8 @@
 """Triton kernels, one operation to a module. Each has a plain-torch twin of the same name in `reference`.
 
 A module's `samples` are the small calls that build it for a model. A kernel that suits only some inputs
-also has `variant`, which names the build that they need, or is None where they do not fit.
+also has `variant`, which names the build that they need, or is None where they do not fit. It takes the
+operation's arguments, and so must each of that kernel's samples.
 """
 
 from collections.abc import Callable

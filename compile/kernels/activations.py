@@ -6,7 +6,7 @@ import triton.language as tl
 
 @triton.jit
 def gelu(x: tl.tensor) -> tl.tensor:
-    """Within 4e-7 of the erf form, far below what 16 bits hold, at a third of its instructions.
+    """Within 5e-7 of the erf form, far below what 16 bits hold, at a third of its instructions.
 
     The polynomial is a minimax fit to log2 of the normal distribution's tail.
     """

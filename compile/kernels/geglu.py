@@ -1,4 +1,7 @@
-"""Bias, split and exact GELU: `value * gate * (1 + erf(gate / sqrt(2))) / 2`."""
+"""Bias, split and exact GELU: `value * gate * (1 + erf(gate / sqrt(2))) / 2`.
+
+Unlike `activations.gelu` it serves fp32 too, and memory bounds it anyway.
+"""
 
 from functools import partial
 

@@ -68,7 +68,8 @@ def variant(tokens: Tensor, weight: Tensor, bias: Tensor | None) -> bool | None:
     whole = tokens.shape[-1] == weight.shape[1] and weight.shape[1] % DEPTH == 0 and len(weight) % (2 * _COLUMNS) == 0
     dense = tokens.is_contiguous() and weight.is_contiguous() and tokens.numel() > 0
     aligned = vector_width((), (tokens, weight, bias)) == WIDE_VECTOR
-    return True if whole and dense and aligned and bias is not None and weight.element_size() == 2 else None
+    halves = bias is not None and tokens.dtype == weight.dtype == bias.dtype and weight.element_size() == 2
+    return True if whole and dense and aligned and halves else None
 
 
 def samples(shapes: Shapes, zeros: Zeros) -> Samples:
