@@ -6,18 +6,20 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from .client import Outcome, run_prompt
 from .peak_memory import GIB, PeakMemory, gpu_bytes_in_use
-from .prompts import Job, Prompt
+from .prompts import CONTESTANTS, Job, Prompt
 from .server import Server
 
 _MOST_REPEATS = 5
 _SECONDS_OF_REPEATS = 1.5
 _SHORT_STEPS = 3
+_STEPS_OF_A_TURN = 4
 _FEWEST_MORE_STEPS = 8
 _SECONDS_BETWEEN_SHORT_AND_LONG = 0.6
 
@@ -78,6 +80,11 @@ class Lane:
     def clocked_step_ms(self, steps: int, **changes: Any) -> float:
         """The median step within one prompt, for where whole prompts take too long to repeat."""
         return float(statistics.median(self.probe("RaceStepClock", steps=steps, **changes)))
+
+    def share_of_plain(self, rounds: int, **changes: Any) -> float:
+        """The step over plain ComfyUI's, by turns in this server, for steps that drift with the CPU's speed."""
+        step = partial(self.clocked_step_ms, _STEPS_OF_A_TURN, **changes)
+        return statistics.median(step() / step(contestant=CONTESTANTS["plain"]) for _ in range(rounds))
 
     def peak_gib(self, work: Callable[[], object]) -> float | None:
         """The most GPU memory in use during `work`, over that when the server last had nothing loaded."""

@@ -122,6 +122,9 @@ def lora(lane: Lane) -> None:
 def attention_patch(lane: Lane) -> None:
     lane.figures["step with an attention patch, ms"] = lane.step_ms(attention_patch=True)
     lane.figures["path with an attention patch"] = lane.path
+    if lane.job.contestant.node is not None:
+        share = lane.share_of_plain(rounds=5, attention_patch=True)
+        lane.figures["step with an attention patch over plain's, by turns"] = share
 
 
 def controlnet(lane: Lane) -> None:
@@ -190,6 +193,8 @@ def budgets(lane: Lane) -> None:
             lane.run(steps=1)
             lane.figures[f"step in {budget} GiB, ms"] = lane.clocked_step_ms(16)
             lane.figures[f"path in {budget} GiB"] = lane.path
+            if lane.path.startswith("Plain ComfyUI"):
+                lane.figures[f"step in {budget} GiB over plain's, by turns"] = lane.share_of_plain(rounds=7)
             ballast.pop()
             torch.cuda.empty_cache()
     finally:

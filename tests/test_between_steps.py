@@ -5,7 +5,7 @@ from collections import OrderedDict
 import pytest
 import torch
 from comfy.ldm.modules.diffusionmodules import openaimodel
-from hosting import FASTEST, ON_GPU, TOLERANCE, Setup, assert_matches, error, load_unet
+from hosting import FASTEST, ON_GPU, Setup, assert_matches, error, load_unet
 
 
 def negated(_, __, result):
@@ -43,16 +43,16 @@ def setting(unet, patch):
 
 
 def layer(unet, patch):
-    patch.setitem(unet.input_blocks[1][0].in_layers._modules, "1", torch.nn.Threshold(1e4, 30.0))
+    patch.setitem(unet.out._modules, "1", torch.nn.Threshold(1e4, 30.0))
 
 
-def changed_for_the_third_step(setup, change, patch):
+def changed_for_the_second_step(setup, change, patch):
     unet, model, steps = setup.model.get_model_object("diffusion_model"), setup.model.clone(), []
 
     def after_a_step(arguments):
         steps.append(None)
         patch.undo()
-        if len(steps) % 4 == 2:
+        if len(steps) % 4 == 1:
             change(unet, patch)
         return arguments["denoised"]
 
@@ -80,10 +80,10 @@ def plain():
 )
 def test_a_change_for_one_step(plain, change):
     with pytest.MonkeyPatch.context() as patch:
-        fast, expected = (changed_for_the_third_step(each, change, patch) for each in (plain.compiled(), plain))
+        fast, expected = (changed_for_the_second_step(each, change, patch) for each in (plain.compiled(), plain))
         result = assert_matches(fast, expected, [FASTEST] if change is setting else [FASTEST, "host"])
     assert fast.status.calls[FASTEST] == (4 if change is setting else 3)
-    assert error(result, plain.but(steps=4).sample()) > 2 * TOLERANCE
+    assert error(result, plain.but(steps=4).sample()) > 0.02
 
 
 @pytest.mark.gpu

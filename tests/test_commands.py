@@ -37,12 +37,15 @@ def test_the_demo_reports_both_speeds_and_leaves_the_host_alone(host_folder, mod
 def test_the_race_saves_what_it_measured(tmp_path):
     file = tmp_path / "figures.json"
     words = ("--models", "Small-SD15", "--contestants", "quickstep, plain", "--width", "192", "--height", "192")
-    done = command("bench", *words, "--steps", "2", "--scenarios", "speed,accuracy", "--output", str(file))
+    done = command(
+        "bench", *words, "--steps", "2", "--scenarios", "speed,accuracy,attention-patch", "--output", str(file)
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     saved = json.loads(file.read_text())
     lanes = saved["figures"]["small-sd15 192x192"]
     assert lanes["plain"]["step, ms"] > 0 and "kernels" in lanes["quickstep"]["path"]
     assert lanes["quickstep"]["latent error against plain"] < 0.05
+    assert lanes["quickstep"]["step with an attention patch over plain's, by turns"] > 0
     assert str(tmp_path) not in saved["command"] and "| step, ms |" in done.stdout
 
 
