@@ -15,7 +15,7 @@ from ..layers import LayerNorm, Linear
 from ..status import Status
 from ..tuning import Candidate, Fastest, size_class
 from .base import Backend, Target
-from .kernel_builds import Builds, Sample
+from .kernel_builds import Build, Builds, Sample
 from .triton_support import interpreting, require_triton
 
 
@@ -83,8 +83,8 @@ class FusedBackend(Backend):
         self._direct = [entry for entry in DIRECT if self._on.issuperset(entry.switches)]
         for entry in self._direct:
             setattr(self, entry.operation, getattr(kernels(entry.module), entry.operation))
-        self._rivals: list[Entry] = []
-        self._built: set[Hashable] = set()
+        self._built: dict[str, set[Hashable]] = {}
+        """The variants of each rival that run on this card."""
         for operation in _KINDS.keys() - {"attention"}:
             setattr(self, operation, self._with_rivals(operation, getattr(self, operation)))
 
@@ -100,16 +100,17 @@ class FusedBackend(Backend):
         return self._with_rivals("attention", usual, name)
 
     def _with_rivals(self, operation: str, usual: Candidate, usual_name: str = "usual") -> Candidate:
-        rivals, built, cache = self._rivals, self._built, self.target.cache
+        built, cache = self._built, self.target.cache
+        modules = [entry.module for entry in RIVALS if entry.operation == operation]
 
         @functools.cache
-        def contest(modules: tuple[str, ...]) -> Fastest:
-            candidates = {module: getattr(kernels(module), operation) for module in modules}
+        def contest(fitting: tuple[str, ...]) -> Fastest:
+            candidates = {module: getattr(kernels(module), operation) for module in fitting}
             return Fastest(operation, {usual_name: usual, **candidates}, cache)
 
         def run(*inputs: Any, **named: Any) -> Tensor:
-            modules = [entry.module for entry in rivals if entry.operation == operation]
-            fitting = tuple(name for name in modules if (name, kernels(name).variant(*inputs, **named)) in built)
+            ready = (name for name in modules if name in built)
+            fitting = tuple(name for name in ready if kernels(name).variant(*inputs, **named) in built[name])
             if not fitting:
                 return usual(*inputs, **named)
             return contest(fitting)(_KINDS[operation](*inputs), *inputs, **named)
@@ -122,13 +123,13 @@ class FusedBackend(Backend):
         card = Card(torch.version.hip is None, torch.cuda.get_device_capability(self.target.device)[0])
         wanted = [each for each in RIVALS if self._on.issuperset(each.switches) and each.runs_on(card)]
         needed = [sample for entry in self._direct for sample in self._samples(entry)]
-        optional: dict[Hashable, Sample] = {}
+        optional: dict[Build, Sample] = {}
         for entry in wanted:
             for sample in self._samples(entry):
                 if (variant := kernels(entry.module).variant(*sample.args)) is not None:
                     optional[entry.module, variant] = sample
-        self._built.update(Builds(self.target, status, needed, optional).run())
-        self._rivals[:] = wanted
+        for module, variant in Builds(self.target, status, needed, optional).run():
+            self._built.setdefault(module, set()).add(variant)
 
     def _samples(self, entry: Entry) -> Samples:
         def zeros(*shape: int) -> Tensor:

@@ -15,6 +15,8 @@ from .base import BackendError, Target
 from .triton_support import explain_build_failure
 
 Sample = Callable[[], object]
+Build = tuple[str, Hashable]
+"""A kernel's module, and its variant."""
 
 logger = logging.getLogger(__name__)
 
@@ -24,10 +26,10 @@ class Builds:
     target: Target
     status: Status
     needed: Sequence[Sample]
-    optional: Mapping[Hashable, Sample]
+    optional: Mapping[Build, Sample]
     """A card may lack the instructions or the shared memory for one of these."""
 
-    def run(self) -> set[Hashable]:
+    def run(self) -> set[Build]:
         """Returns the optional samples that ran. Raises `BackendError`."""
         cache = self.target.cache
         with self.status.working("Building kernels"):
@@ -46,7 +48,7 @@ class Builds:
                 )
                 return built
 
-    def _run_in(self, cache: Cache, even_over_users: bool = False) -> set[Hashable]:
+    def _run_in(self, cache: Cache, even_over_users: bool = False) -> set[Build]:
         from ..kernels.launch import Kernel
 
         with cache.in_use(even_over_users), ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:

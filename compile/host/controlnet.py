@@ -51,7 +51,7 @@ def plain_conditioning(conditioning: Any) -> Any:
             return control
         if id(control) not in copies:
             copies[id(control)] = clone = control.copy()
-            if hasattr(getattr(clone, "control_model", None), "quickstep"):
+            if _has_our_forward(clone):
                 clone.control_model = real(clone.control_model)
                 clone.control_model_wrapped = clone.control_model_wrapped.clone()
                 reload_as_usual(clone.control_model_wrapped)
@@ -67,7 +67,11 @@ def plain_conditioning(conditioning: Any) -> Any:
 def _is_compiled(control: Any) -> bool:
     if control is None:
         return False
-    return hasattr(getattr(control, "control_model", None), "quickstep") or _is_compiled(control.previous_controlnet)
+    return _has_our_forward(control) or _is_compiled(control.previous_controlnet)
+
+
+def _has_our_forward(control: Any) -> bool:
+    return hasattr(getattr(control, "control_model", None), "quickstep")
 
 
 def _forward(compiled: Compiled, module: Any, patcher: Any, encoded_hints: Any, *args: Any, **inputs: Any) -> Any:

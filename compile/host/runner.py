@@ -121,10 +121,9 @@ class Runner:
             return self._current_path(call, compiled.settings, compiled.status)(call, compiled.status)
 
     def _current_path(self, call: Call, settings: Settings, status: Status) -> FastPath:
-        if self._watch is None or not self._watch.untouched(Run.sampling):
-            if self._watch is None or self._watch.rearranged():
-                self._discard("the model's layers changed", status)
-                self._watch = Watch(call.module, call.family.functions)
+        if self._watch is None or not self._watch.still_holds(Run.sampling):
+            self._discard("the model's layers changed", status)
+            self._watch = Watch(call.module, call.family.functions)
             self._watch.refuse_intrusions(Run.sampling)
         purpose = (settings, call.dtype, torch.is_inference_mode_enabled())
         if purpose != self._purpose:

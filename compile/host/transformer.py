@@ -172,9 +172,8 @@ class _Transformer:
     def _compiled_forward(self, step: _Step, path: str, module: nn.Module, attempt: _Attempt) -> Any:
         args, kwargs = attempt.inputs
         block = self._blocks.get(path)
-        if block is None or block.module is not module or not block.watch.untouched(Run.sampling):
-            if block is None or block.module is not module or block.watch.rearranged():
-                block = self._blocks[path] = _Block(module)
+        if block is None or block.module is not module or not block.watch.still_holds(Run.sampling):
+            block = self._blocks[path] = _Block(module)
             block.watch.refuse_intrusions(Run.sampling)
         target, status = step.backend.target, step.status
         options = kwargs.pop(OPTIONS, None)

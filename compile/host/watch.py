@@ -53,12 +53,17 @@ class Watch:
         self._arrangement = self._look()
         self._glance: _Glance | None = None
 
-    def untouched(self, run: object) -> bool:
-        """Whether nothing has changed since `refuse_intrusions` passed the model in the same run."""
-        return self._glance is not None and self._glance.run is run and self._glance.is_current()
+    def still_holds(self, run: object) -> bool:
+        """False if a twin is out of date. Otherwise raises as `refuse_intrusions` does."""
+        if self._glance is not None and self._glance.run is run and self._glance.is_current():
+            return True
+        if self._rearranged():
+            return False
+        self.refuse_intrusions(run)
+        return True
 
-    def rearranged(self) -> bool:
-        """Whether a layer was swapped or a setting changed, so that a twin is out of date."""
+    def _rearranged(self) -> bool:
+        """Whether a layer was swapped or a setting changed."""
         try:
             return self._look() != self._arrangement
         except (KeyError, RuntimeError):  # A setting is gone, or has become a tensor.
