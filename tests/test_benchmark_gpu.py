@@ -44,5 +44,4 @@ def test_the_step_time_agrees_with_the_slope_between_a_short_and_a_long_prompt(h
     measured = {side: result[side]["step_ms"]["median"] for side in slopes}
     print(f"ms per step: node {measured}, slope {slopes}")
     assert result["model"]["path"] == "Fused kernels + CUDA graph"
-    assert measured["model"] == pytest.approx(slopes["model"], rel=0.05)
-    assert measured["baseline"] == pytest.approx(slopes["baseline"], rel=0.15), "it waits for the CPU, which drifts"
+    assert measured == pytest.approx(slopes, rel=0.05)

@@ -80,18 +80,18 @@ def test_group_norm_when_the_mean_dwarfs_the_spread(either_group_norm, random, d
     # In fp32 the mean itself can only be stored to 1e-3 of the spread.
     slack = 1000 if dtype == torch.float32 else 1
     image = nhwc(random(1, 64, 19, 21, mean=mean))
-    assert_equals_reference(either_group_norm, image, 8, random(64), random(64), 1e-6, slack=slack)
+    assert_equals_reference(either_group_norm, image, 32, random(64), random(64), 1e-6, slack=slack)
 
 
 @pytest.mark.parametrize("row", [0, 12])
 def test_group_norm_with_an_outlier_where_it_starts_summing(either_group_norm, random, row):
-    image = nhwc(random(1, 16, 24, 24))
+    image = nhwc(random(1, 64, 24, 24))
     image[:, :, row, 0] = 3000
-    assert_equals_reference(either_group_norm, image, 8, random(16), random(16), 1e-6, slack=4)
+    assert_equals_reference(either_group_norm, image, 32, random(64), random(64), 1e-6, slack=4)
 
 
 def test_group_norm_of_a_flat_image(either_group_norm, random):
-    assert_equals_reference(either_group_norm, nhwc(random(1, 8, 3, 3) * 0 + 7), 8, random(8), random(8), 1e-5)
+    assert_equals_reference(either_group_norm, nhwc(random(1, 32, 3, 3) * 0 + 7), 32, random(32), random(32), 1e-5)
 
 
 @pytest.mark.parametrize("shape", [(2, 35, 320), (1, 3, 1280), (1, 1, 77), (1, 7, 256), (3, 5, 2056)])
