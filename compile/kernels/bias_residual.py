@@ -7,7 +7,8 @@ import triton.language as tl
 from torch import Tensor
 
 from . import Samples, Shapes, Zeros
-from .launch import Kernel, ceil_div, vector_width
+from .launch import Kernel, vector_width
+from .tiles import tile, tile_count
 
 _TILE_ROWS = 32
 _TILE_COLUMNS = 64
@@ -28,9 +29,8 @@ def _add(
     COLUMNS: tl.constexpr,
 ) -> None:
     columns = column_vectors * VECTOR
-    tiles_across = tl.cdiv(columns, COLUMNS)
-    row = (tl.program_id(0) // tiles_across).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.program_id(0) % tiles_across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    row, column = tile(columns, ROWS, COLUMNS)
+    row = row.to(tl.int64)
     inside = (row < rows) & (column < columns)
     place = row * columns + column
 
@@ -53,7 +53,7 @@ def bias_residual(values: Tensor, bias: Tensor | None, residual: Tensor | None =
     rows = values.numel() // columns
     vector = vector_width((columns,), (values, bias, residual))
     _add.launch(
-        ceil_div(rows, _TILE_ROWS) * ceil_div(columns, _TILE_COLUMNS),
+        tile_count(rows, columns, _TILE_ROWS, _TILE_COLUMNS),
         *(values, values if bias is None else bias, values if residual is None else residual, output),
         *(int(bias is not None), int(residual is not None), rows, columns // vector),
         warps=4,

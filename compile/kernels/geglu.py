@@ -9,7 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from . import Samples, Shapes, Zeros
-from .launch import Kernel, ceil_div, vector_width
+from .launch import Kernel, vector_width
+from .tiles import tile, tile_count
 
 _TILE_ROWS = 8
 _TILE_COLUMNS = 256
@@ -28,9 +29,8 @@ def _gate(
     COLUMNS: tl.constexpr,
 ) -> None:
     columns = column_vectors * VECTOR
-    tiles_across = tl.cdiv(columns, COLUMNS)
-    row = (tl.program_id(0) // tiles_across).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.program_id(0) % tiles_across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    row, column = tile(columns, ROWS, COLUMNS)
+    row = row.to(tl.int64)
     inside = (row < rows) & (column < columns)
     biased = (column < columns) & (has_bias != 0)
 
@@ -55,7 +55,7 @@ def geglu(projected: Tensor, bias: Tensor | None = None) -> Tensor:
     rows = output.numel() // columns
     vector = vector_width((columns,), (projected, bias))
     _gate.launch(
-        ceil_div(rows, _TILE_ROWS) * ceil_div(columns, _TILE_COLUMNS),
+        tile_count(rows, columns, _TILE_ROWS, _TILE_COLUMNS),
         *(projected, projected if bias is None else bias, output),
         *(int(bias is not None), rows, columns // vector),
         warps=4,

@@ -11,8 +11,9 @@ import triton.language as tl
 from torch import Tensor
 
 from . import Samples, Shapes, Zeros
-from .launch import WIDE_VECTOR, Kernel, ceil_div, vector_width
+from .launch import WIDE_VECTOR, Kernel, vector_width
 from .reference import Pair
+from .tiles import tile, tile_count
 
 _TILE_ROWS = 16
 _TILE_COLUMNS = 256
@@ -36,9 +37,7 @@ def _unfold(
     COLUMNS: tl.constexpr,
 ) -> None:
     channels = channel_vectors * VECTOR
-    tiles_across = tl.cdiv(channels, COLUMNS)
-    row = tl.program_id(0) // tiles_across * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.program_id(0) % tiles_across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    row, column = tile(channels, ROWS, COLUMNS)
     pixel, tap = row // (size * size), row % (size * size)
     x = pixel % new_width * stride + tap % size - padding
     y = pixel // new_width % new_height * stride + tap // size - padding
@@ -83,7 +82,7 @@ def _unfolded(image: Tensor, weight: Tensor, stride: Pair, padding: Pair, *_: ob
     unfolded = image.new_empty((pictures, *sides, size * size * channels))
     rows = unfolded.numel() // channels
     _unfold.launch(
-        ceil_div(rows, _TILE_ROWS) * ceil_div(channels, _TILE_COLUMNS),
+        tile_count(rows, channels, _TILE_ROWS, _TILE_COLUMNS),
         *(image, unfolded, rows, height, width, *sides, size, stride[0], padding[0], channels // WIDE_VECTOR),
         warps=4,
         VECTOR=WIDE_VECTOR,

@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from . import Samples, Shapes, Zeros
-from .launch import WIDE_VECTOR, Kernel, ceil_div, vector_width
+from .launch import WIDE_VECTOR, Kernel, vector_width
+from .tiles import tile, tile_count
 
 _TILE_ROWS = 32
 _TILE_COLUMNS = 128
@@ -26,9 +27,7 @@ def _weave(
     COLUMNS: tl.constexpr,
 ) -> None:
     channels = channel_vectors * VECTOR
-    tiles_across = tl.cdiv(channels, COLUMNS)
-    row = tl.program_id(0) // tiles_across * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.program_id(0) % tiles_across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    row, column = tile(channels, ROWS, COLUMNS)
     x, y, picture = row % (2 * width), row // (2 * width) % (2 * height), row // (4 * width * height)
     pixel = (picture * (height + 1) + (y + 1) // 2) * (width + 1) + (x + 1) // 2
     source = (pixel.to(tl.int64) * 4 + y % 2 * 2 + x % 2) * channels + column
@@ -49,7 +48,7 @@ def weave(phases: Tensor, bias: Tensor) -> Tensor:
     output = phases.new_empty((pictures, 2 * height, 2 * width, channels))
     rows, vector = output.numel() // channels, vector_width((channels,), (phases, bias))
     _weave.launch(
-        ceil_div(rows, _TILE_ROWS) * ceil_div(channels, _TILE_COLUMNS),
+        tile_count(rows, channels, _TILE_ROWS, _TILE_COLUMNS),
         *(phases, bias, output, rows, height, width, channels // vector),
         warps=4,
         VECTOR=vector,
