@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from .backends import Backend
-from .graphs import MOST_GRAPHS, Graphs, math_settings
+from .graphs import MOST_GRAPHS, CaptureError, Graphs, math_settings
 from .nested import fresh_containers, layout_of
 from .status import Status
 
@@ -59,10 +59,11 @@ class Engine:
             expected = self.graphs.warm_up(function, fresh_containers(inputs))
         self.backend.target.poll_cancel()
         with status.working("Capturing a CUDA graph"), self.backend.running(status):
-            problem = self.graphs.record(key, function, inputs, expected)
-        if problem is None:
-            status.captures += 1
-            return self.graphs.replay(key, inputs), f"{self.backend.name}+graph"
-        self._graph_failure = f"{problem}; switch cuda_graphs off to skip the attempt"
-        status.note(f"no CUDA graph: {self._graph_failure}")
-        return expected, self.backend.name
+            try:
+                outputs = self.graphs.record(key, function, inputs, expected)
+            except CaptureError as problem:
+                self._graph_failure = f"{problem}; switch cuda_graphs off to skip the attempt"
+                status.note(f"no CUDA graph: {self._graph_failure}")
+                return expected, self.backend.name
+        status.captures += 1
+        return outputs, f"{self.backend.name}+graph"

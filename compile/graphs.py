@@ -26,6 +26,10 @@ _FEWEST_FOR_ONE_LAUNCH = 4
 _capturing = threading.RLock()
 
 
+class CaptureError(Exception):
+    """Its text is for the user."""
+
+
 @dataclass
 class _Recording:
     graph: torch.cuda.CUDAGraph
@@ -69,23 +73,24 @@ class Graphs:
     def end_run(self) -> None:
         self._in_use.clear()
 
-    def record(self, key: Hashable, function: Callable[[Any], Any], inputs: Any, expected: Any) -> str | None:
-        """Capture `function(inputs)` and check a replay against `expected`, which `warm_up` returned.
+    def record(self, key: Hashable, function: Callable[[Any], Any], inputs: Any, expected: Any) -> Any:
+        """Capture `function(inputs)`, and return a replay that agrees with `expected`, which `warm_up` returned.
 
-        Returns what went wrong, after dropping every graph. Running out of memory raises.
+        Raises `CaptureError` after dropping every graph, or torch's error when memory runs out.
         """
         try:
             self._capture(key, function, inputs, expected)
-            wrong = disagreement(self.replay(key, inputs), expected, self._dtype)
-            problem = wrong and f"its replay gave {wrong}"
+            outputs = self.replay(key, inputs)
+            if (wrong := disagreement(outputs, expected, self._dtype)) is None:
+                return outputs
+            problem = f"its replay gave {wrong}"
         except torch.OutOfMemoryError:
             self._recordings.pop(key, None)
             raise
         except Exception as error:
             problem = f"the capture failed ({summary(error)})"
-        if problem is not None:
-            self.clear()
-        return problem
+        self.clear()
+        raise CaptureError(problem)
 
     def warm_up(self, function: Callable[[Any], Any], inputs: Any) -> Any:
         """Run `function` on the capture stream, so that libraries set up before the capture."""

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .graphs import Graphs, math_settings
+from .graphs import CaptureError, Graphs, math_settings
 from .nested import layout_of
 from .status import Status
 
@@ -58,7 +58,9 @@ class Pieces:
     def _capture(self, key: Hashable, piece: Piece, inputs: Any) -> Any:
         expected = self.graphs.warm_up(piece, inputs)
         try:
-            self._failure = self.graphs.record(key, piece, inputs, expected)
+            return self.graphs.record(key, piece, inputs, expected)
+        except CaptureError as problem:
+            self._failure = str(problem)
         except torch.OutOfMemoryError:
             self._pays[layout_of(inputs)] = False
         return expected
