@@ -144,6 +144,23 @@ def test_a_chain_of_controlnets_with_strengths_and_ranges(compile_the_unet):
     assert error(result, expected) < 0.05 * error(plain.sample(), expected)
 
 
+def test_only_a_compiled_controlnet_that_spans_all_steps_loses_its_range():
+    def chain(setup, control):
+        return apply_control(apply_control(apply_control(setup, control), control, end=0.4, seed=6), usual, seed=7)
+
+    def look(arguments):
+        last = fast.positive[0][1]["control"]
+        links = (last, last.previous_controlnet, last.previous_controlnet.previous_controlnet)
+        seen.add(tuple(link.timestep_range is None for link in links))
+        return arguments["denoised"]
+
+    plain, usual, seen = Setup.of(load_unet()), load_controlnet(), set()
+    fast = chain(plain.compiled(), compile_part("ControlNet", control_net=usual))
+    fast.model.set_model_sampler_post_cfg_function(look)
+    assert_matches(fast, chain(plain, usual))
+    assert seen == {(False, False, True)}
+
+
 def test_plain_conditioning_keeps_the_chain_and_drops_our_work():
     plain, control = Setup.of(load_unet()), load_controlnet()
     fast_control = compile_part("ControlNet", control_net=control)

@@ -19,6 +19,7 @@ from .views import real, view
 
 # Half of what the host expects a UNet to need.
 _WORKING_BYTES_PER_LATENT_BYTE = 1300
+_ALL_SIGMAS = (999999999.9, 0.0)  # What the host makes of 0 to 100 percent.
 _CONTROLNET = replace(UNET, classes=(ControlNet, *UNET.classes), left_to_host=("input_hint_block",))
 
 
@@ -62,6 +63,14 @@ def plain_conditioning(conditioning: Any) -> Any:
         [text, {**extras, "control": plain(extras["control"])} if "control" in extras else extras]
         for text, extras in conditioning
     ]
+
+
+def drop_endless_ranges(control: Any) -> None:
+    """For the run that has just set them, down a chain. To compare the sigma with one, the host waits for the GPU."""
+    while control is not None:
+        if _has_our_forward(control) and control.timestep_range == _ALL_SIGMAS:
+            control.timestep_range = None
+        control = getattr(control, "previous_controlnet", None)
 
 
 def _is_compiled(control: Any) -> bool:

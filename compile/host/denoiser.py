@@ -3,12 +3,14 @@
 from functools import partial
 from typing import Any
 
+import torch
 from comfy.conds import CONDCrossAttn, CONDRegular
 from comfy.patcher_extension import WrapperExecutor, WrappersMP
 from torch import Tensor
 
 from ..backends.preload import preload
 from ..obstacle import Obstacle
+from .controlnet import drop_endless_ranges
 from .reloading import reload_as_usual, skip_idle_reloads
 from .run import Compiled, Run
 from .runner import make_call
@@ -30,7 +32,7 @@ def compile_model(model: Any, compiled: Compiled) -> Any:
     skip_idle_reloads(clone)
     clone.set_attachments(KEY, compiled)
     clone.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, partial(_sample, compiled))
-    clone.add_wrapper_with_key(WrappersMP.SAMPLER_SAMPLE, KEY, _with_prompts_uploaded)
+    clone.add_wrapper_with_key(WrappersMP.SAMPLER_SAMPLE, KEY, _without_waits)
     clone.add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, partial(_apply_model, compiled))
     return clone
 
@@ -62,14 +64,21 @@ def _sample(compiled: Compiled, executor: Any, *args: Any, **kwargs: Any) -> Any
         compiled.status.publish()
 
 
-def _with_prompts_uploaded(executor: Any, guider: Any, *args: Any, **kwargs: Any) -> Any:
-    """Once for the run, as under --gpu-only. Else the host uploads them at every step, and waits for the GPU."""
-    tables = [cond["model_conds"] for each in guider.conds.values() for cond in each or () if "model_conds" in cond]
+def _without_waits(executor: Any, guider: Any, *args: Any, **kwargs: Any) -> Any:
+    """Removes what makes the host wait for the GPU at every step, so that Python can work a step ahead."""
+    conds = [cond for each in guider.conds.values() for cond in each or ()]
+    _upload_prompts([cond["model_conds"] for cond in conds if "model_conds" in cond], guider.model_patcher.load_device)
+    for cond in conds:
+        drop_endless_ranges(cond.get("control"))
+    return executor(guider, *args, **kwargs)
+
+
+def _upload_prompts(tables: list[dict[str, Any]], device: torch.device) -> None:
+    """Once for the run, as under --gpu-only. `tables` are the run's own copies."""
     tables = [table for table in tables if _is_plain_prompt(table.get(_PROMPT))]
     if sum(table[_PROMPT].cond.nbytes for table in tables) <= _MOST_PROMPT_BYTES:
-        for table in tables:  # The run's own copies.
-            table[_PROMPT] = type(table[_PROMPT])(table[_PROMPT].cond.to(guider.model_patcher.load_device))
-    return executor(guider, *args, **kwargs)
+        for table in tables:
+            table[_PROMPT] = type(table[_PROMPT])(table[_PROMPT].cond.to(device))
 
 
 def _is_plain_prompt(prompt: Any) -> bool:
