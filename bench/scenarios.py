@@ -3,6 +3,7 @@
 import re
 import shutil
 import statistics
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -19,6 +20,7 @@ from .server import Server
 
 _ACCURACY_STEPS = 4
 _CONTEXT_BYTES = GIB // 2
+_SECONDS_TO_NOTICE = 2.0  # Dynamic VRAM reads the card's free memory no more often.
 _KINDS_OF_KERNEL = {
     "attention": r"flash|sdpa|fmha|^_attend",
     "convolutions": r"fprop|conv|cudnn|^_unfold|^_weave",
@@ -190,6 +192,7 @@ def budgets(lane: Lane) -> None:
     ballast = [torch.empty(int(size), dtype=torch.uint8, device="cuda") for size in slabs]
     try:
         for budget in sizes:
+            time.sleep(_SECONDS_TO_NOTICE)
             lane.run(steps=1)
             lane.figures[f"step in {budget} GiB, ms"] = lane.clocked_step_ms(16)
             lane.figures[f"path in {budget} GiB"] = lane.path

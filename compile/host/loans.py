@@ -14,6 +14,9 @@ from ..layers import Layer
 from ..obstacle import DOES_NOT_FIT, Obstacle
 from .pages import Pages
 
+_BRIEF_SHORTAGES = 2
+"""How often in a run we ask again for memory that was refused."""
+
 
 class Reshaped(Exception):
     """A patch has changed a weight's shape, so the twin is out of date."""
@@ -36,6 +39,7 @@ class Loans:
         self._pointers: list[int] = []
         self._allocations: list[Any] = []
         self._pages: Pages | None = None
+        self._shortages = 0
         self._lent_outright: set[Layer] = set()
         self._sources: dict[Layer, weakref.ref[Tensor]] = {}
         """The host's view of a paged weight that each layer was last given."""
@@ -55,7 +59,7 @@ class Loans:
         if refresh or self._host_replaced_some():
             self._parameters = None
             self._find_pages()
-        if self._pages is not None and not self._pages.pin():
+        if self._pages is not None and not self._pin(self._pages):
             self._parameters = None
             self._sources = {layer: source for layer, source in self._sources.items() if layer.owned}
         if self._parameters is not None:
@@ -79,6 +83,7 @@ class Loans:
     def give_back(self) -> None:
         """Drop what keeps the host's memory alive."""
         self.let_go()
+        self._shortages = 0
         for layer in self._lent_outright:
             layer.let_go()
         if self._lent_outright or self._pages is None:
@@ -89,6 +94,16 @@ class Loans:
         self.give_back()
         self._sources.clear()
         self._parameters, self._on_device = None, []
+
+    def _pin(self, pages: Pages) -> bool:
+        try:
+            return pages.pin()
+        except Obstacle:
+            self._shortages += 1
+            if self._shortages > _BRIEF_SHORTAGES:
+                raise
+        pages.lift_limit()
+        return pages.pin()
 
     def _host_replaced_some(self) -> bool:
         """Other packs also assign to a parameter's `data`, which changes only its address."""

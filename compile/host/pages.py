@@ -30,6 +30,10 @@ class Pages:
         self._pinned = True
         return before == self._serials
 
+    def lift_limit(self) -> None:
+        """After any shortage, however brief, the host keeps part of the model off the card until its next run."""
+        self._range.prioritize()
+
     def unpin(self) -> None:
         if self._pinned:
             self._pinned = False
