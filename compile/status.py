@@ -97,7 +97,7 @@ class Status:
 
     def path(self) -> str:
         """The paths that ran, in words, the most used first."""
-        return ", then ".join(self._label(path) for path, _ in Counter(self.calls).most_common())
+        return ", partly ".join(self._label(path) for path, _ in Counter(self.calls).most_common())
 
     def line(self) -> str:
         if self.activity:
