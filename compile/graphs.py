@@ -18,6 +18,7 @@ from torch import Tensor
 
 from .agreement import disagreement
 from .nested import fresh_containers, layout_of, map_tensors, tensors_in
+from .obstacle import is_out_of_memory
 from .status import summary
 
 MOST_GRAPHS = 8
@@ -84,10 +85,10 @@ class Graphs:
             if (wrong := disagreement(outputs, expected, self._dtype)) is None:
                 return outputs
             problem = f"its replay gave {wrong}"
-        except torch.OutOfMemoryError:
-            self._recordings.pop(key, None)
-            raise
         except Exception as error:
+            if is_out_of_memory(error):
+                self._recordings.pop(key, None)
+                raise torch.OutOfMemoryError(summary(error)) from error
             problem = f"the capture failed ({summary(error)})"
         self.clear()
         raise CaptureError(problem)

@@ -18,7 +18,7 @@ _PRECISIONS = ("conv_allow_tf32", "matmul_allow_tf32", "matmul_allow_fp16_reduct
 _MAX_AUTOTUNE: dict[Place, Any] = {("inputs", "mode"): "max-autotune"}
 _MAX_OPTIMIZE: dict[Place, Any] = {("options", "coordinate_descent_tuning"): True}
 _LOW_PRECISION: dict[Place, Any] = {("overrides", name): True for name in _PRECISIONS}
-_TOKENS: dict[str, dict[Place, Any] | None] = {
+TOKENS: dict[str, dict[Place, Any] | None] = {
     "max-autotune": _MAX_AUTOTUNE,
     "max-optimize": _MAX_OPTIMIZE,
     "low-precision": _LOW_PRECISION,
@@ -60,7 +60,6 @@ _SWITCHES = {
     "jit.": "disable check_trace strict freezing optimize_for_inference disable_optimized_execution",
     "triton.": "enable_fast_math fuse_attention_allow_fp16_reduction",
 }
-TOKENS = tuple(_TOKENS)
 KEYS = (*_COUNTERPARTS, *_NUMBERS, *(group + name for group, names in _SWITCHES.items() for name in names.split()))
 
 
@@ -91,7 +90,7 @@ class Translation:
 def translate(mode: object, options: dict[str, Any]) -> Translation:
     """`mode` and `options` may be in torch's spelling, in OneDiff's, or in both. Raises `SettingsError`."""
     result, words = Translation(), _words(mode)
-    meanings = {word: _TOKENS.get(word, {("inputs", "mode"): word}) for word in words if word != "default"}
+    meanings = {word: TOKENS.get(word, {("inputs", "mode"): word}) for word in words if word != "default"}
     own, inductors = _sorted_out(options)
     meanings |= {name: {_COUNTERPARTS[name]: value} if name in _COUNTERPARTS else None for name, value in own.items()}
     for meaning in filter(None, meanings.values()):
@@ -109,7 +108,7 @@ def translate(mode: object, options: dict[str, Any]) -> Translation:
 
 
 def _words(mode: object) -> list[str]:
-    valid = list(dict.fromkeys((*MODES, *_TOKENS)))
+    valid = list(dict.fromkeys((*MODES, *TOKENS)))
     if not isinstance(mode, str):
         refuse_unknown("mode", mode, valid)
     return [choice("mode", word, valid) for word in mode.split(":") if word.strip()]

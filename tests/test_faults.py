@@ -110,6 +110,38 @@ def test_out_of_memory_in_a_build(plain, monkeypatch):
     assert_matches(fast, plain)
 
 
+@pytest.mark.gpu
+def test_the_driver_running_out_of_memory_in_a_capture_does_not_end_graphs(plain, monkeypatch):
+    fast = plain.compiled()
+    with monkeypatch.context() as patch:
+        patch.setattr(loaded("compile.graphs").Graphs, "replay", raises(RuntimeError("CUDA error: out of memory")))
+        assert_matches(fast, plain, ["host"])
+        assert "memory ran out" in fast.status.line()
+    assert_matches(fast, plain)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="counts page faults")
+def test_inner_calls_map_no_memory_however_deep_the_stack_is(plain):
+    import resource
+
+    def faults_at(depth):
+        if depth:
+            return faults_at(depth - 1)
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        for _ in range(2000):
+            raises(None)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+    def look(apply_model, call):
+        worst.append(max(map(faults_at, range(250))))
+        return apply_model(call["input"], call["timestep"], **call["c"])
+
+    fast, worst = plain.compiled().but(steps=1), []
+    fast.model.set_model_unet_function_wrapper(look)
+    assert_matches(fast, plain.but(steps=1))
+    assert max(worst) < 1000
+
+
 def test_a_workflows_own_error_is_the_hosts_and_drops_nothing(plain):
     fast = plain.compiled()
     fast.sample()

@@ -65,6 +65,48 @@ def test_copies_then_graphs_then_the_speed_up_are_given_up(monkeypatch):
     assert_matches(fast, plain)
 
 
+@pytest.mark.parametrize(
+    ("refusals", "calls", "caution"), [(1, {FASTEST: 3}, 1), (2, {FASTEST: 3}, 2), (3, {"host": 3}, 2)]
+)
+def test_refused_weights_are_asked_for_again_with_more_caution(monkeypatch, refusals, calls, caution):
+    plain = Setup.of(load_unet(), steps=3)
+    fast, loans, fast_path = plain.compiled(), loaded("compile.host.loans").Loans, loaded("compile.host.fast_path")
+    hold, best_tier, refused, estimates = loans.hold, fast_path.best_tier, [], []
+
+    def refuse(self, refresh):
+        if len(refused) < refusals:
+            refused.append(None)
+            raise loaded("compile.host.pages").Shortage
+        return hold(self, refresh)
+
+    monkeypatch.setattr(loans, "hold", refuse)
+    monkeypatch.setattr(fast_path, "best_tier", lambda *sizes: estimates.append(sizes[1]) or best_tier(*sizes))
+    assert_matches(fast, plain, calls)
+    assert fast.status.calls == calls and ("does not fit" in fast.status.line()) == ("host" in calls)
+    assert_matches(fast, plain)
+    assert estimates[-1] == caution * estimates[0]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("shortages", "calls"), [(2, {"fused": 6}), (3, {"fused": 3, "host": 3})])
+def test_weights_come_back_after_a_shortage_in_the_middle_of_a_call(shortages, calls):
+    plain = Setup.of(load_unet(), steps=6)
+    if not plain.model.is_dynamic():
+        pytest.skip("needs Dynamic VRAM")
+    fast, steps = plain.compiled(), []
+
+    def ask_for_one_page(image, options):
+        steps.extend([None] * (options["block"] == ("input", 0)))
+        if len(steps) <= shortages:
+            fast.model._vbar_get().free_memory(1)
+        return image
+
+    fast.model.set_model_input_block_patch(ask_for_one_page)
+    result = fast.sample()
+    assert fast.status.calls == calls and fast.model._vbar_get().loaded_size() > 0
+    assert error(result, plain.sample()) < TOLERANCE
+
+
 def test_unloading_models_frees_all_that_we_hold():
     plain = Setup.of(load_unet())
     fast = plain.compiled()

@@ -125,7 +125,7 @@ def test_odd_long_text_is_refused_at_once(text):
 
 SWITCHES = [name for name in KEYS if not re.search(r"\.mode$|algos$|imprecise_acc$", name)]
 CONFIGS = st.fixed_dictionaries(
-    {"mode": st.lists(st.sampled_from(TOKENS), min_size=1, max_size=5).map(":".join)},
+    {"mode": st.lists(st.sampled_from(list(TOKENS)), min_size=1, max_size=5).map(":".join)},
     optional={
         "dynamic": st.sampled_from([True, False, None]),
         "memory_format": st.sampled_from(["channels_last", "contiguous_format"]),

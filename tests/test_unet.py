@@ -11,7 +11,6 @@ from hosting import (
     FASTEST,
     ON_GPU,
     QUICK,
-    TOLERANCE,
     Setup,
     assert_matches,
     compile_unet,
@@ -113,24 +112,6 @@ def test_no_page_stays_pinned_between_steps_and_evicted_weights_come_back(plain)
     fast.model.set_model_sampler_post_cfg_function(evict)
     assert_matches(fast, lora(plain))
     assert not pinned and fast.status.captures == 1
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("shortages", "calls"), [(2, {FASTEST: 6}), (5, {FASTEST: 3, "host": 3})])
-def test_only_a_lasting_shortage_ends_the_speed_up(plain, shortages, calls):
-    if not plain.model.is_dynamic():
-        pytest.skip("needs Dynamic VRAM")
-    fast, steps = plain.compiled().but(steps=6), []
-
-    def evict(arguments):
-        steps.append(None)
-        if len(steps) <= shortages:
-            fast.model._vbar_get().free_memory(2**40)
-        return arguments["denoised"]
-
-    fast.model.set_model_sampler_post_cfg_function(evict)
-    assert error(fast.sample(), plain.but(steps=6).sample()) < TOLERANCE
-    assert fast.status.calls == calls
 
 
 def test_running_the_node_again_keeps_what_was_prepared(plain):

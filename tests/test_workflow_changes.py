@@ -46,8 +46,11 @@ def test_an_adapters_weight_is_never_frozen(plain):
 
 def test_another_checkpoint_and_back(plain):
     other = Setup.of(load_unet("small-sd15@2"))
-    for setup in (plain, other, plain):
-        assert_matches(setup.compiled(), setup)
+    assert_matches(plain.compiled(), plain)
+    for setup in (other, plain):
+        fast = setup.compiled()
+        assert_matches(fast, setup)
+        assert fast.status.builds == 0
 
 
 # Pairs that plain ComfyUI itself cannot run together.

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..backends.preload import preload
 from ..obstacle import Obstacle
+from ..stack import on_a_roomy_stack
 from .controlnet import drop_endless_ranges
 from .reloading import reload_as_usual, skip_idle_reloads
 from .run import Compiled, Run
@@ -56,7 +57,7 @@ def _sample(compiled: Compiled, executor: Any, *args: Any, **kwargs: Any) -> Any
     compiled.status.begin()
     try:
         with Run.of_sampler():
-            result = executor(*args, **kwargs)
+            result = on_a_roomy_stack(partial(executor, *args, **kwargs))
         if not compiled.status.calls:
             compiled.stay_on_host("another node runs the model in its own way")
         return result
@@ -65,7 +66,7 @@ def _sample(compiled: Compiled, executor: Any, *args: Any, **kwargs: Any) -> Any
 
 
 def _without_waits(executor: Any, guider: Any, *args: Any, **kwargs: Any) -> Any:
-    """Removes what makes the host wait for the GPU at every step, so that Python can work a step ahead."""
+    """Removes two usual reasons for the host to wait for the GPU at every step, so that Python can work ahead."""
     conds = [cond for each in guider.conds.values() for cond in each or ()]
     _upload_prompts([cond["model_conds"] for cond in conds if "model_conds" in cond], guider.model_patcher.load_device)
     for cond in conds:

@@ -17,8 +17,11 @@ from ..toolkit import Toolkit
 from .call import Call
 from .loans import Loans
 from .memory import Tier, best_tier, spare_bytes
+from .pages import Shortage
 from .twin import Twin
 
+_MOST_SHORTAGES = 2
+"""In one run. Each may cost an upload of all the weights."""
 _GIVEN_UP = {
     Tier.GRAPHS: "memory is short, so weights are used as they lie",
     Tier.KERNELS: "memory is short, so there is no CUDA graph",
@@ -41,7 +44,8 @@ class FastPath:
         self._checked: set[bool] = set()
         self._tiers: dict[float, Tier] = {}
         self._weights_version: Hashable = None
-        self.caution = 1.0
+        self._shortages = 0
+        self._caution = 1.0
         """Multiplies the estimate of a call's memory. Grows each time that it proves too low."""
         backend.build(status)
 
@@ -51,10 +55,23 @@ class FastPath:
         return (0 if derived is None else self._sizes[derived]) + self._graph_bytes
 
     def __call__(self, call: Call, status: Status) -> Any:
-        try:
-            return self._call(call, status)
-        finally:
-            self._loans.let_go()
+        while True:
+            try:
+                return self._call(call, status)
+            except Shortage:  # Raised before any patch has run.
+                self._shortages += 1
+                # The first may be another program's brief need, so memory is only measured again.
+                self.ran_short(by_our_estimate=self._shortages == 2)
+                if self._shortages > _MOST_SHORTAGES:
+                    raise
+            finally:
+                self._loans.let_go()
+
+    def ran_short(self, by_our_estimate: bool) -> None:
+        """Choose the tier anew, and let the weights come back, for us or for the host."""
+        self._caution *= 2 if by_our_estimate else 1
+        self._tiers.clear()
+        self._loans.lift_limit()
 
     def _call(self, call: Call, status: Status) -> Any:
         tier = self._tier(call, status)
@@ -103,6 +120,7 @@ class FastPath:
         self._loans.give_back()
         self._engine.graphs.end_run()
         self._pieces.graphs.end_run()
+        self._shortages = 0
         self._tiers.clear()
 
     def release(self) -> None:
@@ -123,7 +141,7 @@ class FastPath:
             if self._paged_bytes is None:
                 self._paged_bytes = self._loans.paged_bytes()
             spare = spare_bytes(call.patcher, self._paged_bytes, call.device) + self.held_bytes
-            self._tiers[working] = best_tier(spare, working * self.caution, self._sizes[False], self._sizes[True])
+            self._tiers[working] = best_tier(spare, working * self._caution, self._sizes[False], self._sizes[True])
         tier = self._tiers[working]
         if tier is Tier.HOST:
             raise Obstacle(DOES_NOT_FIT)

@@ -12,10 +12,7 @@ from torch import Tensor
 
 from ..layers import Layer
 from ..obstacle import DOES_NOT_FIT, Obstacle
-from .pages import Pages
-
-_BRIEF_SHORTAGES = 2
-"""How often in a run we ask again for memory that was refused."""
+from .pages import Pages, Shortage
 
 
 class Reshaped(Exception):
@@ -39,7 +36,6 @@ class Loans:
         self._pointers: list[int] = []
         self._allocations: list[Any] = []
         self._pages: Pages | None = None
-        self._shortages = 0
         self._lent_outright: set[Layer] = set()
         self._sources: dict[Layer, weakref.ref[Tensor]] = {}
         """The host's view of a paged weight that each layer was last given."""
@@ -59,7 +55,7 @@ class Loans:
         if refresh or self._host_replaced_some():
             self._parameters = None
             self._find_pages()
-        if self._pages is not None and not self._pin(self._pages):
+        if self._pages is not None and not self._pages.pin():
             self._parameters = None
             self._sources = {layer: source for layer, source in self._sources.items() if layer.owned}
         if self._parameters is not None:
@@ -68,7 +64,7 @@ class Loans:
         # In older hosts a pin is a flag, which returning a single layer has cleared.
         if changed and self._pages is not None and not self._pages.pin():
             self.forget()
-            raise Obstacle(DOES_NOT_FIT)
+            raise Shortage
         self._parameters = list(self._host_parameters())
         self._on_device = [
             each for each in self._parameters if isinstance(each, Tensor) and each.device == self._device
@@ -80,10 +76,13 @@ class Loans:
         if self._pages is not None:
             self._pages.unpin()
 
+    def lift_limit(self) -> None:
+        if self._pages is not None:
+            self._pages.lift_limit()
+
     def give_back(self) -> None:
         """Drop what keeps the host's memory alive."""
         self.let_go()
-        self._shortages = 0
         for layer in self._lent_outright:
             layer.let_go()
         if self._lent_outright or self._pages is None:
@@ -94,16 +93,6 @@ class Loans:
         self.give_back()
         self._sources.clear()
         self._parameters, self._on_device = None, []
-
-    def _pin(self, pages: Pages) -> bool:
-        try:
-            return pages.pin()
-        except Obstacle:
-            self._shortages += 1
-            if self._shortages > _BRIEF_SHORTAGES:
-                raise
-        pages.lift_limit()
-        return pages.pin()
 
     def _host_replaced_some(self) -> bool:
         """Other packs also assign to a parameter's `data`, which changes only its address."""
@@ -175,7 +164,7 @@ class Loans:
         try:
             # A loan that is not resident lies in scratch memory, which the next but one overwrites.
             if vars(host).get("_v_signature") is None or "_v_weight" not in vars(host):
-                raise Obstacle(DOES_NOT_FIT)
+                raise Shortage
             (_copy if layer.owned else self._lend)(layer, host._v_weight, host._v_bias)
             self._sources[layer] = weakref.ref(host._v_weight)
         finally:

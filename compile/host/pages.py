@@ -9,6 +9,13 @@ from typing import Any
 from ..obstacle import DOES_NOT_FIT, Obstacle
 
 
+class Shortage(Obstacle):
+    """Dynamic VRAM has refused to keep a weight on the card."""
+
+    def __init__(self) -> None:
+        super().__init__(DOES_NOT_FIT)
+
+
 class Pages:
     def __init__(self, allocations: Sequence[tuple[Any, int, int]]) -> None:
         """Each allocation is a layer's `_v`: its address range, its address and its size."""
@@ -21,17 +28,17 @@ class Pages:
         self._pinned = False
 
     def pin(self) -> bool:
-        """Returns whether the pages still hold what they held at the last pin. Raises `Obstacle`."""
+        """Returns whether the pages still hold what they held at the last pin. Raises `Shortage`."""
         self.unpin()
         signature = self._range.fault(self._start, self._size)
         before, self._serials = self._serials, None if signature is None else bytes(signature)
         if signature is None:
-            raise Obstacle(DOES_NOT_FIT)
+            raise Shortage
         self._pinned = True
         return before == self._serials
 
     def lift_limit(self) -> None:
-        """After any shortage, however brief, the host keeps part of the model off the card until its next run."""
+        """After any shortage the host keeps pages off the card until its next run: all of them, if they were pinned."""
         self._range.prioritize()
 
     def unpin(self) -> None:

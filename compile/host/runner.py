@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from ..backends import BackendError
-from ..obstacle import DOES_NOT_FIT, Obstacle
+from ..obstacle import DOES_NOT_FIT, Obstacle, is_out_of_memory
 from ..settings import Settings
 from ..status import HOST, Status, summary
 from .call import Call
@@ -21,7 +21,7 @@ from .fast_path import FastPath
 from .loans import Reshaped
 from .memory import Claim
 from .run import Compiled, Run
-from .target import Cancelled, host_target, is_out_of_memory, refuse_unusual_modes
+from .target import Cancelled, host_target, refuse_unusual_modes
 from .watch import Watch
 
 _OUT_OF_MEMORY = "memory ran out, so this run went on without the speed-up"
@@ -163,7 +163,7 @@ class Runner:
     def _diagnose(self, error: Exception, call: Call) -> _Failure:
         if is_out_of_memory(error):
             if self._path is not None:
-                self._path.caution *= 2
+                self._path.ran_short(by_our_estimate=True)
             return _Failure(_OUT_OF_MEMORY, lasting=False)
         logger.warning("Quickstep: the fast path failed, so ComfyUI's own runs.", exc_info=error)
         if isinstance(error, BackendError):

@@ -37,7 +37,3 @@ def refuse_unusual_modes(dtype: torch.dtype, device: torch.device) -> None:
         raise Obstacle("gradients or autocast are on, as in training")
     if dtype not in _DTYPES:
         raise Obstacle(f"there is no speed-up for {dtype}")
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error).lower()

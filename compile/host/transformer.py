@@ -17,7 +17,7 @@ from ..backends import BackendError
 from ..backends.inductor import InductorBackend, explain_failure
 from ..backends.preload import preload
 from ..backends.triton_support import require_triton
-from ..obstacle import Obstacle
+from ..obstacle import Obstacle, is_out_of_memory
 from ..status import HOST
 from .attention import FUNCTIONS, attention_is_replaceable
 from .block_inputs import OPTIONS, attend, block_tensors, mark_token_counts, steady_options
@@ -25,7 +25,7 @@ from .block_twin import BlockTwin
 from .graph_edits import edit_graph
 from .repeated_blocks import repeated_blocks, words_in
 from .run import Compiled, Run
-from .target import host_target, is_out_of_memory, refuse_unusual_modes
+from .target import host_target, refuse_unusual_modes
 from .unet_patches import OVERRIDE
 from .views import view, with_forwards
 from .watch import Watch
@@ -55,7 +55,7 @@ def call_transformer(
     if device.type == "cpu" and not settings.wants_inductor:
         raise Obstacle("on a CPU, compiling a transformer rarely repays the wait; set backend to inductor to try")
     if base_model.current_patcher.is_dynamic() and _uses_the_hosts_compiler(type(module)):
-        raise Obstacle("ComfyUI compiles this model itself")
+        raise Obstacle("ComfyUI pages this model's blocks in its own way, and its newer versions compile them")
     if device.type == "cuda" and preload(inductor=True).is_alive():
         raise Obstacle("steps ran without the speed-up while the compiler was loading")
     if module not in _transformers:
