@@ -205,3 +205,13 @@ def test_the_fused_back_end_says_that_it_is_for_unets():
     fast = plain.but(model=node("QuickstepCompileUNet", model=plain.model, backend="fused"))
     assert_matches(fast, plain, ["host"], 1e-6)
     assert "set backend to auto" in fast.status.line()
+
+
+def test_a_model_that_drives_the_hosts_prefetch_queue_is_recognised():
+    pytest.importorskip("comfy.model_prefetch")
+    from comfy.ldm.lightricks.av_model import LTXAVModel
+
+    transformer, plain = loaded("compile.host.transformer"), plain_setup("flux")
+    uses_the_hosts_compiler = transformer._uses_the_hosts_compiler
+    assert not uses_the_hosts_compiler(type(plain.model.model.diffusion_model))
+    assert uses_the_hosts_compiler(LTXAVModel)
