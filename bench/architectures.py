@@ -14,6 +14,8 @@ from comfy.cldm.cldm import ControlNet
 from comfy.ldm.flux.model import Flux
 from comfy.ldm.models.autoencoder import AutoencoderKL
 from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
+from comfy.ldm.wan import vae2_2
+from comfy.ldm.wan.vae import WanVAE
 
 Shapes = dict[str, torch.Size]
 
@@ -108,6 +110,13 @@ def controlnet(name: str) -> Shapes:
     return shapes_of(lambda: ControlNet(hint_channels=3, **config, **_BARE), "control_model.")
 
 
+_WAN_VAES = {
+    "wan": partial(WanVAE, dim=96, z_dim=16),
+    "small-wan": partial(WanVAE, dim=24, z_dim=16),
+    "wan22": partial(vae2_2.WanVAE, dim=160, z_dim=48),
+}
+
+
 def vae(prefix: str = "", latent_channels: int = 4) -> Shapes:
     config = {
         "double_z": True,
@@ -123,6 +132,11 @@ def vae(prefix: str = "", latent_channels: int = 4) -> Shapes:
     shapes = shapes_of(lambda: AutoencoderKL(ddconfig=config, embed_dim=latent_channels), prefix)
     # Flux's VAE, with 16 channels, has no quantising convolutions.
     return {name: shape for name, shape in shapes.items() if latent_channels == 4 or "quant_conv" not in name}
+
+
+def wan_vae(name: str) -> Shapes:
+    layout = {"dim_mult": [1, 2, 4, 4], "num_res_blocks": 2, "temperal_downsample": [False, True, True]}
+    return shapes_of(partial(_WAN_VAES[name], **layout))
 
 
 def checkpoint(name: str) -> Shapes:
@@ -151,6 +165,6 @@ def shapes_for(folder: str, name: str) -> Shapes:
         "diffusion_models": denoiser,
         "controlnet": controlnet,
         "loras": lambda name: lora(denoiser(name)),
-        "vae": lambda name: vae(latent_channels=16 if name == "flux" else 4),
+        "vae": lambda name: wan_vae(name) if name in _WAN_VAES else vae(latent_channels=16 if name == "flux" else 4),
     }
     return makers[folder](name)

@@ -36,6 +36,7 @@ class Race:
     def run(self) -> None:
         wanted = [name for job in self.jobs for name in job.model.random_weights]
         wanted += [f"{folder}/{job.model.name}" for job in self.jobs for folder in self._needs(job)]
+        wanted += [file for job in self.jobs for name in self._scenarios_for(job) for file in SCENARIOS[name].files]
         self._references: dict[str, dict[str, Tensor]] = {}
         jobs = sorted(self.jobs, key=lambda job: job.contestant.node is not None)
         with tempfile.TemporaryDirectory(prefix="qs", ignore_cleanup_errors=True) as scratch:

@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -16,9 +17,11 @@ from .client import Outcome
 from .lane import Lane
 from .peak_memory import GIB
 from .prompts import LONG_TEXT, Prompt
+from .random_weights import file_name
 from .server import Server
 
 _ACCURACY_STEPS = 4
+_WAN_VAE = "vae/wan"
 _CONTEXT_BYTES = GIB // 2
 _SECONDS_TO_NOTICE = 2.0  # Dynamic VRAM reads the card's free memory no more often.
 _KINDS_OF_KERNEL = {
@@ -37,6 +40,8 @@ class Scenario:
     measure: Callable[[Lane], None]
     needs: tuple[str, ...] = ()
     """The model folders in which it needs a random-weight file for the lane's architecture."""
+    files: tuple[str, ...] = ()
+    """The random-weight files that it needs with any architecture."""
     for_slow_builders: bool = False
     for_transformers: bool = False
     waits_on_the_cpu: bool = False
@@ -164,6 +169,25 @@ def pipeline(lane: Lane) -> None:
     lane.figures["path of the whole pipeline"] = lane.path
 
 
+def wan_vae(lane: Lane) -> None:
+    """Whatever the lane's model, at its size: one picture, as for Qwen-Image, and a short video."""
+    job = replace(lane.job, whole_pipeline=True)
+
+    def decode(frames: int) -> Outcome:
+        prompt = Prompt()
+        vae = job.part(prompt, "VAE", prompt.add("Wan's VAE", "VAELoader", vae_name=file_name(_WAN_VAE)))
+        samples = prompt.add("random", "RaceRandomVideoLatent", size=job.width, frames=frames, seed=lane.new_seed())
+        prompt.add("sink", "RaceSink", anything=prompt.add("decode", "VAEDecode", samples=samples, vae=vae))
+        return lane.send(prompt)
+
+    lane.unload()
+    for name, frames in (("Wan decode of a picture", 1), ("Wan decode of 17 frames", 17)):
+        decode(frames)
+        lane.figures[f"peak GPU memory of a {name}, GiB"] = lane.peak_gib(partial(decode, frames))
+        lane.figures[f"{name}, ms"] = lane.warm_seconds(partial(decode, frames)) * 1000
+    lane.figures["path of Wan's VAE"] = lane.path
+
+
 def profile(lane: Lane) -> None:
     """Where a step's GPU time goes: the difference between a short and a longer run."""
     if not torch.cuda.is_available() or lane.job.contestant.node is None:
@@ -217,6 +241,7 @@ SCENARIOS = {
     "lora": Scenario(lora, needs=("loras",)),
     "controlnet": Scenario(controlnet, needs=("controlnet",)),
     "pipeline": Scenario(pipeline),
+    "wan-vae": Scenario(wan_vae, files=(_WAN_VAE,)),
     "large": Scenario(large),
     "budgets": Scenario(budgets, for_transformers=True),
     "attention-patch": Scenario(attention_patch),

@@ -9,11 +9,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import comfy.model_management
+import comfy.sd
 import nodes
 import torch
 from comfy_api.latest import io
 from comfyui_quickstep.bench.environment import find_host
 from comfyui_quickstep.bench.random_weights import ensure_models, file_name
+from safetensors.torch import load_file
 from server import PromptServer
 
 ON_GPU = torch.cuda.is_available()
@@ -163,3 +165,16 @@ def assert_matches(fast, plain, paths=(FASTEST,), tolerance=TOLERANCE):
     difference = error(actual, plain.sample())
     assert difference < tolerance, difference
     return actual
+
+
+def compile_part(part, config=QUICK, **source):
+    return node(f"QuickstepCompile{part}", **source, config=config, **DEFAULTS)
+
+
+def fp32_vae(models, name="sd"):
+    weights = load_file(models(f"vae/{name}") / f"vae/{name}.safetensors")
+    return in_prompt(lambda: comfy.sd.VAE(weights, dtype=torch.float32))
+
+
+def vae_status(vae):
+    return vae.first_stage_model.quickstep.status

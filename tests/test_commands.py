@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from comfyui_quickstep.bench.ablation import COLUMNS, RUNGS, figure_name
 from comfyui_quickstep.bench.places import PACK
 from hosting import ON_GPU
 
@@ -47,6 +48,18 @@ def test_the_race_saves_what_it_measured(tmp_path):
     assert lanes["quickstep"]["latent error against plain"] < 0.05
     assert lanes["quickstep"]["step with an attention patch over plain's, by turns"] > 0
     assert str(tmp_path) not in saved["command"] and "| step, ms |" in done.stdout
+
+
+@pytest.mark.slow
+def test_the_ladder_has_every_rung_and_wans_vae_is_timed(tmp_path):
+    file = tmp_path / "figures.json"
+    words = ("--models", "small-sd15", "--contestants", "quickstep", "--width", "32", "--height", "32", "--steps", "2")
+    done = command("bench", *words, "--scenarios", "wan-vae", "--ablation", "--output", str(file))
+    assert done.returncode == 0, done.stdout + done.stderr
+    figures = json.loads(file.read_text())["figures"]["small-sd15 32x32"]["quickstep"]
+    assert not [name for name in figures if name.startswith("failed")]
+    assert all(figures[figure_name(column, rung, "ms")] > 0 for column in COLUMNS for rung in RUNGS[:-1])
+    assert figures["Wan decode of 17 frames, ms"] > 0 and "kernels" in figures["path of Wan's VAE"]
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,17 @@ import pytest
 pytest.importorskip("triton")
 
 TARGETS = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_120", "gfx1100")
-KERNELS = {"_measure", "_normalise", "_normalise_group", "_layer_norm", "_gate", "_add", "_weave", "_unfold"}
+KERNELS = {
+    "_measure",
+    "_normalise",
+    "_normalise_group",
+    "_layer_norm",
+    "_gate",
+    "_add",
+    "_weave",
+    "_unfold",
+    "_unit_norm",
+}
 
 
 @pytest.mark.parametrize("target", TARGETS)

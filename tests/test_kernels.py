@@ -17,6 +17,7 @@ from comfyui_quickstep.compile.kernels.bias_residual import bias_residual
 from comfyui_quickstep.compile.kernels.geglu import geglu
 from comfyui_quickstep.compile.kernels.group_norm import group_norm
 from comfyui_quickstep.compile.kernels.layer_norm import layer_norm
+from comfyui_quickstep.compile.kernels.unit_norm import unit_norm
 from comfyui_quickstep.compile.kernels.weave import weave
 from comfyui_quickstep.compile.nested import map_tensors, tensors_in
 
@@ -98,6 +99,13 @@ def test_group_norm_of_a_flat_image(either_group_norm, random):
 def test_layer_norm(random, shape):
     width = shape[-1]
     assert_equals_reference(layer_norm, random(*shape, mean=3), random(width), random(width), 1e-5, random(width))
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 5, 7, 96), (9, 640), (3, 13)])
+def test_unit_norm(random, shape):
+    pixels = random(*shape, mean=1) * 300
+    pixels[0] = 0
+    assert_equals_reference(unit_norm, pixels, random(shape[-1]), shape[-1] ** 0.5)
 
 
 @pytest.mark.parametrize(("size", "stride", "padding"), [(3, 1, 1), (3, 2, 1), (3, 2, 0), (2, 1, 1)])

@@ -7,13 +7,13 @@ import pytest
 import torch
 from changes import apply_control, load_controlnet, t2i_adapter
 from hosting import (
-    DEFAULTS,
     FASTEST,
     ON_GPU,
-    QUICK,
     Setup,
     assert_matches,
+    compile_part,
     error,
+    fp32_vae,
     in_prompt,
     load_unet,
     loaded,
@@ -21,23 +21,11 @@ from hosting import (
     node,
     noise,
     outputs,
+    vae_status,
 )
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 CLIP_PATH = "torch+graph" if ON_GPU else "torch"
-
-
-def compile_part(part, config=QUICK, **source):
-    return node(f"QuickstepCompile{part}", **source, config=config, **DEFAULTS)
-
-
-def fp32_vae(models, name="sd"):
-    weights = load_file(models(f"vae/{name}") / f"vae/{name}.safetensors")
-    return in_prompt(lambda: comfy.sd.VAE(weights, dtype=torch.float32))
-
-
-def vae_status(vae):
-    return vae.first_stage_model.quickstep.status
 
 
 @pytest.mark.parametrize(("name", "channels"), [("sd", 4), ("flux", 16)])

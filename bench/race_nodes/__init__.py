@@ -40,6 +40,14 @@ class RaceRandomLatent:
         return ({"samples": torch.randn(1, 4, size // 8, size // 8, generator=torch.Generator().manual_seed(seed))},)
 
 
+class RaceRandomVideoLatent:
+    INPUT_TYPES, RETURN_TYPES, FUNCTION = _inputs(size="INT", frames="INT", seed="INT"), ("LATENT",), "run"
+
+    def run(self, size: int, frames: int, seed: int) -> tuple[Any]:
+        shape = (1, 16, (frames + 3) // 4, size // 8, size // 8)
+        return ({"samples": torch.randn(shape, generator=torch.Generator().manual_seed(seed))},)
+
+
 class RaceRandomConditioning:
     INPUT_TYPES, RETURN_TYPES, FUNCTION = _inputs(tokens="INT", width="INT"), ("CONDITIONING",), "run"
 

@@ -50,6 +50,7 @@ class Backend:
         self.target = target
         self.group_norm = reference.group_norm
         self.layer_norm = reference.layer_norm
+        self.unit_norm = reference.unit_norm
         self.geglu = reference.geglu
         self.bias_residual = reference.bias_residual
         self.convolve = reference.convolve

@@ -44,6 +44,7 @@ class Entry(NamedTuple):
 DIRECT = (
     Entry("group_norm", "group_norm", ("group_norm", "channels_last")),
     Entry("layer_norm", "layer_norm", ("layer_norm",)),
+    Entry("unit_norm", "unit_norm", ("layer_norm",)),
     Entry("geglu", "geglu", ("geglu",)),
     Entry("bias_residual", "bias_residual", ("bias_residual",)),
     Entry("weave", "weave", ("bias_residual", "folded_upsample", "channels_last")),

@@ -38,3 +38,7 @@ class Call:
     patches: Patches | None = None
     graph_obstacle: str | None = None
     """Why the call must not be replayed. An empty reason is not worth telling the user."""
+    task: str = ""
+    """Calls that run different parts of the module each get a self-check."""
+    rehearsal: "Call | None" = None
+    """A small call that takes the self-check, where running this one twice would take long."""

@@ -41,7 +41,7 @@ class FastPath:
         self._sizes = {derived: kit.buffers.size(derived) for derived in (False, True)}
         self._paged_bytes: int | None = None
         self._graph_bytes = 0
-        self._checked: set[bool] = set()
+        self._checked: set[tuple[bool, str]] = set()
         self._tiers: dict[float, Tier] = {}
         self._weights_version: Hashable = None
         self._shortages = 0
@@ -73,7 +73,7 @@ class FastPath:
         self._tiers.clear()
         self._loans.lift_limit()
 
-    def _call(self, call: Call, status: Status) -> Any:
+    def _call(self, call: Call, status: Status, counted: bool = True) -> Any:
         tier = self._tier(call, status)
         derived = all(each is Tier.DERIVED_WEIGHTS for each in self._tiers.values())
         obstacle = call.graph_obstacle
@@ -88,8 +88,10 @@ class FastPath:
         if tier < Tier.GRAPHS:
             self._drop_graphs()
 
-        expected = None
-        if derived not in self._checked:
+        expected, check = None, (derived, call.task)
+        if check not in self._checked and call.rehearsal is not None:
+            self._call(call.rehearsal, status, counted=False)
+        if check not in self._checked:
             with status.working("Checking against plain ComfyUI"):
                 expected = call.on_host(fresh_containers(call.inputs))
         self._have_weights(call, derived, status)
@@ -99,7 +101,7 @@ class FastPath:
             status.checks += 1
             if wrong := disagreement(result, expected, call.dtype):
                 raise BackendError(f"the {self.backend.name} back end gave {wrong} in its self-check, and is off")
-            self._checked.add(derived)
+            self._checked.add(check)
         if call.patches is not None:
             patched = partial(call.patches.on_twin, self._twin.model)
             with self._pieces.allowed(status) if graph and not self.backend.graph_obstacle() else nullcontext():
@@ -110,7 +112,8 @@ class FastPath:
         if path.endswith("+graph") or len(self._pieces.graphs):
             self._graph_bytes = max(self._graph_bytes, int(call.working_bytes))
         status.held_bytes = self.held_bytes
-        status.count(path)
+        if counted:
+            status.count(path)
         return result
 
     def give_back(self) -> None:

@@ -40,6 +40,8 @@ class Family:
     backends: Callable[[Settings, torch.device], list[type[Backend]]] = ladder
     left_to_host: tuple[str, ...] = ()
     """Children of the root that the caller runs beforehand. In the twin they pass their input on."""
+    shared: tuple[type, ...] = ()
+    """Layers that the twin holds as they are, so that the host loads their weights. No graph can replay them."""
 
 
 def layer_class(module: Any) -> type:
@@ -73,7 +75,7 @@ class _PassOn(nn.Module):
 class Twin:
     def __init__(self, root: nn.Module, family: Family, kit: Toolkit) -> None:
         self._classes = {*family.classes, *_TORCH_CLASSES}
-        self._kit = kit
+        self._kit, self._shared = kit, family.shared
         self._left_to_host = [getattr(root, name) for name in family.left_to_host]
         self.pairs: list[tuple[Any, Layer]] = []
         """Each of the host's layers, with the one that stands in for it."""
@@ -84,6 +86,8 @@ class Twin:
         kind = layer_class(module)
         if module in self._left_to_host:
             return _PassOn()
+        if kind in self._shared:
+            return module
         if kind in _LAYER_CLASSES:
             return self._stand_in(module)
         if kind not in self._classes or module._parameters or module._buffers:

@@ -17,6 +17,7 @@ from .run import Compiled, Run
 from .runner import make_call
 from .twin import Family
 from .views import real, view, with_forwards
+from .wan_vae import is_wan_vae, wan_call
 
 _HALVES = {"encode": "encoder", "decode": "decoder"}
 
@@ -24,12 +25,15 @@ _HALVES = {"encode": "encoder", "decode": "decoder"}
 def compile_vae(vae: Any, compiled: Compiled) -> Any:
     vae = plain_vae(vae)
     autoencoder = vae.first_stage_model
-    if not isinstance(autoencoder, AutoencodingEngine) or vae.latent_dim != 2:
-        kind = "video or audio" if vae.latent_dim != 2 else type(autoencoder).__name__
-        compiled.stay_on_host(f"only the SD, SDXL and Flux kinds of image VAE gain; this one is {kind}")
+    wan = is_wan_vae(autoencoder)
+    if not wan and (not isinstance(autoencoder, AutoencodingEngine) or vae.latent_dim != 2):
+        kind = type(autoencoder).__name__
+        compiled.stay_on_host(f"only the SD, SDXL and Flux kinds of image VAE and Wan's are sped up; this is a {kind}")
         return vae
     skip_idle_reloads(vae.patcher)
-    methods = {method: partial(_method, compiled, autoencoder, vae.patcher, method) for method in _HALVES}
+    methods = {
+        name: partial(_wan_method if wan else _method, compiled, autoencoder, vae.patcher, name) for name in _HALVES
+    }
     vae.first_stage_model = view(autoencoder, quickstep=compiled, **methods)
     return vae
 
@@ -42,6 +46,15 @@ def plain_vae(vae: Any) -> Any:
         plain.patcher = vae.patcher.clone()
         reload_as_usual(plain.patcher)
     return plain
+
+
+def _wan_method(compiled: Compiled, autoencoder: Any, patcher: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+    compiled.begin_once_per_node()
+    if kwargs or len(args) != 1 or getattr(args[0], "ndim", 0) != 5 or method in vars(autoencoder):
+        compiled.stay_on_host("another node runs the VAE in its own way")
+        return getattr(autoencoder, method)(*args, **kwargs)
+    with Run() as run:
+        return make_call(wan_call(autoencoder, patcher, method, args[0]), compiled, run)
 
 
 def _method(compiled: Compiled, autoencoder: Any, patcher: Any, method: str, *args: Any, **kwargs: Any) -> Any:

@@ -25,3 +25,5 @@ class Shapes:
     """The width and the heads of each transformer block."""
     group_sizes: set[int] = field(default_factory=set)
     """The channels in a group of each GroupNorm."""
+    unit_norms: set[int] = field(default_factory=set)
+    """The width of each norm in Wan's VAE."""

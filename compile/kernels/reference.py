@@ -36,6 +36,11 @@ def layer_norm(tokens: Tensor, weight: Tensor, bias: Tensor, eps: float, next_bi
     return F.layer_norm(tokens, tokens.shape[-1:], weight, bias, eps), tokens + next_bias
 
 
+def unit_norm(pixels: Tensor, weight: Tensor, scale: float) -> Tensor:
+    """The last axis brought to the length `scale`, times `weight`, then SiLU."""
+    return F.silu(F.normalize(pixels, dim=-1).mul_(scale).mul_(weight), inplace=True)
+
+
 def geglu(projected: Tensor, bias: Tensor | None = None) -> Tensor:
     """Add the bias, split the last axis into value and gate, and return `value * gelu(gate)`."""
     value, gate = (projected if bias is None else projected + bias).chunk(2, dim=-1)
