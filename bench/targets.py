@@ -24,16 +24,21 @@ class Target(NamedTuple):
     contestant: str = OURS
     since: str = ""
     """A figure to subtract on both sides, which makes the target one of growth."""
+    per: str = ""
+    """A figure of the same contestant to divide by."""
 
     def measured(self, lanes: Mapping[str, Mapping[str, Any]]) -> float | None:
         ours, theirs = (self._value(lanes.get(name, {})) for name in (self.contestant, self.peer))
+        if ours is not None and self.per:
+            whole = lanes[self.contestant].get(self.per)
+            return ours / whole if whole else None
         if ours is None or not self.basis:
             return ours
         return _BASES[self.basis](ours, theirs) if theirs else None
 
     def words(self) -> str:
         figure = f"growth of {self.figure}" if self.since else self.figure
-        basis = self.basis and f"{self.basis} {self.peer}"
+        basis = f"{_SHARE} our {self.per}" if self.per else self.basis and f"{self.basis} {self.peer}"
         return ", ".join(filter(None, (figure, basis, "" if self.contestant == OURS else self.contestant)))
 
     def _value(self, lane: Mapping[str, Any]) -> float | None:
@@ -59,6 +64,7 @@ _TARGETS = (
     Target("latent error against fp32", {_SD15: 1.25, _SDXL: 1.25}, _SHARE),
     Target("latent error against plain", {_FLUX: 0.01}),
     Target("cost of a LoRA change, s", {_SDXL: 0.5}, _OVER),
+    Target("step with a LoRA, ms", {_SDXL: 1.03}, per=STEP),
     Target("step with an attention patch, ms", {_SDXL: 1 / 1.5}, _SHARE),
     Target("step with an attention patch over plain's, by turns", {_SDXL: 1 / 1.5}),
     Target("step in 3.25 GiB, ms", {_SD15: 1.03}, _SHARE),
