@@ -57,6 +57,14 @@ def test_on_a_full_disk_the_kernels_are_built_elsewhere(builds, tmp_path):
     assert len(set(folders)) == 2 and "No space left" in build.status.line() and str(tmp_path) in build.status.line()
 
 
+def test_the_driver_running_out_of_memory_is_not_blamed_on_triton(builds):
+    def unit():
+        raise RuntimeError("Triton Error [CUDA]: out of memory")
+
+    with pytest.raises(RuntimeError, match="out of memory"):
+        builds([unit]).run()
+
+
 @pytest.mark.parametrize(
     ("has_headers", "capability", "words"),
     [(False, (8, 6), "Python's headers"), (True, (6, 1), "does not support this card"), (True, (8, 6), "reinstall")],

@@ -66,7 +66,7 @@ def test_copies_then_graphs_then_the_speed_up_are_given_up(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("refusals", "calls", "caution"), [(1, {FASTEST: 3}, 1), (2, {FASTEST: 3}, 2), (3, {"host": 3}, 2)]
+    ("refusals", "calls", "caution"), [(1, {FASTEST: 3}, 1), (2, {FASTEST: 3}, 1.8), (3, {"host": 3}, 1.8)]
 )
 def test_refused_weights_are_asked_for_again_with_more_caution(monkeypatch, refusals, calls, caution):
     plain = Setup.of(load_unet(), steps=3)
@@ -85,6 +85,9 @@ def test_refused_weights_are_asked_for_again_with_more_caution(monkeypatch, refu
     assert fast.status.calls == calls and ("does not fit" in fast.status.line()) == ("host" in calls)
     assert_matches(fast, plain)
     assert estimates[-1] == caution * estimates[0]
+    for _ in range(6):
+        fast.but(steps=1).sample()
+    assert estimates[-1] == estimates[0]
 
 
 @pytest.mark.gpu

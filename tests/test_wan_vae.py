@@ -4,7 +4,19 @@ from functools import partial
 
 import pytest
 import torch
-from hosting import DEFAULTS, compile_part, error, fp32_vae, in_prompt, loaded, model_file, node, noise, vae_status
+from hosting import (
+    DEFAULTS,
+    QUICK,
+    compile_part,
+    error,
+    fp32_vae,
+    in_prompt,
+    loaded,
+    model_file,
+    node,
+    noise,
+    vae_status,
+)
 
 
 def decoded(vae, frames=3, channels=16, size=(3, 4)):
@@ -96,6 +108,13 @@ def test_without_channels_last_it_says_so(models):
     fast = node("QuickstepCompileVAE", vae=plain, config="", **{**DEFAULTS, "channels_last": False})
     assert_same_pixels(fast, plain, "host")
     assert "channels_last" in vae_status(fast).line()
+
+
+def test_another_back_end_gives_way_and_says_so(models):
+    plain = fp32_vae(models, "small-wan")
+    fast = node("QuickstepCompileVAE", vae=plain, config=QUICK, **{**DEFAULTS, "backend": "inductor"})
+    assert_same_pixels(fast, plain)
+    assert "inductor back end is for image VAEs" in vae_status(fast).line()
 
 
 @pytest.mark.gpu

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from ..cache import Cache
+from ..obstacle import is_out_of_memory
 from ..status import Status, summary
 from .base import BackendError, Target
 from .triton_support import explain_build_failure
@@ -35,9 +36,9 @@ class Builds:
         with self.status.working("Building kernels"):
             try:
                 return self._run_in(cache)
-            except torch.OutOfMemoryError:
-                raise
             except Exception as first_error:
+                if is_out_of_memory(first_error):
+                    raise
                 try:
                     built = self._run_in(cache.spare(), even_over_users=True)
                 except Exception as error:

@@ -22,6 +22,7 @@ from .twin import Twin
 
 _MOST_SHORTAGES = 2
 """In one run. Each may cost an upload of all the weights."""
+_CAUTION_KEPT = 0.9
 _GIVEN_UP = {
     Tier.GRAPHS: "memory is short, so weights are used as they lie",
     Tier.KERNELS: "memory is short, so there is no CUDA graph",
@@ -46,7 +47,7 @@ class FastPath:
         self._weights_version: Hashable = None
         self._shortages = 0
         self._caution = 1.0
-        """Multiplies the estimate of a call's memory. Grows each time that it proves too low."""
+        """Multiplies the estimate of a call's memory. Grows when that proves too low, and fades run by run."""
         backend.build(status)
 
     @property
@@ -124,6 +125,7 @@ class FastPath:
         self._engine.graphs.end_run()
         self._pieces.graphs.end_run()
         self._shortages = 0
+        self._caution = max(1.0, self._caution * _CAUTION_KEPT)
         self._tiers.clear()
 
     def release(self) -> None:

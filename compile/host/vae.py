@@ -53,6 +53,8 @@ def _wan_method(compiled: Compiled, autoencoder: Any, patcher: Any, method: str,
     if kwargs or len(args) != 1 or getattr(args[0], "ndim", 0) != 5 or method in vars(autoencoder):
         compiled.stay_on_host("another node runs the VAE in its own way")
         return getattr(autoencoder, method)(*args, **kwargs)
+    if compiled.settings.backend not in ("auto", "fused"):
+        compiled.status.note(f"the {compiled.settings.backend} back end is for image VAEs, so fused runs")
     with Run() as run:
         return make_call(wan_call(autoencoder, patcher, method, args[0]), compiled, run)
 

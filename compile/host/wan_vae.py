@@ -20,14 +20,17 @@ from ..toolkit import Toolkit
 from .call import Call
 from .twin import Family
 
-_PARTS = ("WanVAE", "Encoder3d", "Decoder3d", "Resample", "ResidualBlock")
-_PARTS_OF_2_2 = ("AvgDown3D", "DupUp3D", "Down_ResidualBlock", "Up_ResidualBlock")
 _REHEARSED = {"encode": (5, 64, 64), "decode": (3, 6, 6)}
 """Frames, height and width: enough to use the frame cache."""
 
 
+def _classes(*names: str) -> tuple[type, ...]:
+    """Those of both versions. One that a newer host has renamed costs only this VAE its speed-up."""
+    return tuple(getattr(home, name) for home in (vae, vae2_2) for name in names if hasattr(home, name))
+
+
 def is_wan_vae(module: Any) -> bool:
-    return type(module) in (vae.WanVAE, vae2_2.WanVAE)
+    return type(module) in _classes("WanVAE")
 
 
 def wan_call(module: Any, patcher: Any, method: str, video: Tensor) -> Call:
@@ -46,8 +49,11 @@ def wan_call(module: Any, patcher: Any, method: str, video: Tensor) -> Call:
         graph_obstacle="",
         task=method,
     )
-    frames, height, width = _REHEARSED[method]
-    return replace(call, rehearsal=replace(call, inputs=(method, video[:1, :, :frames, :height, :width])))
+    # Noise, since a crop may be flat grey, which decodes to values so near zero that rounding looks like an error.
+    noise = torch.randn(
+        1, video.shape[1], *_REHEARSED[method], generator=torch.Generator().manual_seed(0), device="cpu"
+    )
+    return replace(call, rehearsal=replace(call, inputs=(method, noise.clamp(-1, 1).to(video))))
 
 
 def _run(module: Any, inputs: tuple[str, Tensor]) -> Any:
@@ -67,23 +73,23 @@ class _NormAndSiLU(nn.Module):
 
 
 def _rewrite(twin: Any, kit: Toolkit) -> Any:
-    if not kit.channels_last:
-        raise Obstacle("this VAE gains only with channels_last on")
+    if not kit.channels_last or (kit.buffers.device.type == "cuda" and not torch.backends.cudnn.enabled):
+        raise Obstacle("this VAE is sped up only with channels_last and cuDNN on")
     for module in list(twin.modules()):
         if type(module) is nn.Sequential:
             _fuse_norms(module, kit.backend)
-        elif type(module) in (vae.ResidualBlock, vae2_2.ResidualBlock):
+        elif type(module) in _classes("ResidualBlock"):
             module.forward = partial(_in_layout, torch.channels_last_3d, module.forward)
-        elif type(module) is vae.AttentionBlock:
+        elif type(module) in _classes("AttentionBlock"):
             module.forward = partial(_in_layout, torch.contiguous_format, module.forward)
-        elif type(module) in (vae.Resample, vae2_2.Resample):
+        elif type(module) in _classes("Resample"):
             module.resample.forward = partial(_in_layout, torch.channels_last, module.resample.forward)
     return twin
 
 
 def _fuse_norms(layers: nn.Sequential, backend: Backend) -> None:
     for place, (norm, after) in enumerate(zip(list(layers), list(layers)[1:], strict=False)):
-        if type(norm) is vae.RMS_norm and norm.channel_first and norm.bias is None and type(after) is nn.SiLU:
+        if type(after) is nn.SiLU and type(norm) in _classes("RMS_norm") and norm.channel_first and norm.bias is None:
             layers[place], layers[place + 1] = _NormAndSiLU(backend, norm), nn.Identity()
 
 
@@ -97,12 +103,12 @@ def _backends(settings: Settings, device: torch.device) -> list[type[Backend]]:
 
 _WAN = Family(
     classes=(
-        *(getattr(home, name) for home in (vae, vae2_2) for name in _PARTS),
-        *(getattr(vae2_2, name) for name in _PARTS_OF_2_2),
-        *(vae.AttentionBlock, nn.Upsample, nn.ZeroPad2d),
+        *_classes("WanVAE", "Encoder3d", "Decoder3d", "Resample", "ResidualBlock", "AttentionBlock"),
+        *_classes("AvgDown3D", "DupUp3D", "Down_ResidualBlock", "Up_ResidualBlock"),
+        *(nn.Upsample, nn.ZeroPad2d),
     ),
     functions=(),
     rewrite=_rewrite,
     backends=_backends,
-    shared=(vae.CausalConv3d, vae.RMS_norm, comfy.ops.disable_weight_init.Conv2d),
+    shared=(*_classes("CausalConv3d", "RMS_norm"), comfy.ops.disable_weight_init.Conv2d),
 )
