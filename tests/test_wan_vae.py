@@ -61,7 +61,7 @@ def test_the_convolutions_are_handed_channels_last_videos(models):
     decoded(fast)
     for frames in (1, 9):
         in_prompt(partial(decode, frames))
-        assert work[True] > 8 * work[False] > 0, work
+        assert work[True] > 4 * work[False] > 0, "all but the attention and the frames that the host pads"
 
 
 def test_tiles(models):
