@@ -124,8 +124,11 @@ def test_unloading_models_frees_all_that_we_hold():
     assert_matches(fast, plain)
 
 
-def test_a_dropped_model_is_not_kept_alive():
+@pytest.mark.parametrize("refers_to_itself", [False, True])
+def test_a_dropped_model_is_not_kept_alive(refers_to_itself):
     fast = Setup.of(load_unet()).compiled()
+    if refers_to_itself:  # As when another pack keeps the forward that it has replaced.
+        fast.model.model.diffusion_model.original_forward = fast.model.model.diffusion_model.forward
     fast.sample()
     layer = weakref.ref(fast.model.model.diffusion_model.input_blocks[0][0])
     del fast

@@ -6,6 +6,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import comfy.model_management as management
@@ -18,6 +19,7 @@ from ..settings import Settings
 from ..status import HOST, Status, summary
 from .call import Call
 from .fast_path import FastPath
+from .lifetime import when_dropped
 from .loans import Reshaped
 from .memory import Claim
 from .run import Compiled, Run
@@ -35,10 +37,15 @@ def make_call(call: Call, compiled: Compiled, run: Run) -> Any:
     """State belongs to the running module and device, so it outlives LoRA changes and our node."""
     with _runners_lock:
         by_device = _runners.setdefault(call.module, {})
-        if call.device not in by_device:
-            by_device[call.device] = Runner(call.device)
-            weakref.finalize(call.module, by_device[call.device].close).atexit = False
-    return by_device[call.device](call, compiled, run)
+        if (runner := by_device.get(call.device)) is None:
+            runner = by_device[call.device] = Runner(call.device)
+            when_dropped(call.module, call.patcher, partial(_close, by_device, call.device))
+    return runner(call, compiled, run)
+
+
+def _close(by_device: dict[torch.device, "Runner"], device: torch.device) -> None:
+    if (runner := by_device.pop(device, None)) is not None:
+        runner.close()
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ from .attention import FUNCTIONS, attention_is_replaceable
 from .block_inputs import OPTIONS, attend, block_tensors, mark_token_counts, steady_options
 from .block_twin import BlockTwin
 from .graph_edits import edit_graph
+from .lifetime import when_dropped
 from .repeated_blocks import repeated_blocks, words_in
 from .run import Compiled, Run
 from .target import host_target, refuse_unusual_modes
@@ -60,6 +61,7 @@ def call_transformer(
         raise Obstacle("steps ran without the speed-up while the compiler was loading")
     if module not in _transformers:
         _transformers[module] = _Transformer(module)
+        when_dropped(module, base_model.current_patcher, _transformers[module].forget_blocks)
     return _transformers[module](_Step(compiled, module, dtype, device, repeatable), base_model, call)
 
 
@@ -143,6 +145,9 @@ class _Transformer:
         elif step.blocks_entered:  # A cache node may skip them all.
             step.status.count(HOST)
         return result
+
+    def forget_blocks(self) -> None:
+        self._blocks.clear()
 
     def _forward(self, step: _Step, path: str, *args: Any, **kwargs: Any) -> Any:
         management.throw_exception_if_processing_interrupted()
