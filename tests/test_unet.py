@@ -7,18 +7,7 @@ import pytest
 import torch
 from changes import lora
 from comfyui_quickstep.compile.settings import FUSION_NAMES
-from hosting import (
-    FASTEST,
-    ON_GPU,
-    QUICK,
-    Setup,
-    assert_matches,
-    compile_unet,
-    error,
-    load_unet,
-    loaded,
-    node,
-)
+from hosting import FASTEST, ON_GPU, QUICK, Setup, assert_matches, compile_unet, error, load_unet, loaded, node
 from safetensors.torch import load_file
 
 

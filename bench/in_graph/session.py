@@ -8,6 +8,7 @@ from typing import Any
 import comfy.model_management as management
 import comfy.utils
 
+from ...compile.obstacle import is_out_of_memory
 from ...compile.status import summary
 from ..peak_memory import PeakMemory
 from . import words
@@ -63,7 +64,7 @@ class Session:
                     raise
                 except Exception as error:
                     logger.warning("Quickstep: a size in the sweep failed.", exc_info=error)
-                    trial.error = "memory ran out" if "out of memory" in str(error).lower() else summary(error)
+                    trial.error = "memory ran out" if is_out_of_memory(error) else summary(error)
         self._progress.update_absolute(self._progress.total)
         model = self._sides["model"].model
         return make_report(self.trials, self._settings(model), describe_machine(model.load_device))

@@ -40,5 +40,5 @@ class Call:
     """Why the call must not be replayed. An empty reason is not worth telling the user."""
     task: str = ""
     """Calls that run different parts of the module each get a self-check."""
-    rehearsal: "Call | None" = None
-    """A small call that takes the self-check, where running this one twice would take long."""
+    rehearsal: Callable[[], Any] | None = None
+    """Makes small inputs for the self-check, where running these twice would take long."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -91,7 +92,7 @@ class FastPath:
 
         expected, check = None, (derived, call.task)
         if check not in self._checked and call.rehearsal is not None:
-            self._call(call.rehearsal, status, counted=False)
+            self._call(replace(call, inputs=call.rehearsal(), rehearsal=None), status, counted=False)
         if check not in self._checked:
             with status.working("Checking against plain ComfyUI"):
                 expected = call.on_host(fresh_containers(call.inputs))

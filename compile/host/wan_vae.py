@@ -4,7 +4,6 @@ The twin keeps its videos channels_last and fuses each norm with its SiLU. The c
 its frame cache and its way around cuDNN's faults.
 """
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -35,7 +34,7 @@ def is_wan_vae(module: Any) -> bool:
 
 def wan_call(module: Any, patcher: Any, method: str, video: Tensor) -> Call:
     """`method` is "encode" or "decode"."""
-    call = Call(
+    return Call(
         module=module,
         family=_WAN,
         patcher=patcher,
@@ -48,12 +47,14 @@ def wan_call(module: Any, patcher: Any, method: str, video: Tensor) -> Call:
         fall_back=partial(getattr(module, method), video),
         graph_obstacle="",
         task=method,
+        rehearsal=lambda: (method, _noise(video, _REHEARSED[method])),
     )
-    # Noise, since a crop may be flat grey, which decodes to values so near zero that rounding looks like an error.
-    noise = torch.randn(
-        1, video.shape[1], *_REHEARSED[method], generator=torch.Generator().manual_seed(0), device="cpu"
-    )
-    return replace(call, rehearsal=replace(call, inputs=(method, noise.clamp(-1, 1).to(video))))
+
+
+def _noise(like: Tensor, size: tuple[int, ...]) -> Tensor:
+    """A crop may be flat grey, which decodes to values so near zero that rounding looks like an error."""
+    noise = torch.randn(1, like.shape[1], *size, generator=torch.Generator().manual_seed(0), device="cpu")
+    return noise.clamp(-1, 1).to(like)
 
 
 def _run(module: Any, inputs: tuple[str, Tensor]) -> Any:
