@@ -12,6 +12,8 @@ import comfy.ops
 import torch
 from comfy.cldm.cldm import ControlNet
 from comfy.ldm.flux.model import Flux
+from comfy.ldm.hunyuan_video import vae_refiner
+from comfy.ldm.lightricks.vae.causal_video_autoencoder import VideoVAE
 from comfy.ldm.models.autoencoder import AutoencoderKL
 from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
 from comfy.ldm.wan import vae2_2
@@ -110,14 +112,7 @@ def controlnet(name: str) -> Shapes:
     return shapes_of(lambda: ControlNet(hint_channels=3, **config, **_BARE), "control_model.")
 
 
-_WAN_VAES = {
-    "wan": partial(WanVAE, dim=96, z_dim=16),
-    "small-wan": partial(WanVAE, dim=24, z_dim=16),
-    "wan22": partial(vae2_2.WanVAE, dim=160, z_dim=48),
-}
-
-
-def vae(prefix: str = "", latent_channels: int = 4) -> Shapes:
+def _autoencoder(latent_channels: int, **more: Any) -> torch.nn.Module:
     config = {
         "double_z": True,
         "z_channels": latent_channels,
@@ -129,14 +124,35 @@ def vae(prefix: str = "", latent_channels: int = 4) -> Shapes:
         "num_res_blocks": 2,
         "attn_resolutions": [],
     }
-    shapes = shapes_of(lambda: AutoencoderKL(ddconfig=config, embed_dim=latent_channels), prefix)
+    autoencoder: torch.nn.Module = AutoencoderKL(ddconfig={**config, **more}, embed_dim=latent_channels)
+    return autoencoder
+
+
+def vae(prefix: str = "", latent_channels: int = 4) -> Shapes:
+    shapes = shapes_of(partial(_autoencoder, latent_channels), prefix)
     # Flux's VAE, with 16 channels, has no quantising convolutions.
     return {name: shape for name, shape in shapes.items() if latent_channels == 4 or "quant_conv" not in name}
 
 
-def wan_vae(name: str) -> Shapes:
-    layout = {"dim_mult": [1, 2, 4, 4], "num_res_blocks": 2, "temperal_downsample": [False, True, True]}
-    return shapes_of(partial(_WAN_VAES[name], **layout))
+def _hunyuan15() -> torch.nn.Module:
+    widths = {"block_out_channels": [128, 256, 512, 1024, 1024], "in_channels": 3, "out_channels": 3, "z_channels": 32}
+    config = {**widths, "num_res_blocks": 2, "ffactor_spatial": 16, "ffactor_temporal": 4}
+    return torch.nn.ModuleDict({"encoder": vae_refiner.Encoder(**config), "decoder": vae_refiner.Decoder(**config)})
+
+
+_WAN: dict[str, Any] = {"dim_mult": [1, 2, 4, 4], "num_res_blocks": 2, "temperal_downsample": [False, True, True]}
+_VIDEO_VAES: dict[str, Callable[[], torch.nn.Module]] = {
+    "wan": partial(WanVAE, dim=96, z_dim=16, **_WAN),
+    "small-wan": partial(WanVAE, dim=24, z_dim=16, **_WAN),
+    "wan22": partial(vae2_2.WanVAE, dim=160, z_dim=48, **_WAN),
+    "hunyuan": partial(_autoencoder, 16, conv3d=True, time_compress=4),
+    "hunyuan15": _hunyuan15,
+    "ltx": partial(VideoVAE, version=2),
+}
+
+
+def any_vae(name: str) -> Shapes:
+    return shapes_of(_VIDEO_VAES[name]) if name in _VIDEO_VAES else vae(latent_channels=16 if name == "flux" else 4)
 
 
 def checkpoint(name: str) -> Shapes:
@@ -165,6 +181,6 @@ def shapes_for(folder: str, name: str) -> Shapes:
         "diffusion_models": denoiser,
         "controlnet": controlnet,
         "loras": lambda name: lora(denoiser(name)),
-        "vae": lambda name: wan_vae(name) if name in _WAN_VAES else vae(latent_channels=16 if name == "flux" else 4),
+        "vae": any_vae,
     }
     return makers[folder](name)

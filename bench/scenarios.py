@@ -21,7 +21,13 @@ from .random_weights import file_name
 from .server import Server
 
 _ACCURACY_STEPS = 4
-_WAN_VAE = "vae/wan"
+_VIDEO_VAES = {
+    "wan": "Wan",
+    "wan22": "Wan 2.2",
+    "hunyuan": "HunyuanVideo",
+    "hunyuan15": "HunyuanVideo 1.5",
+    "ltx": "LTX",
+}
 _CONTEXT_BYTES = GIB // 2
 _SECONDS_TO_NOTICE = 2.0  # Dynamic VRAM reads the card's free memory no more often.
 _KINDS_OF_KERNEL = {
@@ -169,23 +175,24 @@ def pipeline(lane: Lane) -> None:
     lane.figures["path of the whole pipeline"] = lane.path
 
 
-def wan_vae(lane: Lane) -> None:
+def video_vae(file: str, title: str, lane: Lane) -> None:
     """Whatever the lane's model, at its size: one picture, as for Qwen-Image, and a short video."""
     job = replace(lane.job, whole_pipeline=True)
 
     def decode(frames: int) -> Outcome:
         prompt = Prompt()
-        vae = job.part(prompt, "VAE", prompt.add("Wan's VAE", "VAELoader", vae_name=file_name(_WAN_VAE)))
-        samples = prompt.add("random", "RaceRandomVideoLatent", size=job.width, frames=frames, seed=lane.new_seed())
+        vae = job.part(prompt, "VAE", prompt.add(f"{title}'s VAE", "VAELoader", vae_name=file_name(file)))
+        video = {"vae": vae, "size": job.width, "frames": frames, "seed": lane.new_seed()}
+        samples = prompt.add("random", "RaceRandomVideoLatent", **video)
         prompt.add("sink", "RaceSink", anything=prompt.add("decode", "VAEDecode", samples=samples, vae=vae))
         return lane.send(prompt)
 
     lane.unload()
-    for name, frames in (("Wan decode of a picture", 1), ("Wan decode of 17 frames", 17)):
+    for name, frames in ((f"{title} decode of a picture", 1), (f"{title} decode of 17 frames", 17)):
         decode(frames)
         lane.figures[f"peak GPU memory of a {name}, GiB"] = lane.peak_gib(partial(decode, frames))
         lane.figures[f"{name}, ms"] = lane.warm_seconds(partial(decode, frames)) * 1000
-    lane.figures["path of Wan's VAE"] = lane.path
+    lane.figures[f"path of {title}'s VAE"] = lane.path
 
 
 def profile(lane: Lane) -> None:
@@ -241,7 +248,10 @@ SCENARIOS = {
     "lora": Scenario(lora, needs=("loras",)),
     "controlnet": Scenario(controlnet, needs=("controlnet",)),
     "pipeline": Scenario(pipeline),
-    "wan-vae": Scenario(wan_vae, files=(_WAN_VAE,)),
+    **{
+        f"{name}-vae": Scenario(partial(video_vae, f"vae/{name}", title), files=(f"vae/{name}",))
+        for name, title in _VIDEO_VAES.items()
+    },
     "large": Scenario(large),
     "budgets": Scenario(budgets, for_transformers=True),
     "attention-patch": Scenario(attention_patch),

@@ -14,7 +14,7 @@ _TOLERANCE = {torch.float32: 5e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 _ELEMENTS_AT_ONCE = 2**22
 
 
-def disagreement(actual: Any, expected: Any, dtype: torch.dtype) -> str | None:
+def disagreement(actual: Any, expected: Any, dtype: torch.dtype, least_magnitude: float = 0.0) -> str | None:
     """How `actual` differs from `expected`, in words, or None. `dtype` is what they were computed in."""
     ours, theirs = tensors_in(actual), tensors_in(expected)
     if [(t.shape, t.dtype) for t in ours] != [(t.shape, t.dtype) for t in theirs]:
@@ -24,7 +24,7 @@ def disagreement(actual: Any, expected: Any, dtype: torch.dtype) -> str | None:
         difference, size = torch.stack(sums).sum(0).sqrt().tolist()
         if not math.isfinite(difference):
             return "values that are not finite"
-        if (error := difference / max(size, 1e-12)) > _TOLERANCE[dtype]:
+        if (error := difference / max(size, least_magnitude * wanted.numel() ** 0.5, 1e-12)) > _TOLERANCE[dtype]:
             return f"a result {error:.1%} off"
     return None
 

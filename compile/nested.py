@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_PLAIN: tuple[type, ...] = (bool, int, float, str, type(None), torch.dtype)
+_PLAIN: tuple[type, ...] = (bool, int, float, str, type(None), torch.dtype, torch.device)
 
 
 def map_tensors(change: Callable[[Tensor], Tensor], nest: Any) -> Any:

@@ -12,7 +12,7 @@ from .buffers import Buffers
 from .layers import Conv, GroupNorm, per_token
 from .pieces import Pieces
 
-_NARROWEST_FOR_KERNELS = 16
+NARROWEST_FOR_KERNELS = 16
 
 
 class Block:
@@ -53,7 +53,7 @@ class Toolkit:
         image = self.arrange(image)
         if self.channels_last and conv.pointwise and residual is None:
             return as_image(per_token(conv, as_pixels(image)))
-        if not self.channels_last or conv.shape[0] < _NARROWEST_FOR_KERNELS:
+        if not self.channels_last or conv.shape[0] < NARROWEST_FOR_KERNELS:
             return conv.convolve(image) if residual is None else conv.convolve(image) + residual
         pixels = as_pixels(self.without_bias(conv, image))
         del image

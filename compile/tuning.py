@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .agreement import disagreement
 from .cache import Cache
+from .obstacle import is_out_of_memory
 
 Candidate = Callable[..., Tensor]
 
@@ -58,9 +59,9 @@ class Fastest:
                     if wrong := disagreement(calls[name](), expected, expected.dtype):
                         raise RuntimeError(f"it gave {wrong}")
                     times[name] = _milliseconds(calls[name])
-                except torch.OutOfMemoryError:
-                    raise
                 except RuntimeError as error:
+                    if is_out_of_memory(error):
+                        raise
                     logger.debug("%s is not available for %s: %s", name, self._task, error)
             winner = min(times, key=times.__getitem__)
             logger.debug("%s %s: %s", self._task, kind, times)

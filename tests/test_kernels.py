@@ -105,7 +105,8 @@ def test_layer_norm(random, shape):
 def test_unit_norm(random, shape):
     pixels = random(*shape, mean=1) * 300
     pixels[0] = 0
-    assert_equals_reference(unit_norm, pixels, random(shape[-1]), shape[-1] ** 0.5)
+    assert_equals_reference(unit_norm, pixels, random(shape[-1]), shape[-1] ** 0.5, 1e-6, True)
+    assert_equals_reference(unit_norm, pixels / 3000, None, shape[-1] ** 0.5, 1.0, False)
 
 
 @pytest.mark.parametrize(("size", "stride", "padding"), [(3, 1, 1), (3, 2, 1), (3, 2, 0), (2, 1, 1)])

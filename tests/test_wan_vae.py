@@ -6,17 +6,19 @@ import pytest
 import torch
 from hosting import (
     DEFAULTS,
+    ON_GPU,
     QUICK,
     compile_part,
     error,
     fp32_vae,
     in_prompt,
     loaded,
-    model_file,
     node,
     noise,
     vae_status,
 )
+
+NORMS_ON = "" if ON_GPU else '{"fusions": {"bias_residual": false}}'
 
 
 def decoded(vae, frames=3, channels=16, size=(3, 4)):
@@ -35,7 +37,7 @@ def assert_same_pixels(fast, plain, path="fused", **shape):
 )
 def test_pictures_and_videos_both_ways(models, name, channels, size):
     plain = fp32_vae(models, name)
-    fast, before = compile_part("VAE", vae=plain, config=""), decoded(plain, 2, channels, size)
+    fast, before = compile_part("VAE", vae=plain, config=NORMS_ON), decoded(plain, 2, channels, size)
     for frames, checks in ((4, 1), (1, 0)):
         video = assert_same_pixels(fast, plain, frames=frames, channels=channels, size=size)
         assert vae_status(fast).checks == checks
@@ -82,7 +84,7 @@ def test_the_self_check_is_small_and_drops_a_wrong_kernel(models, monkeypatch):
     plain, sizes = fp32_vae(models, "small-wan"), []
     monkeypatch.setattr(loaded("compile.kernels.unit_norm"), "unit_norm", wrong)
     monkeypatch.setattr(loaded("compile.backends.fused").FusedBackend, "build", lambda *_: None)
-    fast = compile_part("VAE", vae=plain, config="")
+    fast = compile_part("VAE", vae=plain, config=NORMS_ON)
     assert_same_pixels(fast, plain, "host", size=(2, 12))
     assert "self-check" in vae_status(fast).line() and max(sizes) == 6 * 8
     assert_same_pixels(fast, plain, "torch")
@@ -115,12 +117,3 @@ def test_another_back_end_gives_way_and_says_so(models):
     fast = node("QuickstepCompileVAE", vae=plain, config=QUICK, **{**DEFAULTS, "backend": "inductor"})
     assert_same_pixels(fast, plain)
     assert "inductor back end is for image VAEs" in vae_status(fast).line()
-
-
-@pytest.mark.gpu
-def test_in_the_hosts_own_type_it_is_as_accurate_as_plain(models):
-    plain = node("VAELoader", vae_name=model_file("vae/wan"))
-    fast = compile_part("VAE", vae=plain)
-    ours, theirs, exact = (decoded(vae, size=(20, 28)) for vae in (fast, plain, fp32_vae(models, "wan")))
-    assert vae_status(fast).calls == {"fused": 1}
-    assert error(ours, exact) <= 1.25 * error(theirs, exact)

@@ -41,10 +41,14 @@ class RaceRandomLatent:
 
 
 class RaceRandomVideoLatent:
-    INPUT_TYPES, RETURN_TYPES, FUNCTION = _inputs(size="INT", frames="INT", seed="INT"), ("LATENT",), "run"
+    """The latent that `vae` decodes to a square video."""
 
-    def run(self, size: int, frames: int, seed: int) -> tuple[Any]:
-        shape = (1, 16, (frames + 3) // 4, size // 8, size // 8)
+    INPUT_TYPES = _inputs(vae="VAE", size="INT", frames="INT", seed="INT")
+    RETURN_TYPES, FUNCTION = ("LATENT",), "run"
+
+    def run(self, vae: Any, size: int, frames: int, seed: int) -> tuple[Any]:
+        latent_frames, down, across = vae.downscale_ratio
+        shape = (1, vae.latent_channels, latent_frames(frames), size // down, size // across)
         return ({"samples": torch.randn(shape, generator=torch.Generator().manual_seed(seed))},)
 
 

@@ -42,6 +42,8 @@ class Builds:
                 try:
                     built = self._run_in(cache.spare(), even_over_users=True)
                 except Exception as error:
+                    if is_out_of_memory(error):
+                        raise
                     raise BackendError(explain_build_failure(error)) from error
                 cache.clear_builds()
                 self.status.note(

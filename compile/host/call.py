@@ -42,3 +42,5 @@ class Call:
     """Calls that run different parts of the module each get a self-check."""
     rehearsal: Callable[[], Any] | None = None
     """Makes small inputs for the self-check, where running these twice would take long."""
+    least_magnitude: float = 0.0
+    """The self-check judges a result whose values are smaller as if they were this large."""

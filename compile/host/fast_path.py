@@ -101,7 +101,7 @@ class FastPath:
             result, path = self._engine.run(self._forward, call.inputs, status, graph and call.patches is None)
         if expected is not None:
             status.checks += 1
-            if wrong := disagreement(result, expected, call.dtype):
+            if wrong := disagreement(result, expected, call.dtype, call.least_magnitude):
                 raise BackendError(f"the {self.backend.name} back end gave {wrong} in its self-check, and is off")
             self._checked.add(check)
         if call.patches is not None:

@@ -42,6 +42,10 @@ class Family:
     """Children of the root that the caller runs beforehand. In the twin they pass their input on."""
     shared: tuple[type, ...] = ()
     """Layers that the twin holds as they are, so that the host loads their weights. No graph can replay them."""
+    around_shared: Callable[[Any, Toolkit], Any] = lambda module, _: module
+    """Gives what the twin holds for a shared layer."""
+    shares_tables: bool = False
+    """Whether its modules may have weights of their own, which their forwards move to the device."""
 
 
 def layer_class(module: Any) -> type:
@@ -75,7 +79,7 @@ class _PassOn(nn.Module):
 class Twin:
     def __init__(self, root: nn.Module, family: Family, kit: Toolkit) -> None:
         self._classes = {*family.classes, *_TORCH_CLASSES}
-        self._kit, self._shared = kit, family.shared
+        self._kit, self._family = kit, family
         self._left_to_host = [getattr(root, name) for name in family.left_to_host]
         self.pairs: list[tuple[Any, Layer]] = []
         """Each of the host's layers, with the one that stands in for it."""
@@ -86,15 +90,20 @@ class Twin:
         kind = layer_class(module)
         if module in self._left_to_host:
             return _PassOn()
-        if kind in self._shared:
-            return module
+        if kind in self._family.shared:
+            shared: nn.Module = self._family.around_shared(module, self._kit)
+            return shared
         if kind in _LAYER_CLASSES:
             return self._stand_in(module)
-        if kind not in self._classes or module._parameters or module._buffers:
+        has_tables = bool(module._parameters or module._buffers)
+        if kind not in self._classes or (has_tables and not self._family.shares_tables):
             raise Obstacle(f"the model has a layer that cannot be sped up ({kind.__qualname__})")
         if isinstance(module, nn.Dropout) and module.training and module.p > 0:
             raise Obstacle("the model is in training mode")
-        return bare_copy(module, self._copy)
+        copy = bare_copy(module, self._copy)
+        if has_tables:
+            vars(copy).update(_parameters=module._parameters, _buffers=module._buffers)
+        return copy
 
     def _stand_in(self, host: Any) -> Layer:
         if type(host.weight) not in (nn.Parameter, torch.Tensor):

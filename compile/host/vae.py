@@ -16,24 +16,25 @@ from .reloading import reload_as_usual, skip_idle_reloads
 from .run import Compiled, Run
 from .runner import make_call
 from .twin import Family
+from .video import VideoKind, is_usual_call, video_call, video_kind
 from .views import real, view, with_forwards
-from .wan_vae import is_wan_vae, wan_call
 
 _HALVES = {"encode": "encoder", "decode": "decoder"}
+_DIM_PICTURE = 0.1
+"""Mid-grey is zero, beside which any rounding would look like a fault."""
+_RUN_BY_ANOTHER = "another node runs the VAE in its own way"
 
 
 def compile_vae(vae: Any, compiled: Compiled) -> Any:
     vae = plain_vae(vae)
     autoencoder = vae.first_stage_model
-    wan = is_wan_vae(autoencoder)
-    if not wan and (not isinstance(autoencoder, AutoencodingEngine) or vae.latent_dim != 2):
-        kind = type(autoencoder).__name__
-        compiled.stay_on_host(f"only the SD, SDXL and Flux kinds of image VAE and Wan's are sped up; this is a {kind}")
+    kind = video_kind(autoencoder) if vae.latent_dim == 3 else None
+    if kind is None and (not isinstance(autoencoder, AutoencodingEngine) or vae.latent_dim != 2):
+        known = "the SD, SDXL and Flux kinds of image VAE and the Wan, Hunyuan and LTX kinds of video VAE"
+        compiled.stay_on_host(f"only {known} are sped up; this is a {type(autoencoder).__name__}")
         return vae
     skip_idle_reloads(vae.patcher)
-    methods = {
-        name: partial(_wan_method if wan else _method, compiled, autoencoder, vae.patcher, name) for name in _HALVES
-    }
+    methods = {name: partial(_method, compiled, kind, autoencoder, vae.patcher, name) for name in _HALVES}
     vae.first_stage_model = view(autoencoder, quickstep=compiled, **methods)
     return vae
 
@@ -48,28 +49,31 @@ def plain_vae(vae: Any) -> Any:
     return plain
 
 
-def _wan_method(compiled: Compiled, autoencoder: Any, patcher: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+def _method(
+    compiled: Compiled, kind: VideoKind | None, autoencoder: Any, patcher: Any, task: str, *args: Any, **kwargs: Any
+) -> Any:
     compiled.begin_once_per_node()
-    if kwargs or len(args) != 1 or getattr(args[0], "ndim", 0) != 5 or method in vars(autoencoder):
-        compiled.stay_on_host("another node runs the VAE in its own way")
-        return getattr(autoencoder, method)(*args, **kwargs)
-    if compiled.settings.backend not in ("auto", "fused"):
-        compiled.status.note(f"the {compiled.settings.backend} back end is for image VAEs, so fused runs")
-    with Run() as run:
-        return make_call(wan_call(autoencoder, patcher, method, args[0]), compiled, run)
-
-
-def _method(compiled: Compiled, autoencoder: Any, patcher: Any, method: str, *args: Any, **kwargs: Any) -> Any:
-    compiled.begin_once_per_node()
-    half = _HALVES[method]
-    forward = partial(_forward, compiled, getattr(autoencoder, half), patcher)
-    result = getattr(with_forwards(autoencoder, {half: forward}), method)(*args, **kwargs)
+    run = partial(_image, compiled) if kind is None else partial(_video, compiled, kind)
+    if kind is not None and kind.runs_whole:
+        return run(autoencoder, patcher, task, *args, **kwargs)
+    forward = partial(run, getattr(autoencoder, _HALVES[task]), patcher, task)
+    result = getattr(with_forwards(autoencoder, {_HALVES[task]: forward}), task)(*args, **kwargs)
     if not compiled.status.calls:
-        compiled.stay_on_host("another node runs the VAE in its own way")
+        compiled.stay_on_host(_RUN_BY_ANOTHER)
     return result
 
 
-def _forward(compiled: Compiled, module: Any, patcher: Any, image: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _video(compiled: Compiled, kind: VideoKind, module: Any, patcher: Any, task: str, *args: Any, **kwargs: Any) -> Any:
+    if not is_usual_call(module, args, kwargs):
+        compiled.stay_on_host(_RUN_BY_ANOTHER)
+        return getattr(module, kind.method(task))(*args, **kwargs)
+    if compiled.settings.backend not in ("auto", "fused"):
+        compiled.status.note(f"the {compiled.settings.backend} back end is for image VAEs, so fused runs")
+    with Run() as run:
+        return make_call(video_call(kind, module, patcher, task, args[0], kwargs), compiled, run)
+
+
+def _image(compiled: Compiled, module: Any, patcher: Any, task: str, image: Tensor, *args: Any, **kwargs: Any) -> Any:
     if args or kwargs or image.ndim != 4:
         compiled.stay_on_host("the VAE is called with options that only its own code knows")
         return module.forward(image, *args, **kwargs)
@@ -85,6 +89,7 @@ def _forward(compiled: Compiled, module: Any, patcher: Any, image: Tensor, *args
         on_twin=lambda twin, image: twin(image).contiguous(),
         fall_back=partial(module.forward, image),
         graph_obstacle="",  # A graph would hold gigabytes, to save a call that the GPU bounds anyway.
+        least_magnitude=_DIM_PICTURE if task == "decode" else 0.0,
     )
     with Run() as run:
         return make_call(call, compiled, run)

@@ -26,4 +26,4 @@ class Shapes:
     group_sizes: set[int] = field(default_factory=set)
     """The channels in a group of each GroupNorm."""
     unit_norms: set[int] = field(default_factory=set)
-    """The width of each norm in Wan's VAE."""
+    """The width of each RMSNorm in a video VAE."""

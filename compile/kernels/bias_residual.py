@@ -44,11 +44,13 @@ def samples(_: Shapes, zeros: Zeros) -> Samples:
     return [partial(bias_residual, zeros(1, 256), zeros(256))]
 
 
-def bias_residual(values: Tensor, bias: Tensor | None, residual: Tensor | None = None) -> Tensor:
+def bias_residual(
+    values: Tensor, bias: Tensor | None, residual: Tensor | None = None, *, in_place: bool = False
+) -> Tensor:
     """See `reference.bias_residual`."""
     values = values.contiguous()
     residual = None if residual is None else residual.expand_as(values).contiguous()
-    output = torch.empty_like(values)
+    output = values if in_place else torch.empty_like(values)
     columns = values.shape[-1]
     rows = values.numel() // columns
     vector = vector_width((columns,), (values, bias, residual))

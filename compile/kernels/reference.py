@@ -36,9 +36,13 @@ def layer_norm(tokens: Tensor, weight: Tensor, bias: Tensor, eps: float, next_bi
     return F.layer_norm(tokens, tokens.shape[-1:], weight, bias, eps), tokens + next_bias
 
 
-def unit_norm(pixels: Tensor, weight: Tensor, scale: float) -> Tensor:
-    """The last axis brought to the length `scale`, times `weight`, then SiLU."""
-    return F.silu(F.normalize(pixels, dim=-1).mul_(scale).mul_(weight), inplace=True)
+def unit_norm(pixels: Tensor, weight: Tensor | None, scale: float, eps: float, silu: bool) -> Tensor:
+    """The last axis brought to the length `scale`, times `weight`, then SiLU if asked. `eps` adds to its square."""
+    wide = torch.promote_types(pixels.dtype, torch.float32)
+    length = torch.linalg.vector_norm(pixels, dim=-1, keepdim=True, dtype=wide)
+    normed: Tensor = pixels / length.square_().add_(eps).sqrt_().div_(scale).to(pixels.dtype)
+    normed = normed if weight is None else normed.mul_(weight)
+    return F.silu(normed, inplace=True) if silu else normed
 
 
 def geglu(projected: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -47,9 +51,11 @@ def geglu(projected: Tensor, bias: Tensor | None = None) -> Tensor:
     return value * F.gelu(gate)
 
 
-def bias_residual(values: Tensor, bias: Tensor | None, residual: Tensor | None = None) -> Tensor:
-    """`values + bias + residual`, with the bias along the last axis."""
-    total = values if bias is None else values + bias
+def bias_residual(
+    values: Tensor, bias: Tensor | None, residual: Tensor | None = None, *, in_place: bool = False
+) -> Tensor:
+    """`values + bias + residual`, with the bias along the last axis. `in_place` allows overwriting `values`."""
+    total = values if bias is None else values.add_(bias) if in_place else values + bias
     return total if residual is None else total + residual
 
 

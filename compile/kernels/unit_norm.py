@@ -1,4 +1,4 @@
-"""Scales each row to unit length and by a weight, then applies SiLU: the RMSNorm of Wan's VAE."""
+"""Scales each row to unit length and by a weight, then applies SiLU: the RMSNorm of video VAEs."""
 
 from functools import partial
 
@@ -19,6 +19,9 @@ def _unit_norm(
     weight: tl.tensor,
     output: tl.tensor,
     scale: float,
+    eps: float,
+    has_weight: int,
+    has_silu: int,
     rows: int,
     column_vectors: int,
     VECTOR: tl.constexpr,
@@ -30,26 +33,29 @@ def _unit_norm(
     column = tl.arange(0, COLUMNS)[None, :]
     inside = (row < rows) & (column < columns)
     values = tl.load(pixels + row * columns + column, inside, 0.0).to(tl.float32)
-    factor = scale * tl.rsqrt(tl.maximum(tl.sum(values * values, 1), 1e-24))[:, None]
-    normed = values * factor * tl.load(weight + column, column < columns, 0.0).to(tl.float32)
-    tl.store(output + row * columns + column, silu(normed).to(output.dtype.element_ty), inside)
+    factor = scale * tl.rsqrt(tl.sum(values * values, 1) + eps)[:, None]
+    normed = values * factor * tl.load(weight + column, (column < columns) & (has_weight != 0), 1.0).to(tl.float32)
+    if has_silu != 0:
+        normed = silu(normed)
+    tl.store(output + row * columns + column, normed.to(output.dtype.element_ty), inside)
 
 
 def samples(shapes: Shapes, zeros: Zeros) -> Samples:
-    return [partial(unit_norm, zeros(1, width), zeros(width), 1.0) for width in shapes.unit_norms]
+    return [partial(unit_norm, zeros(1, width), zeros(width), 1.0, 1.0, True) for width in shapes.unit_norms]
 
 
-def unit_norm(pixels: Tensor, weight: Tensor, scale: float) -> Tensor:
+def unit_norm(pixels: Tensor, weight: Tensor | None, scale: float, eps: float, silu: bool) -> Tensor:
     """See `reference.unit_norm`."""
-    pixels, columns = pixels.contiguous(), len(weight)
-    if pixels.shape[-1] != columns:
-        raise ValueError(f"{pixels.shape[-1]} channels do not fit {columns} weights")
+    pixels, columns = pixels.contiguous(), pixels.shape[-1]
+    if weight is not None and len(weight) != columns:
+        raise ValueError(f"{columns} channels do not fit {len(weight)} weights")
     output = torch.empty_like(pixels)
     rows, tile_columns = pixels.numel() // columns, next_power_of_two(columns)
     tile_rows, vector = max(1, _TILE_ELEMENTS // tile_columns), vector_width((columns,), (pixels, weight))
     _unit_norm.launch(
         ceil_div(rows, tile_rows),
-        *(pixels, weight, output, float(scale), rows, columns // vector),
+        *(pixels, pixels if weight is None else weight, output, float(scale), float(eps)),
+        *(int(weight is not None), int(silu), rows, columns // vector),
         warps=4,
         VECTOR=vector,
         ROWS=tile_rows,
