@@ -18,6 +18,13 @@ def test_equal_off_and_not_finite(shape):
         assert disagreement(wanted, spoiled, torch.float16) is None
 
 
+def test_rounding_beside_mid_grey_is_no_fault():
+    grey = torch.full((3, 8, 8), 0.004)
+    assert disagreement(grey + 0.002, grey, torch.bfloat16)
+    assert disagreement(grey + 0.002, grey, torch.bfloat16, least_magnitude=0.1) is None
+    assert disagreement(grey + 0.02, grey, torch.bfloat16, least_magnitude=0.1)
+
+
 def test_a_large_result_is_never_copied_whole():
     copies = []
 

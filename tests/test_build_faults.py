@@ -57,10 +57,12 @@ def test_on_a_full_disk_the_kernels_are_built_elsewhere(builds, tmp_path):
     assert len(set(folders)) == 2 and "No space left" in build.status.line() and str(tmp_path) in build.status.line()
 
 
-def test_the_driver_running_out_of_memory_is_not_blamed_on_triton(builds):
+@pytest.mark.parametrize("first", [None, OSError(errno.ENOSPC, "No space left on device")])
+def test_the_driver_running_out_of_memory_is_not_blamed_on_triton(builds, first):
     def unit():
-        raise RuntimeError("Triton Error [CUDA]: out of memory")
+        raise next(errors, None) or RuntimeError("Triton Error [CUDA]: out of memory")
 
+    errors = iter([first])
     with pytest.raises(RuntimeError, match="out of memory"):
         builds([unit]).run()
 

@@ -75,6 +75,21 @@ def test_a_faster_kernel_with_another_result_never_wins(tmp_path):
     assert fastest("any", values).equal(values)
 
 
+@pytest.mark.gpu
+def test_a_rival_that_ran_out_of_memory_is_timed_again(tmp_path):
+    def rival(values):
+        attempts.append(1)
+        if len(attempts) == 1:
+            raise RuntimeError("Triton Error [CUDA]: out of memory")
+        return values.clone()
+
+    cache, values, attempts = loaded("compile.cache").Cache(tmp_path), torch.ones(8, device="cuda"), []
+    fastest = loaded("compile.tuning").Fastest("copy", {"usual": torch.clone, "rival": rival}, cache)
+    with pytest.raises(RuntimeError, match="out of memory"):
+        fastest("any", values)
+    assert fastest("any", values).equal(values) and len(attempts) > 1
+
+
 def test_a_wrapper_can_read_what_the_hosts_forward_leaves_in_the_options(plain):
     def around(executor, *inputs, **named):
         return executor(*inputs, **named) * inputs[5]["original_shape"][1] / 4

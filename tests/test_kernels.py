@@ -109,6 +109,13 @@ def test_unit_norm(random, shape):
     assert_equals_reference(unit_norm, pixels / 3000, None, shape[-1] ** 0.5, 1.0, False)
 
 
+def test_a_bias_is_added_in_place_only_if_asked(random):
+    values, bias = random(70, 72), random(72)
+    expected = bias_residual(values, bias)
+    assert not expected.equal(values)
+    assert bias_residual(values, bias, in_place=True).equal(expected) and values.equal(expected)
+
+
 @pytest.mark.parametrize(("size", "stride", "padding"), [(3, 1, 1), (3, 2, 1), (3, 2, 0), (2, 1, 1)])
 def test_unfolded_convolution(random, size, stride, padding):
     weight, geometry = nhwc(random(64, 264, size, size) / 48), ((stride, stride), (padding, padding), (1, 1), 1)

@@ -4,18 +4,21 @@ import json
 import sys
 from functools import partial
 
+import comfy.memory_management
 import comfy.sd
 import pytest
 import torch
 from comfy.ldm.hunyuan_video import vae_refiner
 from comfy.ldm.lightricks.vae import causal_video_autoencoder as ltx
 from comfy.ldm.models.autoencoder import AutoencoderKL, AutoencodingEngine
-from hosting import compile_part, error, fp32_vae, in_prompt, loaded, model_file, node, noise, vae_status
+from hosting import NO_KERNELS, compile_part, error, fp32_vae, in_prompt, loaded, model_file, node, noise, vae_status
 
 
-def with_random_weights(module, **options):
-    """The host's own choice of VAE for `module`'s weights."""
-    weights = {}
+def with_random_weights(make, **options):
+    """The host's own choice of VAE for the weights of the module that `make` returns."""
+    with pytest.MonkeyPatch.context() as patch:  # Under Dynamic VRAM a new layer has no weights.
+        patch.setattr(comfy.memory_management, "aimdo_enabled", False)
+        module, weights = make(), {}
     for seed, (name, tensor) in enumerate(module.state_dict().items()):
         values = noise(tensor.shape, seed=seed)
         is_gain = name.endswith(("weight", "gamma", "std-of-means"))
@@ -30,7 +33,7 @@ def hunyuan(monkeypatch):
     monkeypatch.setattr(comfy.sd, "AutoencoderKL", narrow)
     sizes = {"z_channels": 16, "resolution": 256, "in_channels": 3, "out_ch": 3, "ch_mult": [1, 2, 4, 4]}
     config = {**sizes, "double_z": True, "attn_resolutions": [], "conv3d": True, "time_compress": 4}
-    return with_random_weights(narrow(config, 16))
+    return with_random_weights(partial(narrow, config, 16))
 
 
 def hunyuan15(monkeypatch, causal=True):
@@ -42,8 +45,8 @@ def hunyuan15(monkeypatch, causal=True):
         return AutoencodingEngine(**{name: {**half, "params": config} for name, half in halves.items()}, **rest)
 
     monkeypatch.setattr(comfy.sd, "AutoencodingEngine", narrow)
-    halves = {"encoder": vae_refiner.Encoder(**config), "decoder": vae_refiner.Decoder(**config)}
-    return with_random_weights(torch.nn.ModuleDict(halves))
+    halves = {"encoder": vae_refiner.Encoder, "decoder": vae_refiner.Decoder}
+    return with_random_weights(lambda: torch.nn.ModuleDict({name: half(**config) for name, half in halves.items()}))
 
 
 def ltx_vae(_, inject_noise=False, **changes):
@@ -56,7 +59,7 @@ def ltx_vae(_, inject_noise=False, **changes):
         "decoder_blocks": [blocks, enlarge, blocks, enlarge, enlarge, blocks],
         **{"encoder_base_channels": 16, "decoder_base_channels": 16, **changes},
     }
-    return with_random_weights(ltx.VideoVAE(config=config), metadata={"config": json.dumps({"vae": config})})
+    return with_random_weights(lambda: ltx.VideoVAE(config=config), metadata={"config": json.dumps({"vae": config})})
 
 
 KINDS = {
@@ -193,3 +196,26 @@ def test_at_full_width_in_the_hosts_own_type_it_is_as_accurate_as_plain(models, 
     ours, theirs, latent = (node("VAEEncode", pixels=video, vae=vae)["samples"] for vae in (fast, plain, exact))
     assert vae_status(fast).calls == {"fused": 1}, vae_status(fast).line()
     assert error(ours, latent) <= 1.25 * error(theirs, latent)
+
+
+@pytest.mark.gpu
+def test_without_its_kernel_hunyuan_stays_on_the_host_which_is_faster(monkeypatch):
+    plain = hunyuan(monkeypatch)
+    fast = compile_part("VAE", vae=plain, config=NO_KERNELS)
+    assert_same_pixels(fast, plain, "host")
+    assert "group_norm" in vae_status(fast).line()
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "size"), [("hunyuan", (136, 136)), ("hunyuan15", (96, 96)), ("wan", (304, 304))])
+def test_layers_with_more_values_than_32_bits_can_count(name, size):
+    if torch.cuda.get_device_properties(0).total_memory < 80e9:
+        pytest.skip("needs 80 GB of GPU memory")
+    plain = node("VAELoader", vae_name=model_file(f"vae/{name}"))
+    fast = compile_part("VAE", vae=plain)
+    ours = decoded(fast, frames=4, size=size)
+    assert vae_status(fast).calls == {"fused": 1}, vae_status(fast).line()
+    theirs = decoded(plain, frames=4, size=size)
+    last_rows = (..., slice(-64, None), slice(None), slice(None))
+    assert max(map(error, ours[last_rows], theirs[last_rows])) < 0.03

@@ -63,7 +63,7 @@ def test_the_convolutions_are_handed_channels_last_videos(models):
     decoded(fast)
     for frames in (1, 9):
         in_prompt(partial(decode, frames))
-        assert work[True] > 4 * work[False] > 0, "all but the attention and the frames that the host pads"
+        assert work[True] > 20 * work[False] > 0, "all but the attention"
 
 
 def test_tiles(models):

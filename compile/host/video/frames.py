@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+_FRAME_AXIS = 2
 _WORD = torch.int64
 BORDER_SOURCES = {"replicate": 1, "reflect": 2}
 """For each padding mode: how far inside lies the pixel that the border repeats."""
@@ -24,6 +25,11 @@ def joined(videos: Sequence[Tensor], border: str | None = None) -> Tensor:
             pixels.select(axis, 0).copy_(pixels.select(axis, inward))
             pixels.select(axis, -1).copy_(pixels.select(axis, -1 - inward))
     return pixels.movedim(-1, 1)
+
+
+def cat(videos: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """Stands in for `torch.cat`."""
+    return joined(videos) if videos[0].ndim == 5 and dim == _FRAME_AXIS else torch.cat(list(videos), dim)
 
 
 def enlarged(video: Tensor, factors: Sequence[int]) -> Tensor:

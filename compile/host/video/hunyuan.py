@@ -7,7 +7,9 @@ from typing import Any
 import comfy.ops
 from torch import Tensor, nn
 
+from ...kernels import reference
 from ...layers import GroupNorm
+from ...obstacle import Obstacle
 from ...toolkit import Toolkit
 from ..twin import Family
 from .frames import enlarged, joined
@@ -35,6 +37,8 @@ def _rewrite(twin: Any, kit: Toolkit) -> Any:
 def _norm(kit: Toolkit, norm: Any, silu: bool) -> nn.Module:
     if not isinstance(norm, GroupNorm):
         return RMSNorm(kit.backend, norm, silu)
+    if kit.backend.group_norm is reference.group_norm and kit.buffers.device.type == "cuda":
+        raise Obstacle("this VAE gains only from the group_norm kernel, which is off or has no Triton")
     vars(norm)["forward"] = partial(_group_norm, kit, norm, silu)
     return norm
 

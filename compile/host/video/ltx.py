@@ -1,6 +1,5 @@
 """The VAEs of LTX-Video and LTX-2."""
 
-from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,12 +10,13 @@ from ...backends import Backend
 from ...obstacle import Obstacle
 from ...toolkit import Toolkit
 from ..twin import Family
-from .frames import joined
+from .frames import cat
 from .kind import HostCode, VideoKind, backends, forward_with, require_channels_last
 from .layers import CONVOLUTIONS, around_shared, arranging
 
 _HOST = HostCode("lightricks.vae.causal_video_autoencoder")
-_FRAME_AXIS = 2
+_TORCH = SimpleNamespace(**{**vars(torch), "cat": cat})
+"""The host repeats the first and last frames in its own layout, and `torch.cat` would follow them into it."""
 
 
 class _PixelNorm(nn.Module):
@@ -57,13 +57,6 @@ def _fuse_norms(backend: Backend, block: Any, widths: dict[str, int], activation
     if silu:
         setattr(block, activation, nn.Identity())
 
-
-def _cat(videos: Sequence[Tensor], dim: int = 0) -> Tensor:
-    return joined(videos) if dim == _FRAME_AXIS else torch.cat(list(videos), dim)
-
-
-_TORCH = SimpleNamespace(**{**vars(torch), "cat": _cat})
-"""The host repeats the first and last frames in its own layout, and `torch.cat` would follow them into it."""
 
 LTX = VideoKind(
     Family(
