@@ -26,7 +26,7 @@ _VIDEO_VAES = {
     "wan22": "Wan 2.2",
     "hunyuan": "HunyuanVideo",
     "hunyuan15": "HunyuanVideo 1.5",
-    "ltx": "LTX",
+    "ltx": "Lightricks LTX",
 }
 _CONTEXT_BYTES = GIB // 2
 _SECONDS_TO_NOTICE = 2.0  # Dynamic VRAM reads the card's free memory no more often.

@@ -1,6 +1,7 @@
 """Compile VAE, Compile ControlNet and Compile CLIP give plain ComfyUI's results."""
 
 import copy
+from types import SimpleNamespace
 
 import comfy.sd
 import pytest
@@ -103,6 +104,11 @@ def test_other_kinds_of_vae_pass_through_with_the_reason():
     compiled = loaded("compile.host.run").Compiled(None, loaded("compile.status").Status())
     assert loaded("compile.host.vae").compile_vae(plain, compiled).first_stage_model is plain.first_stage_model
     assert "image VAE" in compiled.status.line()
+
+
+def test_another_packs_vae_passes_through():
+    wrapper = SimpleNamespace(first_stage_model=torch.nn.Identity())
+    assert compile_part("VAE", vae=wrapper).first_stage_model is wrapper.first_stage_model
 
 
 def control_status(control):

@@ -5,16 +5,29 @@ import sys
 from functools import partial
 
 import comfy.memory_management
+import comfy.ops
 import comfy.sd
 import pytest
 import torch
 from comfy.ldm.hunyuan_video import vae_refiner
 from comfy.ldm.lightricks.vae import causal_video_autoencoder as ltx
 from comfy.ldm.models.autoencoder import AutoencoderKL, AutoencodingEngine
-from hosting import NO_KERNELS, compile_part, error, fp32_vae, in_prompt, loaded, model_file, node, noise, vae_status
+from hosting import (
+    NO_KERNELS,
+    ON_GPU,
+    compile_part,
+    error,
+    fp32_vae,
+    in_prompt,
+    loaded,
+    model_file,
+    node,
+    noise,
+    vae_status,
+)
 
 
-def with_random_weights(make, **options):
+def with_random_weights(make, dtype=torch.float32, **options):
     """The host's own choice of VAE for the weights of the module that `make` returns."""
     with pytest.MonkeyPatch.context() as patch:  # Under Dynamic VRAM a new layer has no weights.
         patch.setattr(comfy.memory_management, "aimdo_enabled", False)
@@ -23,7 +36,7 @@ def with_random_weights(make, **options):
         values = noise(tensor.shape, seed=seed)
         is_gain = name.endswith(("weight", "gamma", "std-of-means"))
         weights[name] = values / tensor[0].numel() ** 0.5 if tensor.ndim in (2, 5) else values / 10 + is_gain
-    return in_prompt(lambda: comfy.sd.VAE(weights, dtype=torch.float32, **options))
+    return in_prompt(lambda: comfy.sd.VAE(weights, dtype=dtype, **options))
 
 
 def hunyuan(monkeypatch):
@@ -49,7 +62,7 @@ def hunyuan15(monkeypatch, causal=True):
     return with_random_weights(lambda: torch.nn.ModuleDict({name: half(**config) for name, half in halves.items()}))
 
 
-def ltx_vae(_, inject_noise=False, **changes):
+def ltx_vae(_, inject_noise=False, dtype=torch.float32, **changes):
     blocks = ["res_x", {"num_layers": 1, "inject_noise": inject_noise}]
     enlarge = ["compress_all", {"residual": True, "multiplier": 2}]
     shrink = [[f"compress_{axes}_res", {"multiplier": 2}] for axes in ("space", "time", "all")]
@@ -59,13 +72,15 @@ def ltx_vae(_, inject_noise=False, **changes):
         "decoder_blocks": [blocks, enlarge, blocks, enlarge, enlarge, blocks],
         **{"encoder_base_channels": 16, "decoder_base_channels": 16, **changes},
     }
-    return with_random_weights(lambda: ltx.VideoVAE(config=config), metadata={"config": json.dumps({"vae": config})})
+    return with_random_weights(
+        lambda: ltx.VideoVAE(config=config), dtype, metadata={"config": json.dumps({"vae": config})}
+    )
 
 
 KINDS = {
     "HunyuanVideo": hunyuan,
     "HunyuanVideo 1.5": hunyuan15,
-    "HunyuanImage's refiner": partial(hunyuan15, causal=False),
+    "Hunyuan's 3-D image VAE": partial(hunyuan15, causal=False),
     "LTX-2": ltx_vae,
     "LTX-Video with a timestep": partial(ltx_vae, timestep_conditioning=True),
     "LTX, causal and padded with zeros": partial(ltx_vae, causal_decoder=True, spatial_padding_mode="zeros"),
@@ -141,6 +156,28 @@ def test_ltx_in_chunks(monkeypatch, causal):
     assert_same_latent(fast, plain, assert_same_pixels(fast, plain, frames=4))
 
 
+def test_a_tile_too_narrow_to_reflect_fails_as_in_plain_comfyui(monkeypatch):
+    plain = ltx_vae(monkeypatch)
+    fast = compile_part("VAE", vae=plain)
+    for vae in (plain, fast):
+        with pytest.raises(RuntimeError, match="Padding size"):
+            decoded(vae, size=(1, 3))
+    assert_same_pixels(fast, plain)
+
+
+def test_ltx_pads_as_the_host_does_under_its_cudnn_workaround(monkeypatch):
+    def without_cudnn(video, weight, padding, stride, dilation, groups, **_):
+        return torch.conv3d(video.float(), weight.float(), None, stride, padding, dilation, groups).to(video)
+
+    plain = ltx_vae(monkeypatch, dtype=torch.bfloat16)
+    monkeypatch.setattr(comfy.ops, "NVIDIA_MEMORY_CONV_BUG_WORKAROUND", True)
+    if not ON_GPU:
+        monkeypatch.setattr(torch, "cudnn_convolution", without_cudnn)
+    fast = compile_part("VAE", vae=plain)
+    assert error(decoded(fast), decoded(plain)) < 0.03
+    assert vae_status(fast).calls == {"fused": 1}, vae_status(fast).line()
+
+
 def test_the_self_check_sees_a_wrong_kernel_though_ltx_decodes_into_a_buffer(monkeypatch):
     def wrong(*inputs):
         return loaded("compile.kernels.reference").unit_norm(*inputs) * 2
@@ -168,6 +205,10 @@ def test_other_packs_changes_to_ltx_count(monkeypatch):
     decoder.last_scale_shift_table = torch.nn.Parameter(decoder.last_scale_shift_table + 1, requires_grad=False)
     assert error(assert_same_pixels(fast, plain), before) > 0.01
     plain.first_stage_model.decode_timestep = 0.9
+    assert_same_pixels(fast, plain)
+    plain.first_stage_model.decode_timestep = torch.tensor([0.1, 0.9])
+    assert_same_pixels(fast, plain, "host", batch=2)
+    plain.first_stage_model.decode_timestep = 0.1
     assert_same_pixels(fast, plain)
     decoder.forward_orig = lambda *args, **kwargs: type(decoder).forward_orig(decoder, *args, **kwargs).neg_()
     assert_same_pixels(fast, plain, "host")

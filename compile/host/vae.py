@@ -28,8 +28,9 @@ _RUN_BY_ANOTHER = "another node runs the VAE in its own way"
 def compile_vae(vae: Any, compiled: Compiled) -> Any:
     vae = plain_vae(vae)
     autoencoder = vae.first_stage_model
-    kind = video_kind(autoencoder) if vae.latent_dim == 3 else None
-    if kind is None and (not isinstance(autoencoder, AutoencodingEngine) or vae.latent_dim != 2):
+    axes = getattr(vae, "latent_dim", None)  # Another pack's wrapper may lack it.
+    kind = video_kind(autoencoder) if axes == 3 else None
+    if kind is None and (not isinstance(autoencoder, AutoencodingEngine) or axes != 2):
         known = "the SD, SDXL and Flux kinds of image VAE and the Wan, Hunyuan and LTX kinds of video VAE"
         compiled.stay_on_host(f"only {known} are sped up; this is a {type(autoencoder).__name__}")
         return vae

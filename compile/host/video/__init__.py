@@ -35,7 +35,8 @@ def is_usual_call(module: nn.Module, args: tuple[Any, ...], options: dict[str, A
         for each in (module, *module.children())
         for name in vars(each)
     )
-    return not replaced and len(args) == 1 and getattr(args[0], "ndim", 0) == 5 and options.keys() <= _KNOWN_OPTIONS
+    known = options.keys() <= _KNOWN_OPTIONS and not isinstance(options.get("timestep"), Tensor)
+    return not replaced and known and len(args) == 1 and getattr(args[0], "ndim", 0) == 5
 
 
 def video_call(kind: VideoKind, module: Any, patcher: Any, task: str, video: Tensor, options: dict[str, Any]) -> Call:

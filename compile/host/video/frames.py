@@ -21,6 +21,8 @@ def joined(videos: Sequence[Tensor], border: str | None = None) -> Tensor:
         _copy(place, video.movedim(1, -1))
     if border is not None:
         inward = BORDER_SOURCES[border]
+        if min(height, width) < inward:
+            raise ValueError(f"a frame of {width} by {height} is too small for {border} padding")
         for axis in (2, 3):
             pixels.select(axis, 0).copy_(pixels.select(axis, inward))
             pixels.select(axis, -1).copy_(pixels.select(axis, -1 - inward))

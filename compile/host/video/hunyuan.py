@@ -1,4 +1,4 @@
-"""The VAEs of HunyuanVideo, which Kandinsky 5 uses too, of HunyuanVideo 1.5 and of HunyuanImage's refiner."""
+"""The VAEs of HunyuanVideo 1 and 1.5, and Hunyuan's image VAEs that are built of the same 3-D blocks."""
 
 from collections.abc import Sequence
 from functools import partial

@@ -5,11 +5,12 @@ from functools import partial
 from typing import Any
 
 import comfy.ops
+import torch
 from torch import Tensor, nn
 
 from ...backends import Backend
 from ...toolkit import NARROWEST_FOR_KERNELS, Toolkit
-from ..views import real, view
+from ..views import view
 from .frames import BORDER_SOURCES, joined
 
 CONVOLUTIONS = (comfy.ops.disable_weight_init.Conv2d, comfy.ops.disable_weight_init.Conv3d)
@@ -30,25 +31,30 @@ def arranging(forward: Callable[..., Any]) -> Callable[..., Any]:
 def around_shared(module: Any, kit: Toolkit) -> Any:
     """A view of one of the host's own modules, which loads its weights as it always does."""
     if isinstance(module, CONVOLUTIONS):
-        pads_itself = module.padding_mode in BORDER_SOURCES and module.padding == (0, 1, 1)
-        bare = view(module, padding_mode="zeros", padding=(0, 0, 0)) if pads_itself else module
-        border = module.padding_mode if pads_itself else None
-        return view(module, _conv_forward=partial(_convolve, kit.backend, bare, border))
+        unpadded = view(module, padding_mode="zeros", padding=(0, 0, 0))
+        return view(module, _conv_forward=partial(_convolve, kit.backend, module, unpadded))
     if hasattr(module, "optimized_attention"):  # It slices its work when memory runs out, in the host's layout.
         return view(module, forward=lambda video, *args, **kwargs: module.forward(video.contiguous(), *args, **kwargs))
     return module
 
 
 def _convolve(
-    backend: Backend, conv: Any, border: str | None, video: Tensor, weight: Tensor, bias: Tensor | None, **options: Any
+    backend: Backend, conv: Any, unpadded: Any, video: Tensor, weight: Tensor, bias: Tensor | None, **options: Any
 ) -> Tensor:
     """The host's convolution, with its ways around cuDNN's faults. Its addition of the bias is slow in this layout."""
-    video = arranged(video) if border is None else joined([video], border)
-    convolve = partial(type(real(conv))._conv_forward, conv, video, weight, **options)
+    layer, video = (unpadded, joined([video], conv.padding_mode)) if _we_pad(conv, video) else (conv, arranged(video))
+    convolve = partial(type(conv)._conv_forward, layer, video, weight, **options)
     if bias is None or len(bias) < NARROWEST_FOR_KERNELS:
         result: Tensor = convolve(bias)
         return result
     return backend.bias_residual(convolve(None).movedim(1, -1), bias, in_place=True).movedim(-1, 1)
+
+
+def _we_pad(conv: Any, video: Tensor) -> bool:
+    """Under one of the host's workarounds it pads with zeros whatever the mode, and so must we."""
+    if getattr(comfy.ops, "NVIDIA_MEMORY_CONV_BUG_WORKAROUND", False) and video.dtype != torch.float32:
+        return False
+    return conv.padding_mode in BORDER_SOURCES and conv.padding == (0, 1, 1)
 
 
 class RMSNorm(nn.Module):
