@@ -109,7 +109,7 @@ def assert_same_latent(fast, plain, video):
 def test_pictures_and_videos_both_ways(monkeypatch, kind):
     plain = KINDS[kind](monkeypatch)
     fast, before = compile_part("VAE", vae=plain), decoded(plain)
-    for frames, checks in ((5, 1), (1, 0)):
+    for frames, checks in ((5, 1), (2 if "LTX" in kind else 1, 0)):
         video = assert_same_pixels(fast, plain, frames=frames, size=(2, 2))
         assert vae_status(fast).checks == checks
         assert_same_latent(fast, plain, video[:1] if plain.not_video else video)
@@ -140,7 +140,7 @@ def test_batches_tiles_and_layout(monkeypatch, kind):
     fast = compile_part("VAE", vae=plain)
     assert_same_pixels(fast, plain, batch=2)
     side = plain.spacial_compression_decode()
-    tiles = {"tile_size": 4 * side, "overlap": side, "temporal_size": 16, "temporal_overlap": 8}
+    tiles = {"tile_size": 4 * side, "overlap": side, "temporal_size": 32, "temporal_overlap": 8}
     assert_same_pixels(fast, plain, size=(2, 6), decoder="VAEDecodeTiled", **tiles)
     assert vae_status(fast).calls["fused"] > 1
     in_prompt(decode)
@@ -154,6 +154,13 @@ def test_ltx_in_chunks(monkeypatch, causal):
         monkeypatch.setattr(ltx, name, 2**14, raising=False)
     fast = compile_part("VAE", vae=plain)
     assert_same_latent(fast, plain, assert_same_pixels(fast, plain, frames=4))
+
+
+def test_one_frame_of_ltx_passes_through_with_the_reason(monkeypatch):
+    plain = ltx_vae(monkeypatch)
+    fast = compile_part("VAE", vae=plain)
+    assert_same_pixels(fast, plain, "host", frames=1)
+    assert "single frame" in vae_status(fast).line()
 
 
 def test_a_tile_too_narrow_to_reflect_fails_as_in_plain_comfyui(monkeypatch):
@@ -206,7 +213,7 @@ def test_other_packs_changes_to_ltx_count(monkeypatch):
     assert error(assert_same_pixels(fast, plain), before) > 0.01
     plain.first_stage_model.decode_timestep = 0.9
     assert_same_pixels(fast, plain)
-    plain.first_stage_model.decode_timestep = torch.tensor([0.1, 0.9])
+    plain.first_stage_model.decode_timestep = torch.tensor([0.1, 0.9], device=plain.device)
     assert_same_pixels(fast, plain, "host", batch=2)
     plain.first_stage_model.decode_timestep = 0.1
     assert_same_pixels(fast, plain)

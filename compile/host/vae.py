@@ -65,8 +65,9 @@ def _method(
 
 
 def _video(compiled: Compiled, kind: VideoKind, module: Any, patcher: Any, task: str, *args: Any, **kwargs: Any) -> Any:
-    if not is_usual_call(module, args, kwargs):
-        compiled.stay_on_host(_RUN_BY_ANOTHER)
+    usual = is_usual_call(module, args, kwargs)
+    if not usual or (args[0].shape[2] == 1 and not kind.gains_on_one_frame):
+        compiled.stay_on_host("this VAE gains nothing on a single frame" if usual else _RUN_BY_ANOTHER)
         return getattr(module, kind.method(task))(*args, **kwargs)
     if compiled.settings.backend not in ("auto", "fused"):
         compiled.status.note(f"the {compiled.settings.backend} back end is for image VAEs, so fused runs")

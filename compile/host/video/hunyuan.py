@@ -7,7 +7,7 @@ from typing import Any
 import comfy.ops
 from torch import Tensor, nn
 
-from ...kernels import reference
+from ...backends import FusedBackend
 from ...layers import GroupNorm
 from ...obstacle import Obstacle
 from ...toolkit import Toolkit
@@ -37,7 +37,8 @@ def _rewrite(twin: Any, kit: Toolkit) -> Any:
 def _norm(kit: Toolkit, norm: Any, silu: bool) -> nn.Module:
     if not isinstance(norm, GroupNorm):
         return RMSNorm(kit.backend, norm, silu)
-    if kit.backend.group_norm is reference.group_norm and kit.buffers.device.type == "cuda":
+    has_kernel = isinstance(kit.backend, FusedBackend) and kit.fusions.group_norm
+    if not has_kernel and kit.buffers.device.type == "cuda":
         raise Obstacle("this VAE gains only from the group_norm kernel, which is off or has no Triton")
     vars(norm)["forward"] = partial(_group_norm, kit, norm, silu)
     return norm

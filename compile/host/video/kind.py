@@ -25,6 +25,7 @@ class VideoKind:
     """The frames, height and width of the self-check for "encode" and for "decode"."""
     runs_whole: bool = False
     """Whether the loop over frames lies outside the encoder and the decoder."""
+    gains_on_one_frame: bool = True
 
     def method(self, task: str) -> str:
         return task if self.runs_whole else "forward"

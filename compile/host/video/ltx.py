@@ -73,4 +73,5 @@ LTX = VideoKind(
     ),
     decoders=_HOST.classes("Decoder"),
     rehearsed={"encode": (9, 64, 64), "decode": (2, 2, 2)},
+    gains_on_one_frame=False,  # The CPU bounds it, and our padding takes more launches.
 )
