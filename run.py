@@ -4,4 +4,4 @@ import runpy
 from pathlib import Path
 
 if __name__ == "__main__":
-    runpy.run_path(str(Path(__file__).resolve().parent / "bench" / "__main__.py"), run_name="__main__")
+    runpy.run_path(str(Path(__file__).resolve().parent / "cli" / "__main__.py"), run_name="__main__")

@@ -1,1 +1,1 @@
-"""Measuring, random-weight models, a client for the real server, and the command line."""
+"""The race between servers, random-weight models, and a client for the real server."""

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..compile.settings import FUSION_NAMES
+from ..compile.config.settings import FUSION_NAMES
 from .lane import Lane
 
 PLAIN = "plain"

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
+from ..compile.core.peak_memory import GIB, PeakMemory, gpu_bytes_in_use
 from .client import Outcome, run_prompt
-from .peak_memory import GIB, PeakMemory, gpu_bytes_in_use
 from .prompts import CONTESTANTS, Job, Prompt
 from .server import Server
 

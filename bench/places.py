@@ -4,10 +4,10 @@ import os
 import sys
 from pathlib import Path
 
-from ..compile.user_folder import user_folder
+from ..compile.core.user_folder import user_folder
 
 PACK = Path(__file__).resolve().parents[1]
-COMMAND = (sys.executable, str(PACK / "bench" / "__main__.py"))
+COMMAND = (sys.executable, str(PACK / "cli" / "__main__.py"))
 
 
 class CommandError(Exception):

@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
+from ..compile.core.peak_memory import GIB
 from .ablation import ablation
 from .client import Outcome
 from .lane import Lane
-from .peak_memory import GIB
 from .prompts import LONG_TEXT, Prompt
 from .random_weights import file_name
 from .server import Server

@@ -18,12 +18,12 @@ import diffusers
 import torch
 from PIL import Image
 
-from ..compile.config_text import SettingsError, choice
+from ..cli.arguments import COMPILERS
+from ..compile.config.settings import parse_settings
+from ..compile.config.text import SettingsError, choice
+from ..compile.core.peak_memory import GIB, PeakMemory
+from ..compile.core.status import summary
 from ..compile.pipelines import compile_pipeline
-from ..compile.settings import parse_settings
-from ..compile.status import summary
-from .arguments import COMPILERS
-from .peak_memory import GIB, PeakMemory
 from .places import COMMAND, CommandError
 
 _DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")

@@ -1,1 +1,1 @@
-"""The engine behind the Compile nodes. Only `host` knows about ComfyUI."""
+"""The engine behind the Compile nodes. Only `comfyui` knows ComfyUI, and only `pipelines` knows diffusers."""

@@ -2,7 +2,7 @@
 
 from comfy_api.latest import ComfyExtension, io
 
-from .benchmark import Benchmark
+from .benchmark.node import Benchmark
 from .compile_parts import CompileCLIP, CompileControlNet, CompileVAE
 from .compile_unet import CompileUNet
 from .onediff import OneDiffSettings, register_replacements

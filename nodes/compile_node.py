@@ -4,11 +4,11 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..compile.config_text import SettingsError
-from ..compile.host.notify import status_listener
-from ..compile.host.run import Compiled
-from ..compile.settings import BACKENDS, DYNAMIC, MODES, parse_settings
-from ..compile.status import Status
+from ..compile.comfyui.notify import status_listener
+from ..compile.config.settings import BACKENDS, DYNAMIC, MODES, parse_settings
+from ..compile.config.text import SettingsError
+from ..compile.core.status import Status
+from ..compile.runtime.run import Compiled
 
 CATEGORY = "Quickstep"
 

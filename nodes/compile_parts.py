@@ -4,9 +4,9 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..compile.host.clip import compile_clip
-from ..compile.host.controlnet import compile_controlnet
-from ..compile.host.vae import compile_vae
+from ..compile.comfyui.parts.clip import compile_clip
+from ..compile.comfyui.parts.controlnet import compile_controlnet
+from ..compile.comfyui.parts.vae import compile_vae
 from .compile_node import CompileNode, compile_schema
 
 

@@ -7,8 +7,8 @@ import nodes
 from comfy_api.latest import ComfyAPI, io
 from server import PromptServer
 
-from ..compile.config_text import SettingsError, choice
-from ..compile.settings import DYNAMIC, parse_settings
+from ..compile.config.settings import DYNAMIC, parse_settings
+from ..compile.config.text import SettingsError, choice
 from .compile_node import CATEGORY
 
 _SETTINGS_NODE = "QuickstepOneDiffSettings"

@@ -19,8 +19,8 @@ spec = importlib.util.spec_from_file_location("comfyui_quickstep", ROOT / "__ini
 sys.modules["comfyui_quickstep"] = importlib.util.module_from_spec(spec)
 
 from comfyui_quickstep.bench import server  # noqa: E402
-from comfyui_quickstep.bench.environment import find_host  # noqa: E402
 from comfyui_quickstep.bench.random_weights import ensure_models, models_folder  # noqa: E402
+from comfyui_quickstep.cli.environment import find_host  # noqa: E402
 
 HOST = find_host(None, None)
 BASE = Path(tempfile.mkdtemp(prefix="qs"))
@@ -31,7 +31,7 @@ def start_comfyui():
     if not server.has_gpu():
         os.environ["TRITON_INTERPRET"] = "1"
     server.copy_pack(BASE / "custom_nodes" / "Quick step.v1")
-    shutil.copytree(ROOT / "tests" / "helper_pack", BASE / "custom_nodes" / "helper_pack")
+    shutil.copytree(ROOT / "tests" / "support" / "helper_pack", BASE / "custom_nodes" / "helper_pack")
     flags = shlex.split(os.environ.get("QUICKSTEP_TEST_FLAGS", ""))
     before = sys.argv, sys.stdin, sys.stdout, sys.stderr
     sys.argv = ["main.py", *server.host_arguments(BASE, models_folder()), "--quick-test-for-ci", *flags]

@@ -1,4 +1,4 @@
-// Markdown and CSV, escaped as in bench/in_graph/exports.py. They are written here from the stored
+// Markdown and CSV, escaped as in nodes/benchmark/exports.py. They are written here from the stored
 // cells, because finished text in a shared workflow could hold markup and formulas.
 
 const MARKUP = /[\\`*_[\]<>|&~#!$]/g;

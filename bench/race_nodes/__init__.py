@@ -112,7 +112,7 @@ class RaceStepClock:
 
     def run(self, model: Any) -> tuple[Any]:
         quickstep = nodes.NODE_CLASS_MAPPINGS["QuickstepBenchmark"].__module__.partition(".")[0]
-        clocks = importlib.import_module(f"{quickstep}.bench.in_graph.clock")
+        clocks = importlib.import_module(f"{quickstep}.nodes.benchmark.clock")
 
         def timed(executor: Any, guider: Any, sigmas: Any, extras: Any, callback: Any, *rest: Any) -> Any:
             clock = clocks.StepClock(guider.model_patcher.load_device)

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from ..cache import Cache
-from ..settings import parse_settings
-from ..user_folder import user_folder
+from ..config.settings import parse_settings
+from ..core.cache import Cache
+from ..core.user_folder import user_folder
 from .families import TRANSFORMER, UNET, VAE
 from .fast_forward import FastForward
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from ..backends import Backend, ladder
-from ..backends.inductor import InductorBackend
-from ..backends.nexfort import NexfortBackend
-from ..obstacle import Obstacle
-from ..settings import Settings
-from ..toolkit import Toolkit
+from ..compilers import Backend, ladder
+from ..compilers.inductor import InductorBackend
+from ..compilers.nexfort import NexfortBackend
+from ..config.settings import Settings
+from ..core.outcome import Obstacle
+from ..model.toolkit import Toolkit
 from .rewrite import rewrite_transformer, rewrite_unet, rewrite_vae
 
 

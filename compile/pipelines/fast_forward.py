@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..agreement import disagreement
-from ..backends import Backend, BackendError, Target
-from ..cache import Cache
-from ..engine import Engine
-from ..nested import fresh_containers, map_tensors, tensors_in
-from ..obstacle import Obstacle
-from ..replaced import replacement
-from ..settings import Settings
-from ..status import HOST, Status, summary
-from ..toolkit import Toolkit
+from ..compilers import Backend, BackendError, Target
+from ..config.settings import Settings
+from ..core.agreement import disagreement
+from ..core.cache import Cache
+from ..core.nested import fresh_containers, map_tensors, tensors_in
+from ..core.outcome import Obstacle
+from ..core.replaced import replacement
+from ..core.status import HOST, Status, summary
+from ..model.toolkit import Toolkit
+from ..runtime.engine import Engine
 from .families import Family
 from .twin import Snapshot, Twin
 

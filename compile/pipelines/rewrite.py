@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..attention import Attention, flash_first_attention
-from ..blocks import AttentionLayers, ResidualBlock, TokenBridge, TransformerBlock
-from ..kernels import reference
-from ..obstacle import Obstacle
-from ..toolkit import Block, Toolkit
+from ..core.outcome import Obstacle
+from ..model.blocks import AttentionLayers, ResidualBlock, TokenBridge, TransformerBlock
+from ..model.toolkit import Block, Toolkit
+from ..ops.attention import Attention, flash_first_attention
+from ..ops.kernels import reference
 
 _PLAIN_PROCESSORS = ("AttnProcessor", "AttnProcessor2_0", "FusedAttnProcessor2_0", "XFormersAttnProcessor")
 _MORE_THAN_ANY_SIDE = 30

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..layers import Conv, GroupNorm, Layer, LayerNorm, Linear
-from ..obstacle import Obstacle
-from ..replaced import replacement
-from ..toolkit import Toolkit
+from ..core.outcome import Obstacle
+from ..core.replaced import replacement
+from ..model.layers import Conv, GroupNorm, Layer, LayerNorm, Linear
+from ..model.toolkit import Toolkit
 
 _CONTAINERS = (dict, OrderedDict, list, set)
 _LORA_REMEDY = "a LoRA is not fused; call fuse_lora() for full speed"

@@ -1,0 +1,39 @@
+"""Samples one picture with and without Compile UNet in the real server, and says what changed."""
+
+import tempfile
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from ..bench.lane import Lane
+from ..bench.prompts import CONTESTANTS, Job, Model
+from ..bench.race import relative_error
+from ..bench.random_weights import ensure_models
+from ..bench.server import Server, has_gpu
+
+
+def demo(host: Path, model: Model, keep_server: bool) -> None:
+    models = ensure_models(host, model.random_weights)
+    size, steps = (512, 20) if has_gpu() else (128, 4)
+    plain = Job(model, CONTESTANTS["plain"], size, size, steps=steps)
+    print("Starting ComfyUI.", flush=True)
+    with (
+        tempfile.TemporaryDirectory(prefix="qs", ignore_cleanup_errors=True) as base,
+        Server(host, Path(base), models, files=[model.file] if model.file else []) as server,
+    ):
+        print(f"Sampling {model.name} at {size}x{size}, {steps} steps.", flush=True)
+        lanes = Lane(plain, server), Lane(replace(plain, contestant=CONTESTANTS["quickstep"]), server)
+        latents, times = [], []
+        for lane, label in zip(lanes, ("Plain ComfyUI", "Compile UNet"), strict=True):
+            latents.append(lane.run(seed=0).latent())
+            times.append(lane.step_ms())
+            print(f"{label + ':':15}{times[-1]:8.1f} ms a step, {1000 / times[-1]:.1f} it/s", flush=True)
+        print(f"Speed:         {times[0] / times[1]:8.2f} times plain ComfyUI's")
+        print(f"Difference:    {relative_error(latents[1], latents[0]):8.1e} of the latent")
+        print(f"Path:          {lanes[1].path}")
+        if not has_gpu():
+            print("There is no GPU here. The kernels and CUDA graphs that give the gain need one.")
+        if keep_server:
+            print(f"ComfyUI is at {server.url}. Press Ctrl+C to stop it.", flush=True)
+            with suppress(KeyboardInterrupt):
+                server.process.wait()

@@ -1,0 +1,51 @@
+"""Respects the attention that the user picked, and replaces one that the host merely defaulted to."""
+
+from typing import Any
+
+from comfy.cli_args import args
+from comfy.ldm.modules import attention as host
+from torch import Tensor
+
+from ..compilers import Backend, Target
+from ..ops.attention import Attention
+
+FUNCTIONS = ((host, "optimized_attention"),)
+_FLAGS = (
+    "use_split_cross_attention",
+    "use_quad_cross_attention",
+    "use_pytorch_cross_attention",
+    "use_sage_attention",
+    "use_flash_attention",
+)
+
+
+def host_attention(query: Tensor, key: Tensor, value: Tensor, heads: int, precision: Any, options: Any) -> Tensor:
+    result: Tensor = host.optimized_attention(
+        query, key, value, heads, attn_precision=precision, transformer_options=options
+    )
+    return result
+
+
+def attention_for(backend: Backend, precision: Any) -> Attention:
+    """`precision` is what the model asks for. The host's fused attentions ignore it, as ours do."""
+    usual = host.optimized_attention
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
+        return host_attention(query, key, value, heads, precision, {})
+
+    return backend.attention(attend, usual.__name__, attention_is_replaceable(backend.target))
+
+
+def attention_is_replaceable(target: Target) -> bool:
+    """Whether the user picked none, and the host's does the same arithmetic as ours."""
+    on_cpu_in_fp32 = target.device.type == "cpu" and target.dtype.itemsize == 4
+    return (_is_fused() or on_cpu_in_fp32) and not any(getattr(args, flag, False) for flag in _FLAGS)
+
+
+def attention_obstacle() -> str | None:
+    """The host's other attentions size their work by the free memory, which a graph would freeze."""
+    return None if _is_fused() else f"{host.optimized_attention.__name__} cannot be replayed"
+
+
+def _is_fused() -> bool:
+    return host.optimized_attention in (host.attention_pytorch, host.attention_xformers)

@@ -1,0 +1,181 @@
+"""Borrows a model's weights from ComfyUI, with its LoRAs applied, and gives them back."""
+
+import weakref
+from collections.abc import Sequence
+from itertools import chain, repeat
+from operator import is_
+from typing import Any
+
+import comfy.ops
+import torch
+from torch import Tensor
+
+from ..core.outcome import DOES_NOT_FIT, Obstacle
+from ..model.layers import Layer
+from .pages import Pages, Shortage
+
+
+class Reshaped(Exception):
+    """A patch has changed a weight's shape, so the twin is out of date."""
+
+
+class Loans:
+    """Layers with buffers of their own get a copy. The others point at the host's memory.
+
+    Weights that Dynamic VRAM pages are views, which hold no memory. They are kept from run to run,
+    and are valid between `hold` and `let_go`.
+    """
+
+    def __init__(self, pairs: Sequence[tuple[Any, Layer]], device: torch.device) -> None:
+        self._pairs = pairs
+        self._device = device
+        self._states = [vars(host) for host, _ in pairs]
+        self._parameter_tables = [host._parameters for host, _ in pairs]
+        self._parameters: list[Any] | None = None
+        self._on_device: list[Tensor] = []
+        self._pointers: list[int] = []
+        self._allocations: list[Any] = []
+        self._pages: Pages | None = None
+        self._lent_outright: set[Layer] = set()
+        self._sources: dict[Layer, weakref.ref[Tensor]] = {}
+        """The host's view of a paged weight that each layer was last given."""
+        self._addresses: dict[Layer, tuple[Any, ...]] = {}
+        self.moved = False
+        """Set when a lent weight gets another address, which makes CUDA graphs invalid."""
+
+    def paged_bytes(self) -> int:
+        """The size of the weights that Dynamic VRAM brings to the GPU on demand."""
+        return sum(layer.elements * _storage(host.weight).itemsize for host, layer in self._pairs if "_v" in vars(host))
+
+    def hold(self, refresh: bool) -> set[Layer]:
+        """Make all layers valid, and return those that were given weights anew.
+
+        Without `refresh`, weights are taken to be unchanged unless the host replaced or evicted some.
+        """
+        if refresh or self._host_replaced_some():
+            self._parameters = None
+            self._find_pages()
+        if self._pages is not None and not self._pages.pin():
+            self._parameters = None
+            self._sources = {layer: source for layer, source in self._sources.items() if layer.owned}
+        if self._parameters is not None:
+            return set()
+        changed = self._borrow()
+        # In older hosts a pin is a flag, which returning a single layer has cleared.
+        if changed and self._pages is not None and not self._pages.pin():
+            self.forget()
+            raise Shortage
+        self._parameters = list(self._host_parameters())
+        self._on_device = [
+            each for each in self._parameters if isinstance(each, Tensor) and each.device == self._device
+        ]
+        self._pointers = list(map(Tensor.data_ptr, self._on_device))
+        return changed
+
+    def let_go(self) -> None:
+        if self._pages is not None:
+            self._pages.unpin()
+
+    def lift_limit(self) -> None:
+        if self._pages is not None:
+            self._pages.lift_limit()
+
+    def give_back(self) -> None:
+        """Drop what keeps the host's memory alive."""
+        self.let_go()
+        for layer in self._lent_outright:
+            layer.let_go()
+        if self._lent_outright or self._pages is None:
+            self._lent_outright, self._parameters, self._on_device = set(), None, []
+
+    def forget(self) -> None:
+        """Call when the layers' own buffers have been made or freed."""
+        self.give_back()
+        self._sources.clear()
+        self._parameters, self._on_device = None, []
+
+    def _host_replaced_some(self) -> bool:
+        """Other packs also assign to a parameter's `data`, which changes only its address."""
+        if self._parameters is None or not all(map(is_, self._parameters, self._host_parameters())):
+            return True
+        return list(map(Tensor.data_ptr, self._on_device)) != self._pointers
+
+    def _host_parameters(self) -> Any:
+        """The host replaces one of these objects whenever it loads, patches or refills a weight."""
+        signatures = map(dict.get, self._states, repeat("_v_signature"))
+        return chain(chain.from_iterable(map(dict.values, self._parameter_tables)), signatures)
+
+    def _find_pages(self) -> None:
+        allocations = list(filter(None, map(dict.get, self._states, repeat("_v"))))
+        if allocations != self._allocations:
+            self.let_go()
+            self._pages = Pages(allocations) if allocations and self._device.type != "cpu" else None
+            self._allocations = allocations
+
+    def _borrow(self) -> set[Layer]:
+        changed: set[Layer] = set()
+        targets: list[Tensor] = []
+        sources: list[Tensor] = []
+        for (host, layer), state in zip(self._pairs, self._states, strict=True):
+            if self._is_current(state, layer):
+                continue
+            changed.add(layer)
+            self._sources.pop(layer, None)
+            weight, bias = state["_parameters"]["weight"], state["_parameters"].get("bias")
+            if weight.shape != layer.shape or (bias is not None) != layer.has_bias:
+                raise Reshaped
+            if weight.device != self._device:
+                self._borrow_paged(host, layer)
+            elif not layer.owned:
+                self._lend(layer, weight.detach(), None if bias is None else bias.detach())
+                self._lent_outright.add(layer)
+            elif weight.dtype == layer.dtype and weight.stride() == layer.stored_weight.stride():
+                targets += [tensor for tensor in (layer.stored_weight, layer.stored_bias) if tensor is not None]
+                sources += [tensor for tensor in (weight, bias) if tensor is not None]
+            else:
+                _copy(layer, weight, bias)
+        if targets:
+            torch._foreach_copy_(targets, sources)
+        return changed
+
+    def _is_current(self, state: dict[str, Any], layer: Layer) -> bool:
+        """The host clears the signature when patches change, and makes a new view on each refill."""
+        source = self._sources.get(layer)
+        if source is None or "_v" not in state or state.get("_v_signature") is None:
+            return False
+        return source() is state["_v_weight"]
+
+    def _lend(self, layer: Layer, weight: Tensor, bias: Tensor | None) -> None:
+        layer.hold(weight, bias)
+        address = (
+            weight.data_ptr(),
+            weight.dtype,
+            weight.stride(),
+            None if bias is None else (bias.data_ptr(), bias.dtype),
+        )
+        self.moved |= self._addresses.get(layer) != address
+        self._addresses[layer] = address
+
+    def _borrow_paged(self, host: Any, layer: Layer) -> None:
+        if "_v" not in vars(host):
+            raise Obstacle(DOES_NOT_FIT)
+        types = {"dtype": _storage(host.weight), "bias_dtype": layer.dtype, "compute_dtype": layer.dtype}
+        lent = comfy.ops.cast_bias_weight(host, device=self._device, offloadable=True, **types)
+        try:
+            # A loan that is not resident lies in scratch memory, which the next but one overwrites.
+            if vars(host).get("_v_signature") is None or "_v_weight" not in vars(host):
+                raise Shortage
+            (_copy if layer.owned else self._lend)(layer, host._v_weight, host._v_bias)
+            self._sources[layer] = weakref.ref(host._v_weight)
+        finally:
+            comfy.ops.uncast_bias_weight(host, *lent)
+
+
+def _storage(weight: Tensor) -> torch.dtype:
+    return getattr(weight, "_model_dtype", weight.dtype)
+
+
+def _copy(layer: Layer, weight: Tensor, bias: Tensor | None) -> None:
+    layer.stored_weight.copy_(weight)
+    if layer.stored_bias is not None and bias is not None:
+        layer.stored_bias.copy_(bias)

@@ -1,0 +1,47 @@
+"""Pins the stretch of Dynamic VRAM that holds a set of layers, with one call for all of them.
+
+A pin must not outlast a model call: between calls the host logs a warning for each pinned page.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..core.outcome import DOES_NOT_FIT, Obstacle
+
+
+class Shortage(Obstacle):
+    """Dynamic VRAM has refused to keep a weight on the card."""
+
+    def __init__(self) -> None:
+        super().__init__(DOES_NOT_FIT)
+
+
+class Pages:
+    def __init__(self, allocations: Sequence[tuple[Any, int, int]]) -> None:
+        """Each allocation is a layer's `_v`: its address range, its address and its size."""
+        self._range = allocations[0][0]
+        if any(each[0] is not self._range for each in allocations):
+            raise Obstacle("the model's layers belong to several models")
+        self._start = min(start for _, start, _ in allocations)
+        self._size = max(start + size for _, start, size in allocations) - self._start
+        self._serials: bytes | None = None
+        self._pinned = False
+
+    def pin(self) -> bool:
+        """Returns whether the pages still hold what they held at the last pin. Raises `Shortage`."""
+        self.unpin()
+        signature = self._range.fault(self._start, self._size)
+        before, self._serials = self._serials, None if signature is None else bytes(signature)
+        if signature is None:
+            raise Shortage
+        self._pinned = True
+        return before == self._serials
+
+    def lift_limit(self) -> None:
+        """After any shortage the host keeps pages off the card until its next run: all of them, if they were pinned."""
+        self._range.prioritize()
+
+    def unpin(self) -> None:
+        if self._pinned:
+            self._pinned = False
+            self._range.unpin(self._start, self._size)

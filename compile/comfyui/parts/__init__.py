@@ -1,0 +1,1 @@
+"""One file or folder for each thing that we speed up."""

@@ -1,0 +1,113 @@
+"""Attaches Quickstep to a CONTROL_NET, on a copy whose `control_model` is a view with our forward."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from comfy.cldm.cldm import ControlNet
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ...runtime.call import Call
+from ...runtime.run import Compiled, Run
+from ...runtime.runner import make_call
+from ..attention import attention_obstacle
+from ..reloading import reload_as_usual, skip_idle_reloads
+from ..views import real, view
+from .unet.twin import UNET, UNetTwin
+
+# Half of what the host expects a UNet to need.
+_WORKING_BYTES_PER_LATENT_BYTE = 1300
+_ALL_SIGMAS = (999999999.9, 0.0)  # What the host makes of 0 to 100 percent.
+_CONTROLNET = replace(UNET, classes=(ControlNet, *UNET.classes), left_to_host=("input_hint_block",))
+
+
+def compile_controlnet(control: Any, compiled: Compiled) -> Any:
+    clone = control.copy()
+    module = real(getattr(control, "control_model", None))
+    if type(module) is not ControlNet or hasattr(control, "control_weights"):
+        compiled.stay_on_host(
+            f"only SD1.5, SD2.1 and SDXL ControlNets gain; this is a {type(module or control).__name__}"
+        )
+    elif module.control_add_embedding is not None:
+        compiled.stay_on_host("a union ControlNet builds tensors on the CPU at every step, and cannot be replayed")
+    else:
+        clone.control_model_wrapped = patcher = control.control_model_wrapped.clone()
+        skip_idle_reloads(patcher)
+        forward = partial(_forward, compiled, module, patcher, WeakIdKeyDictionary())
+        clone.control_model = view(module, quickstep=compiled, forward=forward)
+    return clone
+
+
+def plain_conditioning(conditioning: Any) -> Any:
+    """`conditioning` with our compilation taken off its ControlNets.
+
+    To keep the ControlNets that positive and negative share as one, pass both joined, and split them.
+    """
+    copies: dict[int, Any] = {}
+
+    def plain(control: Any) -> Any:
+        if control is None or not _is_compiled(control):
+            return control
+        if id(control) not in copies:
+            copies[id(control)] = clone = control.copy()
+            if _has_our_forward(clone):
+                clone.control_model = real(clone.control_model)
+                clone.control_model_wrapped = clone.control_model_wrapped.clone()
+                reload_as_usual(clone.control_model_wrapped)
+            clone.set_previous_controlnet(plain(control.previous_controlnet))
+        return copies[id(control)]
+
+    return [
+        [text, {**extras, "control": plain(extras["control"])} if "control" in extras else extras]
+        for text, extras in conditioning
+    ]
+
+
+def drop_endless_ranges(control: Any) -> None:
+    """For the run that has just set them, down a chain. To compare the sigma with one, the host waits for the GPU."""
+    while control is not None:
+        if _has_our_forward(control) and control.timestep_range == _ALL_SIGMAS:
+            control.timestep_range = None
+        control = getattr(control, "previous_controlnet", None)
+
+
+def _is_compiled(control: Any) -> bool:
+    if control is None:
+        return False
+    return _has_our_forward(control) or _is_compiled(control.previous_controlnet)
+
+
+def _has_our_forward(control: Any) -> bool:
+    return hasattr(getattr(control, "control_model", None), "quickstep")
+
+
+def _forward(compiled: Compiled, module: Any, patcher: Any, encoded_hints: Any, *args: Any, **inputs: Any) -> Any:
+    compiled.begin_once_per_node()
+    if args or not all(type(inputs.get(name)) is Tensor for name in ("x", "hint", "context")):
+        compiled.stay_on_host("the ControlNet is called in a way that only its own code knows")
+        return module.forward(*args, **inputs)
+    image, hint = inputs["x"], inputs["hint"]
+    if hint not in encoded_hints:  # The host makes a new hint for each run.
+        encoded_hints[hint] = module.input_hint_block(hint, None, None)
+    call = Call(
+        module=module,
+        family=_CONTROLNET,
+        patcher=patcher,
+        dtype=image.dtype,
+        device=image.device,
+        working_bytes=image.nbytes * _WORKING_BYTES_PER_LATENT_BYTE,
+        inputs={**inputs, "hint": encoded_hints[hint]},
+        on_host=lambda _: module.forward(**inputs),
+        on_twin=_on_twin,
+        fall_back=partial(module.forward, **inputs),
+        graph_obstacle=attention_obstacle(),
+    )
+    with Run() if Run.sampling is None else nullcontext(Run.sampling) as run:
+        return make_call(call, compiled, run)
+
+
+def _on_twin(twin: UNetTwin, inputs: dict[str, Any]) -> Any:
+    with twin.one_forward() as module:
+        return module.forward(**inputs)

@@ -1,0 +1,145 @@
+"""Attaches Quickstep to a MODEL, through keyed wrappers on a clone of its patcher."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from comfy.conds import CONDCrossAttn, CONDRegular
+from comfy.patcher_extension import WrapperExecutor, WrappersMP
+from torch import Tensor
+
+from ...core.outcome import Obstacle
+from ...core.stack import on_a_roomy_stack
+from ...ops.preload import preload
+from ...runtime.run import Compiled, Run
+from ...runtime.runner import make_call
+from ..reloading import reload_as_usual, skip_idle_reloads
+from .controlnet import drop_endless_ranges
+from .transformer import call_transformer
+from .unet import is_unet, unet_call
+
+KEY = "quickstep"
+_OTHER_COMPILERS_KEY = "torch.compile"
+_OPTIONS_POSITION = 5
+_PROMPT = "c_crossattn"
+_MOST_PROMPT_BYTES = 32 * 1024**2  # Training passes every caption of its data set.
+
+
+def compile_model(model: Any, compiled: Compiled) -> Any:
+    """A clone of `model` that runs through Quickstep. It replaces an earlier Compile node's work."""
+    if model.load_device.type == "cuda":
+        preload(inductor=compiled.settings.wants_inductor or not is_unet(model.model.diffusion_model))
+    clone = plain_model(model)
+    skip_idle_reloads(clone)
+    clone.set_attachments(KEY, compiled)
+    clone.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, partial(_sample, compiled))
+    clone.add_wrapper_with_key(WrappersMP.SAMPLER_SAMPLE, KEY, _without_waits)
+    clone.add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, partial(_apply_model, compiled))
+    return clone
+
+
+def plain_model(model: Any) -> Any:
+    """A clone of `model` with our compilation taken off, and its LoRAs and patches kept."""
+    clone = model.clone()
+    reload_as_usual(clone)
+    clone.remove_attachments(KEY)
+    for kind in (WrappersMP.OUTER_SAMPLE, WrappersMP.SAMPLER_SAMPLE, WrappersMP.APPLY_MODEL):
+        clone.remove_wrappers_with_key(kind, KEY)
+    return clone
+
+
+def compiled_of(model: Any) -> Compiled | None:
+    compiled: Compiled | None = model.get_attachment(KEY)
+    return compiled
+
+
+def _sample(compiled: Compiled, executor: Any, *args: Any, **kwargs: Any) -> Any:
+    compiled.status.begin()
+    try:
+        with Run.of_sampler():
+            result = on_a_roomy_stack(partial(executor, *args, **kwargs))
+        if not compiled.status.calls:
+            compiled.stay_on_host("another node runs the model in its own way")
+        return result
+    finally:
+        compiled.status.publish()
+
+
+def _without_waits(executor: Any, guider: Any, *args: Any, **kwargs: Any) -> Any:
+    """Removes two usual reasons for the host to wait for the GPU at every step, so that Python can work ahead."""
+    conds = [cond for each in guider.conds.values() for cond in each or ()]
+    _upload_prompts([cond["model_conds"] for cond in conds if "model_conds" in cond], guider.model_patcher.load_device)
+    for cond in conds:
+        drop_endless_ranges(cond.get("control"))
+    return executor(guider, *args, **kwargs)
+
+
+def _upload_prompts(tables: list[dict[str, Any]], device: torch.device) -> None:
+    """Once for the run, as under --gpu-only. `tables` are the run's own copies."""
+    tables = [table for table in tables if _is_plain_prompt(table.get(_PROMPT))]
+    if sum(table[_PROMPT].cond.nbytes for table in tables) <= _MOST_PROMPT_BYTES:
+        for table in tables:
+            table[_PROMPT] = type(table[_PROMPT])(table[_PROMPT].cond.to(device))
+
+
+def _is_plain_prompt(prompt: Any) -> bool:
+    return type(prompt) in (CONDRegular, CONDCrossAttn) and type(prompt.cond) is Tensor
+
+
+def _apply_model(compiled: Compiled, executor: Any, *args: Any, **kwargs: Any) -> Any:
+    base_model, run = executor.class_obj, Run.sampling
+    by_position = len(args) > _OPTIONS_POSITION
+    options = args[_OPTIONS_POSITION] if by_position else kwargs.get("transformer_options", {})
+    wrappers = options.get("wrappers", {})
+    if run is None or base_model.current_patcher is None:
+        return _on_host(compiled, "the model is called outside a sampler", executor, args, kwargs)
+    if wrappers.get(WrappersMP.APPLY_MODEL, {}).get(_OTHER_COMPILERS_KEY) or hasattr(
+        base_model.diffusion_model, "_orig_mod"
+    ):
+        return _on_host(compiled, "another compile node is in charge; keep only one", executor, args, kwargs)
+    if not is_unet(base_model.diffusion_model):
+        return _apply_transformer(compiled, executor, args, kwargs, options)
+    # Ours is the innermost DIFFUSION_MODEL wrapper, so that other packs' wrappers stay outside graphs.
+    innermost = [partial(_diffusion_model, compiled, run, base_model)]
+    around_model = {**wrappers.get(WrappersMP.DIFFUSION_MODEL, {}), KEY: innermost}
+    options = {**options, "wrappers": {**wrappers, WrappersMP.DIFFUSION_MODEL: around_model}}
+    if by_position:
+        return executor(*args[:_OPTIONS_POSITION], options, *args[_OPTIONS_POSITION + 1 :], **kwargs)
+    return executor(*args, **{**kwargs, "transformer_options": options})
+
+
+def _apply_transformer(compiled: Compiled, executor: Any, args: Any, kwargs: Any, options: Any) -> Any:
+    """Not every transformer runs DIFFUSION_MODEL wrappers, so the rest of the call is made on a view."""
+
+    def call(model: Any) -> Any:
+        rest = WrapperExecutor.new_class_executor(model._apply_model, model, executor.wrappers, executor.idx + 1)
+        return rest.execute(*args, **kwargs)
+
+    inner_wrappers = executor.wrappers[executor.idx + 1 :] or options.get("wrappers", {}).get(
+        WrappersMP.DIFFUSION_MODEL
+    )
+    repeatable = not (inner_wrappers or options.get("patches") or options.get("patches_replace"))
+    try:
+        return call_transformer(compiled, executor.class_obj, call, args[0].device, repeatable)
+    except Obstacle as obstacle:
+        reason = str(obstacle)
+    return _on_host(compiled, reason, executor, args, kwargs)
+
+
+def _diffusion_model(compiled: Compiled, run: Run, base_model: Any, executor: Any, *args: Any, **kwargs: Any) -> Any:
+    try:
+        if executor.idx + 1 < len(executor.wrappers) or not is_unet(executor.class_obj):
+            raise Obstacle("another node wraps the model's forward on every step")
+        call = unet_call(base_model, executor.class_obj, partial(executor, *args, **kwargs), *args, **kwargs)
+    except Obstacle as obstacle:
+        reason = str(obstacle)
+    else:
+        return make_call(call, compiled, run)
+    return _on_host(compiled, reason, executor, args, kwargs)
+
+
+def _on_host(compiled: Compiled, reason: str, executor: Any, args: Any, kwargs: Any) -> Any:
+    if Run.sampling is not None:
+        Run.sampling.give_back()
+    compiled.stay_on_host(reason)
+    return executor(*args, **kwargs)

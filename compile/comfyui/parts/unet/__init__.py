@@ -1,0 +1,91 @@
+"""Turns a call of ComfyUI's UNet into a `Call`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from comfy.ldm.modules import attention
+from comfy.ldm.modules.diffusionmodules import openaimodel
+from torch import Tensor
+
+from ....core.nested import fresh_containers
+from ....core.outcome import Obstacle
+from ....runtime.call import Call, Patches
+from ...attention import attention_obstacle
+from .patches import ATTENTION_PATCHES, BLOCK_PATCHES, OVERRIDE, REPLACEMENTS
+from .twin import UNET, UNetTwin
+
+_ARGUMENTS = ("x", "timesteps", "context", "y", "control", "transformer_options")
+_KNOWN_OPTIONS = {
+    *("patches", "patches_replace", OVERRIDE, "block", "block_index", "transformer_index"),
+    *("original_shape", "activations_shape", "n_heads", "dim_head", "attn_precision"),
+}
+
+
+def is_unet(module: Any) -> bool:
+    return type(module) is openaimodel.UNetModel
+
+
+def unet_call(base_model: Any, module: Any, fall_back: Callable[[], Any], *args: Any, **kwargs: Any) -> Call:
+    """`args` and `kwargs` are those of a DIFFUSION_MODEL wrapper. Raises `Obstacle`."""
+    if len(args) > len(_ARGUMENTS):
+        raise Obstacle("this ComfyUI calls the UNet in a new way; update Quickstep")
+    inputs = {**dict(zip(_ARGUMENTS, args, strict=False)), **kwargs}
+    options = inputs.pop("transformer_options", {})
+    image, context = inputs["x"], inputs.get("context")
+    if type(context) is not Tensor or type(image) is not Tensor or image.ndim != 4:
+        raise Obstacle("the model is called without the usual image and prompt")
+    patches = _patches_in(options)
+    options["original_shape"] = list(image.shape)  # As the host's forward leaves it for the wrappers around it.
+
+    def with_patches(twin: UNetTwin, fresh: dict[str, Any]) -> Any:
+        with twin.one_forward(patches) as twin_module:
+            return twin_module._forward(**fresh, transformer_options=options)
+
+    return Call(
+        module=module,
+        family=UNET,
+        patcher=base_model.current_patcher,
+        dtype=image.dtype,
+        device=image.device,
+        working_bytes=base_model.memory_required(image.shape),
+        inputs=fresh_containers(inputs),
+        on_host=lambda fresh: module._forward(**fresh, transformer_options={}),
+        on_twin=_without_patches,
+        fall_back=fall_back,
+        patches=Patches(patches, with_patches) if patches else None,
+        graph_obstacle=attention_obstacle(),
+    )
+
+
+def _without_patches(twin: UNetTwin, inputs: dict[str, Any]) -> Any:
+    with twin.one_forward() as module:
+        return module._forward(**inputs, transformer_options=twin.plain_options())
+
+
+def _patches_in(options: dict[str, Any]) -> list[str]:
+    patches = [name for name, each in options.get("patches", {}).items() if each]
+    replaced = [name for name, each in options.get("patches_replace", {}).items() if each]
+    unknown = [
+        *(name for name in patches if name not in ATTENTION_PATCHES | BLOCK_PATCHES),
+        *(name for name in replaced if name not in REPLACEMENTS),
+        *(name for name in options if name in _words_the_host_reads() and name not in _KNOWN_OPTIONS),
+    ]
+    if unknown:
+        raise Obstacle(f"a node added {unknown[0]}, which only ComfyUI's own code can run")
+    return patches + replaced + [OVERRIDE] * (OVERRIDE in options)
+
+
+@functools.cache
+def _words_the_host_reads() -> frozenset[str]:
+    """Every text in the code that we replace or replay. A newer host's new options are among them."""
+    functions = (
+        openaimodel.UNetModel._forward,
+        openaimodel.forward_timestep_embed,
+        attention.SpatialTransformer.forward,
+        attention.BasicTransformerBlock.forward,
+        attention.CrossAttention.forward,
+        attention.attention_pytorch,
+    )
+    codes = [function.__code__ for function in functions if hasattr(function, "__code__")]
+    return frozenset(word for code in codes for word in code.co_consts if isinstance(word, str))

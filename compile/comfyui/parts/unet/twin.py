@@ -1,0 +1,166 @@
+"""Puts our blocks into a twin of ComfyUI's UNet. Its top-level forward stays the host's own."""
+
+import functools
+import inspect
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from comfy.ldm.modules import attention
+from comfy.ldm.modules.diffusionmodules import openaimodel
+from torch import Tensor, nn
+
+from ....core.outcome import Obstacle
+from ....model.blocks import AttentionLayers, ResidualBlock, SharedProjection, TokenBridge, TransformerBlock
+from ....model.layers import Conv
+from ....model.toolkit import Toolkit, as_image, as_pixels
+from ....model.upsample import FoldedUpsample
+from ... import attention as attention_policy
+from ...twin import Family
+from .patches import BLOCK_PATCHES, PatchedBlock, Stream
+
+
+class _Handover(nn.Module):
+    """Ends each stage. Block patches expect the host's memory layout, and get it here."""
+
+    contiguous = False
+
+    def forward(self, image: Tensor) -> Tensor:
+        return image.contiguous() if self.contiguous else image
+
+
+class UNetTwin:
+    def __init__(self, module: Any, kit: Toolkit) -> None:
+        self.module = module
+        self._kit = kit
+        self._timesteps = SharedProjection(F.silu)
+        self._contexts = SharedProjection()
+        self._handover = _Handover()
+        self._patched = False
+        self._attentions: dict[Any, Any] = {}
+        for child in list(module.modules()):
+            if isinstance(child, openaimodel.ResBlock):
+                self._rewrite_residual(child)
+            elif isinstance(child, attention.SpatialTransformer):
+                self._rewrite_transformer(child)
+            elif isinstance(child, openaimodel.Upsample):
+                if child.use_conv and FoldedUpsample.suits(kit, child.conv):
+                    child.forward = FoldedUpsample(kit, child.conv, child.forward)
+            elif isinstance(child, openaimodel.TimestepEmbedSequential):
+                child.append(self._handover)
+        if hasattr(module, "out"):
+            norm, _, conv = module.out
+            module.out.forward = lambda image: conv(kit.group_norm(norm, image, silu=True)).contiguous()
+        self._timesteps.pack(kit, kit.fusions.packed_timestep)
+        self._contexts.pack(kit, kit.fusions.packed_qkv)
+
+    def plain_options(self) -> dict[str, Any]:
+        """The `transformer_options` of a forward that no other node has patched."""
+        kit = self._kit
+        wanted = kit.channels_last and kit.fusions.skip_concat and not kit.backend.whole_model
+        return {"patches": {"output_block_patch": [_join]}} if wanted and _host_takes_a_joined_skip() else {}
+
+    @contextmanager
+    def one_forward(self, patches: Collection[str] = ()) -> Iterator[Any]:
+        """Yields the module, ready for a forward with the named kinds of patch."""
+        self._patched = bool(patches)
+        self._handover.contiguous = not BLOCK_PATCHES.isdisjoint(patches)
+        # These patches are handed the shared inputs, and may change them in place.
+        shared = not any(name in patches for name in ("attn2_patch", "middle_block_after_patch"))
+        self._timesteps.enabled = self._contexts.enabled = shared
+        try:
+            yield self.module
+        finally:
+            self._timesteps.forget()
+            self._contexts.forget()
+
+    def _rewrite_residual(self, host: Any) -> None:
+        if host.updown or host.use_scale_shift_norm or host.skip_t_emb or host.exchange_temb_dims:
+            return
+        skip = host.skip_connection if isinstance(host.skip_connection, Conv) else None
+        norms, convs = (host.in_layers[0], host.out_layers[0]), (host.in_layers[2], host.out_layers[3])
+        block = ResidualBlock(self._kit, norms, convs, skip)
+        index = self._timesteps.add(host.emb_layers[1])
+        host.forward = lambda image, embedding: block.compiled(image, self._timesteps(embedding, index))
+
+    def _rewrite_transformer(self, host: Any) -> None:
+        bridge = TokenBridge(self._kit, host.norm, host.proj_in, host.proj_out)
+        stages: list[Any] = [
+            (
+                self._transformer_block(each),
+                each.attn_precision,
+                *map(self._contexts.add, (each.attn2.to_k, each.attn2.to_v)),
+            )
+            for each in map(_checked, host.transformer_blocks)
+        ]
+
+        def forward(image: Tensor, context: Tensor, options: dict[str, Any]) -> Tensor:
+            if self._patched:
+                options["activations_shape"] = list(image.shape)
+            image = self._kit.arrange(image)
+            stream = Stream(bridge.to_tokens(image))
+            for index, (block, precision, key, value) in enumerate(stages):
+                if self._patched:
+                    options["block_index"] = index
+                if self._patched and (call := PatchedBlock(block, precision, options)).is_touched():
+                    stream = call.up_to_feed_forward(stream, context)
+                else:
+                    projected = self._contexts(context, key), self._contexts(context, value)
+                    stream = Stream(block.compiled(stream.finish(), *projected))
+            return bridge.to_image(stream.finish(), image)
+
+        host.forward = forward
+
+    def _transformer_block(self, host: Any) -> TransformerBlock:
+        precision = host.attn_precision
+        if precision not in self._attentions:
+            self._attentions[precision] = attention_policy.attention_for(self._kit.backend, precision)
+        own, cross = (
+            AttentionLayers(norm, part.to_q, part.to_k, part.to_v, part.to_out[0], part.heads)
+            for norm, part in ((host.norm1, host.attn1), (host.norm2, host.attn2))
+        )
+        feed_forward = (host.norm3, host.ff.net[0].proj, host.ff.net[2])
+        return TransformerBlock(self._kit, self._attentions[precision], own, cross, feed_forward)
+
+
+def _join(image: Tensor, skip: Tensor, _: Any) -> tuple[Tensor, None]:
+    """torch joins along the last axis three times as fast as along the channels of a channels_last image."""
+    return as_image(torch.cat((as_pixels(image), as_pixels(skip)), dim=-1)), None
+
+
+@functools.cache
+def _host_takes_a_joined_skip() -> bool:
+    try:
+        return "if hsp is not None" in inspect.getsource(openaimodel.UNetModel._forward)
+    except OSError:
+        return False
+
+
+def _checked(block: Any) -> Any:
+    unusual = block.ff_in or block.disable_self_attn or block.switch_temporal_ca_to_sa or not block.is_res
+    if unusual or block.attn2 is None or not isinstance(block.ff.net[0], attention.GEGLU):
+        raise Obstacle("the model has a kind of transformer block that cannot be sped up")
+    return block
+
+
+UNET = Family(
+    classes=(
+        openaimodel.UNetModel,
+        openaimodel.TimestepEmbedSequential,
+        openaimodel.ResBlock,
+        openaimodel.Upsample,
+        openaimodel.Downsample,
+        attention.SpatialTransformer,
+        attention.BasicTransformerBlock,
+        attention.CrossAttention,
+        attention.FeedForward,
+        attention.GEGLU,
+    ),
+    functions=(
+        *((openaimodel, name) for name in ("forward_timestep_embed", "apply_control", "timestep_embedding")),
+        *attention_policy.FUNCTIONS,
+    ),
+    rewrite=UNetTwin,
+)

@@ -1,0 +1,132 @@
+"""Attaches Quickstep to a VAE, on a copy whose `encode` and `decode` reach our encoder and decoder."""
+
+import copy
+from functools import partial
+from typing import Any
+
+from comfy.ldm.models.autoencoder import AutoencodingEngine
+from comfy.ldm.modules.diffusionmodules import model as host
+from torch import Tensor
+
+from ...model.blocks import ResidualBlock
+from ...model.toolkit import Toolkit
+from ...model.upsample import FoldedUpsample
+from ...runtime.call import Call
+from ...runtime.run import Compiled, Run
+from ...runtime.runner import make_call
+from ..reloading import reload_as_usual, skip_idle_reloads
+from ..twin import Family
+from ..views import real, view, with_forwards
+from .video import VideoKind, is_usual_call, video_call, video_kind
+
+_HALVES = {"encode": "encoder", "decode": "decoder"}
+_DIM_PICTURE = 0.1
+"""Mid-grey is zero, beside which any rounding would look like a fault."""
+_RUN_BY_ANOTHER = "another node runs the VAE in its own way"
+
+
+def compile_vae(vae: Any, compiled: Compiled) -> Any:
+    vae = plain_vae(vae)
+    autoencoder = vae.first_stage_model
+    axes = getattr(vae, "latent_dim", None)  # Another pack's wrapper may lack it.
+    kind = video_kind(autoencoder) if axes == 3 else None
+    if kind is None and (not isinstance(autoencoder, AutoencodingEngine) or axes != 2):
+        known = "the SD, SDXL and Flux kinds of image VAE and the Wan, Hunyuan and LTX kinds of video VAE"
+        compiled.stay_on_host(f"only {known} are sped up; this is a {type(autoencoder).__name__}")
+        return vae
+    skip_idle_reloads(vae.patcher)
+    methods = {name: partial(_method, compiled, kind, autoencoder, vae.patcher, name) for name in _HALVES}
+    vae.first_stage_model = view(autoencoder, quickstep=compiled, **methods)
+    return vae
+
+
+def plain_vae(vae: Any) -> Any:
+    """A copy of `vae` with our compilation taken off. It shares the weights."""
+    plain = copy.copy(vae)
+    plain.first_stage_model = real(vae.first_stage_model)
+    if hasattr(vae, "patcher"):  # A checkpoint without a VAE gives one that has none.
+        plain.patcher = vae.patcher.clone()
+        reload_as_usual(plain.patcher)
+    return plain
+
+
+def _method(
+    compiled: Compiled, kind: VideoKind | None, autoencoder: Any, patcher: Any, task: str, *args: Any, **kwargs: Any
+) -> Any:
+    compiled.begin_once_per_node()
+    run = partial(_image, compiled) if kind is None else partial(_video, compiled, kind)
+    if kind is not None and kind.runs_whole:
+        return run(autoencoder, patcher, task, *args, **kwargs)
+    forward = partial(run, getattr(autoencoder, _HALVES[task]), patcher, task)
+    result = getattr(with_forwards(autoencoder, {_HALVES[task]: forward}), task)(*args, **kwargs)
+    if not compiled.status.calls:
+        compiled.stay_on_host(_RUN_BY_ANOTHER)
+    return result
+
+
+def _video(compiled: Compiled, kind: VideoKind, module: Any, patcher: Any, task: str, *args: Any, **kwargs: Any) -> Any:
+    usual = is_usual_call(module, args, kwargs)
+    if not usual or (args[0].shape[2] == 1 and not kind.gains_on_one_frame):
+        compiled.stay_on_host("this VAE gains nothing on a single frame" if usual else _RUN_BY_ANOTHER)
+        return getattr(module, kind.method(task))(*args, **kwargs)
+    if compiled.settings.backend not in ("auto", "fused"):
+        compiled.status.note(f"the {compiled.settings.backend} back end is for image VAEs, so fused runs")
+    with Run() as run:
+        return make_call(video_call(kind, module, patcher, task, args[0], kwargs), compiled, run)
+
+
+def _image(compiled: Compiled, module: Any, patcher: Any, task: str, image: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if args or kwargs or image.ndim != 4:
+        compiled.stay_on_host("the VAE is called with options that only its own code knows")
+        return module.forward(image, *args, **kwargs)
+    call = Call(
+        module=module,
+        family=_VAE,
+        patcher=patcher,
+        dtype=image.dtype,
+        device=image.device,
+        working_bytes=0,  # It needs less than the host's forward, which the host has made room for.
+        inputs=image,
+        on_host=module.forward,
+        on_twin=lambda twin, image: twin(image).contiguous(),
+        fall_back=partial(module.forward, image),
+        graph_obstacle="",  # A graph would hold gigabytes, to save a call that the GPU bounds anyway.
+        least_magnitude=_DIM_PICTURE if task == "decode" else 0.0,
+    )
+    with Run() as run:
+        return make_call(call, compiled, run)
+
+
+def _rewrite(twin: Any, kit: Toolkit) -> Any:
+    for module in twin.modules():
+        if isinstance(module, host.ResnetBlock):
+            skip = getattr(module, "conv_shortcut", getattr(module, "nin_shortcut", None))
+            block = ResidualBlock(kit, (module.norm1, module.norm2), (module.conv1, module.conv2), skip)
+            module.forward = partial(_residual, block)
+        elif isinstance(module, host.AttnBlock):
+            module.norm.forward = partial(kit.group_norm, module.norm)
+            module.optimized_attention = partial(_attention, kit, module.optimized_attention)
+        elif _is_doubling(module) and FoldedUpsample.suits(kit, module.conv):
+            module.forward = FoldedUpsample(kit, module.conv, module.forward)
+    twin.norm_out.forward = partial(kit.group_norm, twin.norm_out)
+    return twin
+
+
+def _is_doubling(module: Any) -> bool:
+    return isinstance(module, host.Upsample) and module.with_conv and module.scale_factor == 2
+
+
+def _residual(block: ResidualBlock, image: Tensor, *_: Any) -> Any:
+    return block.compiled(image)
+
+
+def _attention(kit: Toolkit, attend: Any, *images: Tensor) -> Tensor:
+    """The host's own, which slices its work when memory runs out, and expects the host's layout."""
+    return kit.arrange(attend(*(image.contiguous() for image in images)))
+
+
+_VAE = Family(
+    classes=(host.Encoder, host.Decoder, host.ResnetBlock, host.AttnBlock, host.Upsample, host.Downsample),
+    functions=((host, "nonlinearity"), (host, "conv_carry_causal_3d")),
+    rewrite=_rewrite,
+)

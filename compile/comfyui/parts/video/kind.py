@@ -1,0 +1,67 @@
+"""What describes one kind of video VAE."""
+
+import importlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from ....compilers import Backend, FusedBackend, ladder
+from ....config.settings import Settings
+from ....core.outcome import Obstacle
+from ....model.toolkit import Toolkit
+from ...twin import Family
+
+
+@dataclass(frozen=True)
+class VideoKind:
+    family: Family
+    decoders: tuple[type, ...]
+    """The classes by which it is recognised."""
+    rehearsed: Mapping[str, tuple[int, int, int]]
+    """The frames, height and width of the self-check for "encode" and for "decode"."""
+    runs_whole: bool = False
+    """Whether the loop over frames lies outside the encoder and the decoder."""
+    gains_on_one_frame: bool = True
+
+    def method(self, task: str) -> str:
+        return task if self.runs_whole else "forward"
+
+
+class HostCode:
+    """Some modules under `comfy.ldm`. What a newer host has moved or renamed costs only this VAE its speed-up."""
+
+    def __init__(self, *names: str) -> None:
+        self._homes: list[ModuleType] = []
+        for name in names:
+            try:
+                self._homes.append(importlib.import_module(f"comfy.ldm.{name}"))
+            except ImportError:
+                continue
+
+    def places(self, *names: str) -> tuple[tuple[ModuleType, str], ...]:
+        return tuple((home, name) for home in self._homes for name in names if hasattr(home, name))
+
+    def classes(self, *names: str) -> tuple[type, ...]:
+        return tuple(getattr(home, name) for home, name in self.places(*names))
+
+
+def backends(settings: Settings, device: torch.device) -> list[type[Backend]]:
+    return [backend for backend in ladder(settings, device) if backend in (FusedBackend, Backend)]
+
+
+def require_channels_last(kit: Toolkit) -> None:
+    if not kit.channels_last or (kit.buffers.device.type == "cuda" and not torch.backends.cudnn.enabled):
+        raise Obstacle("this VAE is sped up only with channels_last and cuDNN on")
+
+
+def forward_with(module: nn.Module, **names: Any) -> Callable[..., Any]:
+    """The host's forward for `module`, in which these global names mean something else. The host's stays as it is."""
+    usual: Any = type(module).forward
+    scope = {**usual.__globals__, **names}
+    changed = FunctionType(usual.__code__, scope, usual.__name__, usual.__defaults__, usual.__closure__)
+    changed.__kwdefaults__ = usual.__kwdefaults__
+    return MethodType(changed, module)

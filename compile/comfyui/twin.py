@@ -1,0 +1,134 @@
+"""A private copy of a module tree, with plain layers in place of ComfyUI's."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import comfy.ops
+import torch
+from torch import nn
+
+from ..compilers import Backend, ladder
+from ..config.settings import Settings
+from ..core.outcome import Obstacle
+from ..model.layers import Conv, GroupNorm, Layer, LayerNorm, Linear
+from ..model.toolkit import Toolkit
+
+# ComfyUI moves small layers to a new address on every run, which a CUDA graph cannot follow.
+_SMALL_LAYER_ELEMENTS = 32 * 1024
+_LAYER_CLASSES = {
+    getattr(operations, name)
+    for operations in (comfy.ops.disable_weight_init, comfy.ops.manual_cast)
+    for name in ("Linear", "Conv2d", "GroupNorm", "LayerNorm")
+}
+_TORCH_CLASSES = (nn.Module, nn.Sequential, nn.ModuleList, nn.Identity, nn.SiLU, nn.GELU, nn.Dropout)
+_MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
+
+
+@dataclass(frozen=True)
+class Family:
+    """A kind of model that we know down to its last module."""
+
+    classes: tuple[type, ...]
+    """Its modules, other than layers. Their forwards depend on their inputs and weights alone."""
+    functions: tuple[tuple[ModuleType, str], ...]
+    """The host's functions that those forwards call."""
+    rewrite: Callable[[Any, Toolkit], Any]
+    """Puts our blocks into a twin, and returns what calls are made on."""
+    backends: Callable[[Settings, torch.device], list[type[Backend]]] = ladder
+    left_to_host: tuple[str, ...] = ()
+    """Children of the root that the caller runs beforehand. In the twin they pass their input on."""
+    shared: tuple[type, ...] = ()
+    """Layers that the twin holds as they are, so that the host loads their weights. No graph can replay them."""
+    around_shared: Callable[[Any, Toolkit], Any] = lambda module, _: module
+    """Gives what the twin holds for a shared layer."""
+    shares_tables: bool = False
+    """Whether its modules may have weights of their own, which their forwards move to the device."""
+
+
+def layer_class(module: Any) -> type:
+    """Under --fast every linear layer is of the fp8 class, which is an ordinary one unless its weight is fp8."""
+    if type(module) is not comfy.ops.fp8_ops.Linear:
+        return type(module)
+    if getattr(module.weight, "dtype", None) == torch.float8_e4m3fn:
+        raise Obstacle("the model multiplies in fp8, which only ComfyUI's own code does")
+    kind: type = comfy.ops.manual_cast.Linear
+    return kind
+
+
+def bare_copy(module: nn.Module, copy_child: Callable[[nn.Module], nn.Module]) -> nn.Module:
+    """A module of the same class and settings, without weights, hooks or replaced methods."""
+    kind = type(module)
+    copy = kind.__new__(kind)
+    nn.Module.__init__(copy)
+    settings = {name: value for name, value in vars(module).items() if name not in _MODULE_INTERNALS}
+    vars(copy).update({name: value for name, value in settings.items() if not callable(getattr(kind, name, None))})
+    copy._modules.update(
+        {name: None if child is None else copy_child(child) for name, child in module._modules.items()}
+    )
+    return copy
+
+
+class _PassOn(nn.Module):
+    def forward(self, first: Any, *_: Any) -> Any:
+        return first
+
+
+class Twin:
+    def __init__(self, root: nn.Module, family: Family, kit: Toolkit) -> None:
+        self._classes = {*family.classes, *_TORCH_CLASSES}
+        self._kit, self._family = kit, family
+        self._left_to_host = [getattr(root, name) for name in family.left_to_host]
+        self.pairs: list[tuple[Any, Layer]] = []
+        """Each of the host's layers, with the one that stands in for it."""
+        self.model = family.rewrite(self._copy(root), kit)
+        kit.compile_blocks()
+
+    def _copy(self, module: nn.Module) -> nn.Module:
+        kind = layer_class(module)
+        if module in self._left_to_host:
+            return _PassOn()
+        if kind in self._family.shared:
+            shared: nn.Module = self._family.around_shared(module, self._kit)
+            return shared
+        if kind in _LAYER_CLASSES:
+            return self._stand_in(module)
+        has_tables = bool(module._parameters or module._buffers)
+        if kind not in self._classes or (has_tables and not self._family.shares_tables):
+            raise Obstacle(f"the model has a layer that cannot be sped up ({kind.__qualname__})")
+        if isinstance(module, nn.Dropout) and module.training and module.p > 0:
+            raise Obstacle("the model is in training mode")
+        copy = bare_copy(module, self._copy)
+        if has_tables:
+            vars(copy).update(_parameters=module._parameters, _buffers=module._buffers)
+        return copy
+
+    def _stand_in(self, host: Any) -> Layer:
+        if type(host.weight) not in (nn.Parameter, torch.Tensor):
+            raise Obstacle("the model has quantised or missing weights")
+        layer = self._plain_layer(host)
+        if layer.has_bias != (host.bias is not None):
+            raise Obstacle("the model has a normalisation without a bias")
+        if layer.elements <= _SMALL_LAYER_ELEMENTS:
+            self._kit.buffers.require(layer)
+        self.pairs.append((host, layer))
+        return layer
+
+    def _plain_layer(self, host: Any) -> Layer:
+        kit, shape, has_bias = self._kit, host.weight.shape, host.bias is not None
+        dtype = kit.buffers.dtype
+        if isinstance(host, nn.Linear):
+            return Linear(shape, has_bias, dtype)
+        if isinstance(host, nn.GroupNorm):
+            return GroupNorm(shape, dtype, host.eps, host.num_groups)
+        if isinstance(host, nn.LayerNorm):
+            return LayerNorm(shape, dtype, host.eps)
+        if host.padding_mode != "zeros":
+            raise Obstacle(f"a convolution has {host.padding_mode} padding, as for seamless tiling")
+        conv = Conv(shape, has_bias, dtype, host)
+        vars(conv)["forward"] = partial(kit.convolve, conv)
+        if kit.channels_last:
+            kit.buffers.channels_last(conv)
+        return conv

@@ -1,0 +1,171 @@
+"""The back end of nexfort, through onediff's `compile`, one block at a time.
+
+A block's weights are inputs of its compiled code. So one build serves all blocks of a kind, and a
+LoRA is never missed, even with `freezing`.
+"""
+
+import contextlib
+import importlib
+import logging
+import types
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, ClassVar, cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..config.onediff import INDUCTOR_OPTIONS, LINEAR_EPILOGUE
+from ..core.nested import map_tensors
+from ..core.status import Status, summary
+from ..ops.attention import Attention
+from ..ops.kernels import reference
+from .base import MOST_SHAPES, Backend, BackendError, Block, Target, listed
+
+INSTALL = "pip install torch==2.4.0 torchvision==0.19.0 nexfort==0.1.dev275 onediff==1.2.0"
+_CUBLAS_ERROR = "CUBLAS_STATUS_NOT_SUPPORTED"
+_FREEZING = ("freezing", "inductor-freezing", "common.freezing", "jit.freezing")
+_OWN_GRAPHS = ("cudagraphs", "inductor-cudagraphs", "triton.cudagraphs")
+
+
+def require_nexfort() -> Callable[..., Any]:
+    """onediff's `compile`. Raises `BackendError`."""
+    logger_class = logging.getLoggerClass()
+    try:
+        # The newest wheel imports, and lacks this part.
+        for name in ("nexfort.compilers", "nexfort.inductor.codegen"):
+            importlib.import_module(name)
+        return cast(Callable[..., Any], importlib.import_module("onediff.infer_compiler").compile)
+    except Exception as error:  # Beside another torch, nexfort raises a plain Exception.
+        absent = isinstance(error, ModuleNotFoundError) and error.name in ("nexfort", "onediff")
+        state = "is not installed" if absent else f"does not load ({summary(error)})"
+        raise BackendError(f"nexfort {state}; it needs an environment of its own with: {INSTALL}") from error
+    finally:
+        logging.setLoggerClass(logger_class)  # nexfort replaces it for the whole process.
+
+
+class NexfortBackend(Backend):
+    name = "nexfort"
+    first_call_activity = "Compiling blocks with nexfort"
+    _compiled: ClassVar[dict[Hashable, Callable[..., Any]]] = {}
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self._compile = require_nexfort()
+        if target.device.type == "cpu":
+            self.group_norm = _group_norm_for_cpu
+        self._without_epilogue = False
+        spelt = target.settings.onediff
+        self._switched_on = [*spelt.tokens, *(name for name, on in spelt.options + spelt.inductor_options if on)]
+        self._records_graphs = any(name in _OWN_GRAPHS for name in self._switched_on)
+
+    def attention(self, usual: Attention, name: str, replaceable: bool) -> Attention:
+        """nexfort looks for torch's attention, and puts its own in place."""
+        return reference.attention if replaceable else cast(Attention, torch.compiler.disable(usual))
+
+    def compile(self, block: Block, kind: Hashable, repeats: int) -> Block:
+        def attempt(inputs: tuple[Any, ...]) -> Any:
+            result = self._compiled_call(kind)(block, *inputs)
+            # The next block of this kind replays the same graph, over the same memory.
+            return map_tensors(torch.clone, result) if self._records_graphs else result
+
+        def run(*inputs: Any) -> Any:
+            self.target.poll_cancel()
+            try:
+                return attempt(inputs)
+            except Exception as error:
+                if self._without_epilogue or _CUBLAS_ERROR not in str(error):
+                    raise
+            self._without_epilogue = True
+            return attempt(inputs)
+
+        return cast(Block, run)
+
+    def compile_options(self) -> dict[str, Any]:
+        """What onediff's `compile` is given. The memory format is ours to apply."""
+        settings = self.target.settings
+        options: dict[str, Any] = dict(settings.onediff.options)
+        if settings.onediff.inductor_options:
+            options[INDUCTOR_OPTIONS] = dict(settings.onediff.inductor_options)
+        if self._without_epilogue:
+            options[LINEAR_EPILOGUE] = False
+        mode = {"mode": ":".join(settings.onediff.tokens)} if settings.onediff.tokens else {}
+        # TorchScript cannot trace changing sizes, and blocks of one kind meet several in a single forward.
+        traces = "jit" in self._switched_on or options.get("jit.disable") is False
+        dynamic = {"auto": False if traces else None, "on": True, "off": False}[settings.dynamic]
+        return {**mode, "options": options, "dynamic": dynamic, "fullgraph": settings.fullgraph}
+
+    def _compiled_call(self, kind: Hashable) -> Callable[..., Any]:
+        target = self.target
+        key = (kind, target.settings, target.dtype, target.device, self._without_epilogue)
+        if key not in self._compiled:
+            # Dynamo keeps its graphs by code object, and its record of changing sizes by name.
+            own_code = _call.__code__.replace(co_name=f"nexfort_block_{len(self._compiled)}")
+            function = types.FunctionType(own_code, globals())
+            self._compiled[key] = self._compile(function, backend="nexfort", options=self.compile_options())
+        return self._compiled[key]
+
+    @contextlib.contextmanager
+    def running(self, status: Status) -> Iterator[None]:
+        from torch._dynamo import config
+        from torch._dynamo.utils import counters
+
+        def totals() -> tuple[int, int]:
+            return counters["stats"]["unique_graphs"], counters["inductor"]["fxgraph_cache_hit"]
+
+        before = totals()
+        # Without inlining, this torch would take a layer's weights for constants.
+        dynamo = config.patch(inline_inbuilt_nn_modules=True, cache_size_limit=MOST_SHAPES)
+        with super().running(status), self.target.cache.in_use(), dynamo:
+            try:
+                yield
+            except torch._dynamo.exc.TorchDynamoException as error:
+                cause = summary(getattr(error, "inner_exception", error))
+                raise BackendError(f"nexfort failed ({cause}); try another mode, or backend auto") from error
+        graphs, loads = (now - then for now, then in zip(totals(), before, strict=True))
+        status.cache_loads += loads
+        if graphs > loads:
+            status.builds += graphs - loads
+            self.target.cache.trim()
+        for note in self.notes():
+            status.note(note)
+
+    def notes(self) -> list[str]:
+        frozen = [name for name in self._switched_on if name in _FREEZING]
+        retried = [f"{LINEAR_EPILOGUE} is off after {_CUBLAS_ERROR}"] * self._without_epilogue
+        return retried + listed("weights stay changeable, for LoRAs, in spite of", frozen) + self.foreign_notes()
+
+    def _nexfort_notes(self) -> list[str]:
+        return []
+
+    def graph_obstacle(self) -> str | None:
+        if self._records_graphs:
+            return "nexfort records its own"
+        if torch.cuda.get_allocator_backend() == "cudaMallocAsync":
+            return "nexfort's kernels cannot be captured under this allocator; start with --disable-cuda-malloc"
+        return None
+
+
+def _group_norm_for_cpu(
+    image: Tensor,
+    groups: int,
+    weight: Tensor,
+    bias: Tensor,
+    eps: float,
+    *,
+    silu: bool = False,
+    conv_bias: Tensor | None = None,
+    shift: Tensor | None = None,
+) -> Tensor:
+    """Without torch's variance, for which this torch writes C++ that does not compile at dynamic sizes."""
+    for offset in (conv_bias, shift):
+        image = image if offset is None else image + offset[..., None, None]
+    grouped = image.float().unflatten(1, (groups, -1))
+    centred = grouped - grouped.mean((2, 3, 4), keepdim=True)
+    scaled = centred * (centred.square().mean((2, 3, 4), keepdim=True) + eps).rsqrt()
+    normed = scaled.flatten(1, 2).to(image.dtype) * weight[:, None, None] + bias[:, None, None]
+    return F.silu(normed) if silu else normed
+
+
+def _call(block: Callable[..., Any], /, *inputs: Any) -> Any:
+    return block(*inputs)

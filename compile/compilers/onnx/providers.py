@@ -1,0 +1,100 @@
+"""ONNX Runtime's execution providers: which are here, and how a session is opened on each."""
+
+import importlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...core.status import summary
+from ..base import BackendError
+
+INSTALL = "pip install onnx onnxscript onnxruntime (onnxruntime-gpu for NVIDIA)"
+
+
+@dataclass(frozen=True)
+class Provider:
+    name: str
+    """ONNX Runtime's name for it."""
+    package: str
+    opset: int = 20
+    reads_gpu_memory: bool = True
+    """Whether it can work on torch's GPU tensors where they lie."""
+    has_unet_kernels: bool = True
+    """Whether it runs the operators that ONNX Runtime's UNet optimiser puts in."""
+
+
+# Opset 23 has attention as one operator.
+PROVIDERS = {
+    "cpu": Provider("CPUExecutionProvider", "onnxruntime", 23, reads_gpu_memory=False, has_unet_kernels=False),
+    "cuda": Provider("CUDAExecutionProvider", "onnxruntime-gpu", 23),
+    "tensorrt": Provider("TensorrtExecutionProvider", "onnxruntime-gpu and TensorRT", has_unet_kernels=False),
+    "rocm": Provider("ROCMExecutionProvider", "onnxruntime-rocm 1.22 or older"),
+    "migraphx": Provider("MIGraphXExecutionProvider", "onnxruntime-migraphx", has_unet_kernels=False),
+    "directml": Provider("DmlExecutionProvider", "onnxruntime-directml", reads_gpu_memory=False),
+}
+
+
+def require_runtime() -> Any:
+    """The `onnxruntime` module, with its telemetry off. Raises `BackendError`."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Read on import.
+    for name in ("onnx", "onnxscript", "onnxruntime"):
+        try:
+            module = importlib.import_module(name)
+        except Exception as error:
+            state = "is not installed" if isinstance(error, ModuleNotFoundError) else f"fails ({summary(error)})"
+            raise BackendError(f"{name} {state}; the onnxruntime back end needs: {INSTALL}") from error
+    module.disable_telemetry_events()
+    return module
+
+
+def available_providers() -> list[str]:
+    built_in = require_runtime().get_available_providers()
+    return [key for key, provider in PROVIDERS.items() if provider.name in built_in]
+
+
+def choose_provider(wanted: str, device: torch.device) -> str:
+    """For a model on a GPU, "auto" never means the CPU. Raises `BackendError`."""
+    on_gpu = ["migraphx", "rocm", "directml"] if torch.version.hip else ["cuda", "directml"]
+    candidates = [wanted] if wanted != "auto" else on_gpu if device.type == "cuda" else ["directml", "cpu"]
+    available = available_providers()
+    for key in candidates:
+        if key in available:
+            return key
+    raise BackendError(
+        f"this ONNX Runtime has no {candidates[0]} provider; install {PROVIDERS[candidates[0]].package} "
+        f"in its place, or set provider to {' or '.join(available)}"
+    )
+
+
+def provider_options(key: str, device: torch.device, dtype: torch.dtype, engines: Path) -> dict[str, dict[str, Any]]:
+    """The providers of a session, the first choice first. Built engines are kept in `engines`."""
+    card = {} if key == "cpu" else {"device_id": device.index or 0}
+    # An exhaustive search would be repeated for each new size.
+    cuda = {**card, "cudnn_conv_algo_search": "HEURISTIC"}
+    if key != "tensorrt":
+        return {PROVIDERS[key].name: cuda if key == "cuda" else card}
+    tensorrt = {**card, "trt_fp16_enable": dtype == torch.float16}
+    for cache in ("engine", "timing"):
+        tensorrt |= {f"trt_{cache}_cache_enable": True, f"trt_{cache}_cache_path": str(engines)}  # type: ignore[dict-item]
+    return {PROVIDERS[key].name: tensorrt, PROVIDERS["cuda"].name: cuda}
+
+
+def open_session(file: Path, key: str, device: torch.device, dtype: torch.dtype) -> Any:
+    runtime = require_runtime()
+    options = runtime.SessionOptions()
+    options.log_severity_level = 3
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # torch needs the cores in between.
+    if key == "directml":
+        options.enable_mem_pattern = False
+        options.execution_mode = runtime.ExecutionMode.ORT_SEQUENTIAL
+    # TensorRT tells engines apart by graph and not by weights, so each export has a folder of its own.
+    providers = provider_options(key, device, dtype, file.parent / "engines")
+    session = runtime.InferenceSession(str(file), options, providers=list(providers.items()))
+    # Left alone, ONNX Runtime would go on without a word on the CPU.
+    session.disable_fallback()
+    if session.get_providers()[0] != PROVIDERS[key].name:
+        raise BackendError(f"ONNX Runtime's {key} provider did not start; the console names the library that it lacks")
+    return session

@@ -1,0 +1,46 @@
+"""Exports on disk: one folder each, which appears whole or not at all."""
+
+import contextlib
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from ...core.cache import Cache
+from ...core.status import Status, summary
+
+# A baked export is as large as the model.
+_MOST_KEPT = {"onnx": 32, "onnx-baked": 2}
+
+
+def stored(cache: Cache, shelf: str, key: object, write: Callable[[Path], None], status: Status) -> tuple[Path, bool]:
+    """The folder for `key`, and whether it was there already. If not, `write` fills it."""
+    name = hashlib.sha256(repr(key).encode()).hexdigest()[:24]
+    folder = cache.root / shelf / name
+    if folder.is_dir():
+        with contextlib.suppress(OSError):
+            os.utime(folder)
+        return folder, True
+    try:
+        _create(folder, write)
+    except OSError as error:
+        status.note(f"the export cache failed ({summary(error)}); check that {cache.root} is writable")
+        folder = cache.spare().root / shelf / name
+        _create(folder, write)
+    with contextlib.suppress(OSError):  # Another server may be trimming too.
+        for old in sorted(folder.parent.iterdir(), key=lambda each: -each.stat().st_mtime)[_MOST_KEPT[shelf] :]:
+            shutil.rmtree(old, ignore_errors=True)
+    return folder, False
+
+
+def _create(folder: Path, write: Callable[[Path], None]) -> None:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    draft = Path(tempfile.mkdtemp(prefix="draft", dir=folder.parent))
+    try:
+        write(draft)
+        if not folder.is_dir():  # Else another server was faster.
+            draft.rename(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)

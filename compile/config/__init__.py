@@ -1,0 +1,1 @@
+"""Settings, and the text that they are read from."""

@@ -1,0 +1,1 @@
+"""Outcomes, the status, the cache and small helpers."""

@@ -1,0 +1,1 @@
+"""Operations: their references, their kernels, and how those are built and timed."""

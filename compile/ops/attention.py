@@ -1,0 +1,57 @@
+"""Exact attention by whichever kernel is fastest on this card."""
+
+from collections.abc import Callable, Hashable
+
+import torch
+from torch import Tensor
+from torch.backends import cuda
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ..core.cache import Cache
+from .kernels import reference
+from .tuning import Fastest, size_class
+
+Attention = Callable[[Tensor, Tensor, Tensor, int], Tensor]
+"""Query, key and value as (batch, tokens, width), and the number of heads."""
+
+# cuDNN plans each new shape for some tenths of a second. Short keys never repay that, and leaving
+# them out makes a new prompt length free.
+_FEWEST_KEYS_FOR_CUDNN = 1024
+
+
+def cudnn_attention(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
+    """Called by name, because selecting it with `sdpa_kernel` takes longer than launching it."""
+    query, key, value = (each.view(*each.shape[:2], heads, -1).transpose(1, 2) for each in (query, key, value))
+    if not cuda.can_use_cudnn_attention(cuda.SDPAParams(query, key, value, None, 0.0, False, False)):
+        raise RuntimeError("cuDNN has no attention for these inputs")
+    return torch._scaled_dot_product_cudnn_attention(query, key, value, None, False)[0].transpose(1, 2).flatten(2)
+
+
+def flash_first_attention(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
+    """On some cards torch would choose cuDNN for every shape, and plan each one."""
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        return reference.attention(query, key, value, heads)
+
+
+def attention_kind(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Hashable:
+    """Equal for the inputs that share one timing."""
+    return query.shape[2] // heads, size_class(len(query) * query.shape[1]), size_class(key.shape[1])
+
+
+class FastestAttention:
+    """`usual`, or cuDNN for long keys, or `short` for short ones."""
+
+    def __init__(self, usual: Attention, name: str, cache: Cache, short: Attention | None = None) -> None:
+        self._usual, self._short = usual, short or usual
+        self._long = Fastest("attention", {name: usual, "cudnn": cudnn_attention}, cache)
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
+        inputs = (query, key, value, heads)
+        if query.dtype == torch.float32:
+            return self._usual(*inputs)
+        if key.shape[1] < _FEWEST_KEYS_FOR_CUDNN:
+            return self._short(*inputs)
+        # torch 2.4 cannot be asked, and another pack may switch cuDNN's attention off.
+        if not hasattr(cuda, "can_use_cudnn_attention") or not cuda.cudnn_sdp_enabled():
+            return self._usual(*inputs)
+        return self._long(attention_kind(*inputs), *inputs)

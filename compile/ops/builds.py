@@ -1,0 +1,81 @@
+"""Builds Triton kernels side by side, by running each on a small sample."""
+
+import importlib
+import logging
+import os
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass
+
+import torch
+
+from ..compilers.base import BackendError, Target
+from ..core.cache import Cache
+from ..core.outcome import is_out_of_memory
+from ..core.status import Status, summary
+from .triton_support import explain_build_failure
+
+Sample = Callable[[], object]
+Build = tuple[str, Hashable]
+"""A kernel's module, and its variant."""
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Builds:
+    target: Target
+    status: Status
+    needed: Sequence[Sample]
+    optional: Mapping[Build, Sample]
+    """A card may lack the instructions or the shared memory for one of these."""
+
+    def run(self) -> set[Build]:
+        """Returns the optional samples that ran. Raises `BackendError`."""
+        cache = self.target.cache
+        with self.status.working("Building kernels"):
+            try:
+                return self._run_in(cache)
+            except Exception as first_error:
+                if is_out_of_memory(first_error):
+                    raise
+                try:
+                    built = self._run_in(cache.spare(), even_over_users=True)
+                except Exception as error:
+                    if is_out_of_memory(error):
+                        raise
+                    raise BackendError(explain_build_failure(error)) from error
+                cache.clear_builds()
+                self.status.note(
+                    f"the build cache failed ({summary(first_error)}); check that {cache.root} is writable"
+                )
+                return built
+
+    def _run_in(self, cache: Cache, even_over_users: bool = False) -> set[Build]:
+        from .kernels.launch import Kernel
+
+        with cache.in_use(even_over_users), ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+            builds, loads = Kernel.builds, Kernel.cache_loads
+            importlib.import_module("triton").runtime.driver.active.get_current_target()
+            needed = [pool.submit(self._on_device, sample) for sample in self.needed]
+            optional = {name: pool.submit(self._on_device, sample) for name, sample in self.optional.items()}
+            try:
+                while wait([*needed, *optional.values()], timeout=0.1).not_done:
+                    self.target.poll_cancel()
+            finally:
+                pool.shutdown(cancel_futures=True)
+            for unit in needed:
+                unit.result()
+        self.status.builds += Kernel.builds - builds
+        self.status.cache_loads += Kernel.cache_loads - loads
+        if Kernel.builds > builds:
+            cache.trim()
+        failures = {name: unit.exception() for name, unit in optional.items() if unit.exception()}
+        if failures:
+            logger.debug("These kernels do not run on this card: %s", failures)
+        return optional.keys() - failures.keys()
+
+    def _on_device(self, sample: Sample) -> None:
+        with torch.cuda.device(self.target.device):
+            sample()
+            torch.cuda.synchronize()

@@ -1,0 +1,140 @@
+"""The back end of our own Triton kernels."""
+
+import functools
+import importlib
+from collections.abc import Callable, Hashable
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..compilers.base import Backend, Target
+from ..core.status import Status
+from ..model.layers import LayerNorm, Linear
+from .attention import Attention, attention_kind
+from .builds import Build, Builds, Sample
+from .kernels import Samples
+from .triton_support import interpreting, require_triton
+from .tuning import Candidate, Fastest, size_class
+
+
+class Card(NamedTuple):
+    is_nvidia: bool
+    generation: int
+    """The major part of the compute capability."""
+
+    def has_fast_matmuls(self) -> bool:
+        """Before Ampere, Triton multiplies matrices without the tensor cores."""
+        return self.generation >= 8
+
+    def has_large_tma_tiles(self) -> bool:
+        """GeForce cards with TMA lack the shared memory."""
+        return self.is_nvidia and self.generation in (9, 10)
+
+
+class Entry(NamedTuple):
+    module: str
+    operation: str
+    switches: tuple[str, ...]
+    """All must be on."""
+    runs_on: Callable[[Card], bool] = lambda card: True
+
+
+DIRECT = (
+    Entry("group_norm", "group_norm", ("group_norm", "channels_last")),
+    Entry("layer_norm", "layer_norm", ("layer_norm",)),
+    Entry("unit_norm", "unit_norm", ("layer_norm",)),
+    Entry("geglu", "geglu", ("geglu",)),
+    Entry("bias_residual", "bias_residual", ("bias_residual",)),
+    Entry("weave", "weave", ("bias_residual", "folded_upsample", "channels_last")),
+)
+"""The kernels that always replace torch's."""
+RIVALS = (
+    Entry("small_group_norm", "group_norm", ("small_group_norm", "group_norm", "channels_last")),
+    Entry("unfolded_conv", "convolve", ("unfolded_conv", "channels_last")),
+    Entry("linear_geglu", "linear_geglu", ("geglu_epilogue", "geglu"), Card.has_fast_matmuls),
+    Entry("linear_geglu_tma", "linear_geglu", ("geglu_epilogue", "geglu"), Card.has_large_tma_tiles),
+    Entry("attention", "attention", ("short_attention", "attention"), Card.has_fast_matmuls),
+)
+"""The kernels that run where they have built, fit the inputs and are faster."""
+_KINDS: dict[str, Callable[..., Hashable]] = {
+    "group_norm": lambda image, *_: (image.shape[1], size_class(len(image)), size_class(image.numel())),
+    "convolve": lambda image, weight, stride, *_: (*weight.shape, stride, size_class(image.numel())),
+    "linear_geglu": lambda tokens, weight, _: (*weight.shape, size_class(tokens.numel())),
+    "attention": attention_kind,
+}
+"""For each operation that has rivals: the inputs that share one timing."""
+
+
+@functools.cache
+def kernels(module: str) -> ModuleType:
+    """Imported on use, because they import Triton."""
+    return importlib.import_module(f".kernels.{module}", __package__)
+
+
+class FusedBackend(Backend):
+    name = "fused"
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        require_triton()
+        self._on = {name for name, on in vars(target.settings.fusions).items() if on}
+        self._on |= {"channels_last"} if target.settings.channels_last else set()
+        self._direct = [entry for entry in DIRECT if self._on.issuperset(entry.switches)]
+        for entry in self._direct:
+            setattr(self, entry.operation, getattr(kernels(entry.module), entry.operation))
+        self._built: dict[str, set[Hashable]] = {}
+        """The variants of each rival that run on this card."""
+        for operation in _KINDS.keys() - {"attention"}:
+            setattr(self, operation, self._with_rivals(operation, getattr(self, operation)))
+
+    def add_branch(self, tokens: Tensor, norm: LayerNorm, branch: Callable[[Tensor], Tensor], last: Linear) -> Tensor:
+        """The matmul adds the residual, and cuBLAS is faster without a bias."""
+        if "layer_norm" not in self._on or (bias := last.bias) is None:
+            return super().add_branch(tokens, norm, branch, last)
+        normed, total = self.layer_norm(tokens, *norm.affine, bias)
+        total.flatten(0, -2).addmm_(branch(normed).flatten(0, -2), last.weight.T)
+        return total
+
+    def _for_short_keys(self, usual: Attention, name: str) -> Attention:
+        return self._with_rivals("attention", usual, name)
+
+    def _with_rivals(self, operation: str, usual: Candidate, usual_name: str = "usual") -> Candidate:
+        built, cache = self._built, self.target.cache
+        modules = [entry.module for entry in RIVALS if entry.operation == operation]
+
+        @functools.cache
+        def contest(fitting: tuple[str, ...]) -> Fastest:
+            candidates = {module: getattr(kernels(module), operation) for module in fitting}
+            return Fastest(operation, {usual_name: usual, **candidates}, cache)
+
+        def run(*inputs: Any, **named: Any) -> Tensor:
+            ready = (name for name in modules if name in built)
+            fitting = tuple(name for name in ready if kernels(name).variant(*inputs, **named) in built[name])
+            if not fitting:
+                return usual(*inputs, **named)
+            return contest(fitting)(_KINDS[operation](*inputs), *inputs, **named)
+
+        return run
+
+    def build(self, status: Status) -> None:
+        if interpreting():
+            return
+        card = Card(torch.version.hip is None, torch.cuda.get_device_capability(self.target.device)[0])
+        wanted = [each for each in RIVALS if self._on.issuperset(each.switches) and each.runs_on(card)]
+        needed = [sample for entry in self._direct for sample in self._samples(entry)]
+        optional: dict[Build, Sample] = {}
+        for entry in wanted:
+            for sample in self._samples(entry):
+                if (variant := kernels(entry.module).variant(*sample.args)) is not None:
+                    optional[entry.module, variant] = sample
+        for module, variant in Builds(self.target, status, needed, optional).run():
+            self._built.setdefault(module, set()).add(variant)
+
+    def _samples(self, entry: Entry) -> Samples:
+        def zeros(*shape: int) -> Tensor:
+            return torch.zeros(shape, dtype=self.target.dtype, device=self.target.device)
+
+        samples: Samples = kernels(entry.module).samples(self.shapes, zeros)
+        return samples

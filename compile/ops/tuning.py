@@ -1,0 +1,81 @@
+"""Picks the fastest of several equal functions by timing them on the user's card."""
+
+import logging
+import math
+from collections.abc import Callable, Hashable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.agreement import disagreement
+from ..core.cache import Cache
+from ..core.outcome import is_out_of_memory
+
+Candidate = Callable[..., Tensor]
+
+_GAIN_NEEDED = 1.03
+
+logger = logging.getLogger(__name__)
+
+
+def size_class(count: int) -> int:
+    """Sizes near the same power of two share one timing."""
+    return round(math.log2(max(count, 1)))
+
+
+class Fastest:
+    """Times its candidates once for each kind of input, and remembers the winner on disk.
+
+    The first candidate must always work. Another takes its place only if it gives the same result and
+    is clearly faster.
+    """
+
+    def __init__(self, task: str, candidates: Mapping[str, Candidate], cache: Cache) -> None:
+        self._task = task
+        self._candidates = candidates
+        self._cache = cache
+        self._winners: dict[Hashable, Candidate] = {}
+
+    def __call__(self, kind: Hashable, *inputs: Any, **named: Any) -> Tensor:
+        if kind not in self._winners:
+            self._winners[kind] = self._candidates[self._choose(kind, inputs, named)]
+        return self._winners[kind](*inputs, **named)
+
+    def _choose(self, kind: Hashable, inputs: tuple[Any, ...], named: dict[str, Any]) -> str:
+        usual, *others = self._candidates
+        if not others or not inputs[0].is_cuda:
+            return usual
+        machine = (torch.cuda.get_device_name(inputs[0].device), torch.__version__, torch.backends.cudnn.version())
+        question = repr((self._task, *self._candidates, *machine, inputs[0].dtype, kind))
+        winner = self._cache.recall(question)
+        if winner is None or winner not in self._candidates:
+            calls = {name: partial(candidate, *inputs, **named) for name, candidate in self._candidates.items()}
+            expected = calls[usual]()
+            times = {usual: _milliseconds(calls[usual]) / _GAIN_NEEDED}
+            for name in others:
+                try:
+                    if wrong := disagreement(calls[name](), expected, expected.dtype):
+                        raise RuntimeError(f"it gave {wrong}")
+                    times[name] = _milliseconds(calls[name])
+                except RuntimeError as error:
+                    if is_out_of_memory(error):
+                        raise
+                    logger.debug("%s is not available for %s: %s", name, self._task, error)
+            winner = min(times, key=times.__getitem__)
+            logger.debug("%s %s: %s", self._task, kind, times)
+            self._cache.remember(question, winner)
+        return winner
+
+
+def _milliseconds(function: Callable[[], Tensor], repeats: int = 8) -> float:
+    """The GPU time of a warm `function`. The GPU is kept waiting first, so that Python's time is left out."""
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda._sleep(6_000_000)
+    start.record()
+    for _ in range(repeats):
+        function()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) / repeats

@@ -1,0 +1,1 @@
+"""The Runner and its policy. Nothing here knows ComfyUI or diffusers."""

@@ -1,0 +1,245 @@
+"""CUDA graphs over any function of tensors. Knows nothing of back ends or of ComfyUI."""
+
+import contextlib
+import ctypes
+import functools
+import gc
+import sys
+import threading
+import traceback
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.agreement import disagreement
+from ..core.nested import fresh_containers, layout_of, map_tensors, tensors_in
+from ..core.outcome import is_out_of_memory
+from ..core.status import summary
+
+MOST_GRAPHS = 8
+_FEWEST_FOR_ONE_LAUNCH = 4
+
+_capturing = threading.RLock()
+
+
+class CaptureError(Exception):
+    """Its text is for the user."""
+
+
+@dataclass
+class _Recording:
+    graph: torch.cuda.CUDAGraph
+    layout: Hashable
+    inputs: Any
+    outputs: Any
+
+
+class Graphs:
+    """The graphs of one function on one device. They share a memory pool.
+
+    Those of equal shapes also share the tensors that inputs are copied to and results are copied from.
+
+    The owner supplies each key, and calls `clear` when any memory that the function reads, other
+    than its inputs, has moved.
+    """
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, most: int = MOST_GRAPHS) -> None:
+        """`dtype` is what the function computes in."""
+        self._device, self._dtype = device, dtype
+        self._most = most
+        self._recordings: OrderedDict[Hashable, _Recording] = OrderedDict()
+        self._in_use: set[Hashable] = set()
+        self._pool: Any = None
+        self._previous_replay: torch.cuda.Event | None = None
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._recordings
+
+    def __len__(self) -> int:
+        return len(self._recordings)
+
+    def __del__(self) -> None:
+        if not sys.is_finalizing():
+            self.clear()
+
+    def has_room(self) -> bool:
+        """False once this run uses every slot: evicting then would recapture on each step."""
+        return len(self._in_use) < self._most
+
+    def end_run(self) -> None:
+        self._in_use.clear()
+
+    def record(self, key: Hashable, function: Callable[[Any], Any], inputs: Any, expected: Any) -> Any:
+        """Capture `function(inputs)`, and return a replay that agrees with `expected`, which `warm_up` returned.
+
+        Raises `CaptureError` after dropping every graph, or torch's error when memory runs out.
+        """
+        try:
+            self._capture(key, function, inputs, expected)
+            outputs = self.replay(key, inputs)
+            if (wrong := disagreement(outputs, expected, self._dtype)) is None:
+                return outputs
+            problem = f"its replay gave {wrong}"
+        except Exception as error:
+            if is_out_of_memory(error):
+                self._recordings.pop(key, None)
+                raise torch.OutOfMemoryError(summary(error)) from error
+            problem = f"the capture failed ({summary(error)})"
+        self.clear()
+        raise CaptureError(problem)
+
+    def warm_up(self, function: Callable[[Any], Any], inputs: Any) -> Any:
+        """Run `function` on the capture stream, so that libraries set up before the capture."""
+        stream, current = _capture_stream(self._device), torch.cuda.current_stream(self._device)
+        stream.wait_stream(current)
+        try:
+            with torch.cuda.stream(stream):
+                outputs = function(inputs)
+        finally:
+            stream.synchronize()
+        return outputs
+
+    def _capture(self, key: Hashable, function: Callable[[Any], Any], inputs: Any, example: Any) -> None:
+        layout = (layout_of(inputs), *map(layout_of, tensors_in(example)))
+        alike = next((each for each in self._recordings.values() if each.layout == layout), None)
+        # Results are copied out, so the graph frees all that it allocates and the next can reuse it.
+        if alike is None:
+            static_inputs, static_outputs = map_tensors(torch.empty_like, (inputs, example))
+        else:
+            static_inputs, static_outputs = alike.inputs, alike.outputs
+        recording = _Recording(torch.cuda.CUDAGraph(), layout, static_inputs, static_outputs)
+        if not self._recordings:
+            self._pool = torch.cuda.graph_pool_handle()
+        with _capturing, _without_garbage_collection():
+            torch.cuda.synchronize(self._device)
+            if alike is None:
+                torch.cuda.empty_cache()
+            with torch.cuda.stream(_capture_stream(self._device)):
+                recording.graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
+                try:
+                    with _refusing_to_wait():
+                        _copy(tensors_in(static_outputs), tensors_in(function(fresh_containers(static_inputs))))
+                except BaseException as error:
+                    # The attempt's tensors must be freed inside the capture that allocated them.
+                    traceback.clear_frames(error.__traceback__)
+                    raise
+                finally:
+                    self._end_capture(recording.graph)
+        self._recordings[key] = recording
+        if len(self._recordings) > self._most:
+            self._recordings.popitem(last=False)
+
+    def _end_capture(self, graph: torch.cuda.CUDAGraph) -> None:
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            # torch leaves its allocator and its random generator in capture mode, and the next job
+            # would fail on either. Only a capture that ends well resets the generator.
+            with contextlib.suppress(RuntimeError):
+                torch._C._cuda_endAllocateToPool(self._device.index, self._pool)
+            scratch, harmless = torch.empty(1, device=self._device), torch.cuda.CUDAGraph()
+            harmless.capture_begin(capture_error_mode="thread_local")
+            scratch.zero_()
+            harmless.capture_end()
+            raise
+
+    def replay(self, key: Hashable, inputs: Any) -> Any:
+        recording = self._recordings[key]
+        self._recordings.move_to_end(key)
+        self._in_use.add(key)
+        _copy(tensors_in(recording.inputs), tensors_in(inputs))
+        recording.graph.replay()
+        outputs = map_tensors(torch.empty_like, recording.outputs)
+        _copy(tensors_in(outputs), tensors_in(recording.outputs))
+        # Python could queue a whole run at once. Staying one replay ahead keeps the GPU busy, the
+        # progress bar true and Cancel prompt.
+        previous, self._previous_replay = self._previous_replay, torch.cuda.Event()
+        self._previous_replay.record(torch.cuda.current_stream(self._device))
+        if previous is not None:
+            previous.synchronize()
+        return outputs
+
+    def clear(self) -> None:
+        if self._recordings:
+            with _capturing:
+                torch.cuda.synchronize(self._device)
+                self._recordings.clear()
+                _return_graph_memory(self._device)
+        self._in_use.clear()
+
+
+def math_settings() -> Hashable:
+    """The process-wide switches that decide which kernels a capture records. Part of every key."""
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    precision = (
+        (matmul.fp32_precision, cudnn.conv.fp32_precision)  # type: ignore[attr-defined]
+        if hasattr(cudnn, "conv")
+        else (matmul.allow_tf32, cudnn.allow_tf32)
+    )
+    return (
+        precision,
+        cudnn.enabled,
+        getattr(matmul, "allow_fp16_accumulation", False),  # The torch that nexfort needs lacks it.
+        matmul.allow_fp16_reduced_precision_reduction,
+        matmul.allow_bf16_reduced_precision_reduction,
+    )
+
+
+def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """In one launch where all are alike, as a ControlNet's 13 results are."""
+    by_type: dict[torch.dtype, list[tuple[Tensor, Tensor]]] = {}
+    for target, source in zip(targets, sources, strict=True):
+        by_type.setdefault(target.dtype, []).append((target, source))
+    for pairs in by_type.values():
+        if len(pairs) < _FEWEST_FOR_ONE_LAUNCH:
+            for target, source in pairs:
+                target.copy_(source)
+        else:
+            torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
+
+
+@contextlib.contextmanager
+def _refusing_to_wait() -> Iterator[None]:
+    """Make code that waits for the GPU raise, before it can break the capture.
+
+    Under cudaMallocAsync a broken capture aborts the process. The switch holds for all threads, so
+    it is left alone where another GPU's thread may be sampling.
+    """
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.cuda.set_sync_debug_mode("error" if torch.cuda.device_count() == 1 else before)
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A collected model frees pinned memory, and that call would break the capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """One stream for all captures, because cuBLAS keeps a workspace for each stream it has seen."""
+    return torch.cuda.Stream(device)
+
+
+def _return_graph_memory(device: torch.device) -> None:
+    """Under cudaMallocAsync the driver keeps dead graphs' memory, and torch has no call to free it."""
+    if torch.version.hip is None and torch.cuda.get_allocator_backend() == "cudaMallocAsync":
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        driver.cuDeviceGraphMemTrim(device.index)

@@ -1,0 +1,4 @@
+"""The Benchmark node, and what it measures and reports.
+
+Only `node`, `session`, `sides`, `sampling`, `machine` and `files` need ComfyUI.
+"""

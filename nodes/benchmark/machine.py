@@ -1,0 +1,37 @@
+"""The card and the versions that a report was measured with."""
+
+import platform
+import re
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import comfy.model_management as management
+import comfyui_version
+import torch
+
+_PROJECT_FILE = Path(__file__).resolve().parents[2] / "pyproject.toml"
+
+
+def describe_machine(device: torch.device) -> dict[str, Any]:
+    card = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+    other = "CPU" if device.type == "cpu" else None
+    return {
+        "device": card.name if card else other or management.get_torch_device_name(device),
+        "gpu_bytes": card.total_memory if card else None,
+        "system": platform.system(),
+        "comfyui": comfyui_version.__version__,
+        "quickstep": _own_version(),
+        "torch": str(torch.__version__),
+        "triton": _installed("triton", "triton-windows", "triton-rocm", "pytorch-triton", "pytorch-triton-rocm"),
+        "python": platform.python_version(),
+    }
+
+
+def _own_version() -> str | None:
+    match = re.search(r'^version = "(.+)"', _PROJECT_FILE.read_text("utf-8"), re.MULTILINE)
+    return match[1] if match else None
+
+
+def _installed(*names: str) -> str | None:
+    return next((found.version for name in names for found in metadata.distributions(name=name)), None)

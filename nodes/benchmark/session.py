@@ -1,0 +1,111 @@
+"""Measures both sides at every size, one side after the other."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+import comfy.model_management as management
+import comfy.utils
+
+from ...compile.core.outcome import is_out_of_memory
+from ...compile.core.peak_memory import PeakMemory
+from ...compile.core.status import summary
+from . import words
+from .machine import describe_machine
+from .records import Measurement, Memory, Trial
+from .report import Report, make_report
+from .sampling import Latent, Output, Pipeline, Sampler, empty_latent, parts_of, run_once, shape_of
+from .sides import baseline_for, begin_records, route_of
+from .summary import LABELS
+from .sweep import Size
+
+_STEPS_TO_SEE_MEMORY = 4
+
+logger = logging.getLogger(__name__)
+
+
+class Session:
+    """Call `run` once. Then `latent` is the model's result, and `trials[0]` is for the connected latent."""
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        baseline_model: Any,
+        sampler: Sampler,
+        latent: Latent,
+        sweep: Sequence[Size],
+        runs: int,
+        announce: Callable[[str], None],
+    ) -> None:
+        baseline = baseline_for(pipeline, baseline_model)
+        self._kind = None if baseline is None else "plain" if baseline_model is None else "connected"
+        self._sides = {"model": pipeline} if baseline is None else {"baseline": baseline, "model": pipeline}
+        self._sampler, self._runs, self._announce = sampler, runs, announce
+        self._short = replace(sampler, steps=min(sampler.steps, _STEPS_TO_SEE_MEMORY))
+        self._latents = {shape_of(pipeline.model, latent): latent}
+        for size in sweep:
+            empty = empty_latent(pipeline.model, latent, size)
+            self._latents.setdefault(shape_of(pipeline.model, empty), empty)
+        self.trials = [Trial(shape) for shape in self._latents]
+        self.latent = latent
+        steps = sampler.steps * (1 + runs) + self._short.steps
+        self._progress = comfy.utils.ProgressBar(steps * len(self.trials) * len(self._sides))
+
+    def run(self) -> Report:
+        for name in self._sides:
+            # Each side starts from an empty card. Else the second's peak would hold what the first left.
+            management.unload_all_models()
+            self._measure(name, self.trials[0])
+            for trial in self.trials[1:]:
+                try:
+                    self._measure(name, trial)
+                except management.InterruptProcessingException:
+                    raise
+                except Exception as error:
+                    logger.warning("Quickstep: a size in the sweep failed.", exc_info=error)
+                    trial.error = "memory ran out" if is_out_of_memory(error) else summary(error)
+        self._progress.update_absolute(self._progress.total)
+        model = self._sides["model"].model
+        return make_report(self.trials, self._settings(model), describe_machine(model.load_device))
+
+    def _measure(self, name: str, trial: Trial) -> None:
+        pipeline, latent = self._sides[name], self._latents[trial.shape]
+        where = f"{LABELS[self._kind][name]}, {words.size(asdict(trial.shape))}"
+
+        def run(what: str, sampler: Sampler) -> Output:
+            self._announce(f"{where}: {what}")
+            begin_records(pipeline)
+            return run_once(pipeline, sampler, latent, lambda: self._progress.update(1))
+
+        def watched(what: str, sampler: Sampler) -> tuple[Output, Memory]:
+            management.soft_empty_cache()
+            with PeakMemory(pipeline.model.load_device) as peak:
+                output = run(what, sampler)
+            return output, Memory(peak.gpu_bytes, peak.ram_bytes)
+
+        output, first_memory = watched("first run", self._sampler)
+        first, first_route = output.timing, route_of(pipeline)
+        # The watcher's thread would slow a timed run, so memory has a short run of its own.
+        _, memory = watched("peak memory", self._short)
+        timed = []
+        for index in range(self._runs):
+            output = run(f"run {index + 1} of {self._runs}", self._sampler)
+            timed.append(output.timing)
+        parts = [part.cpu() for part in parts_of(output.latent["samples"])]
+        route = route_of(pipeline)
+        setattr(
+            trial, name, Measurement(first, first_memory, first_route, timed, memory, route, parts, output.pictures)
+        )
+        if name == "model" and trial is self.trials[0]:
+            self.latent = output.latent
+
+    def _settings(self, model: Any) -> dict[str, Any]:
+        return {
+            "model": type(model.model.model_config).__name__,
+            "dtype": str(model.get_model_object("manual_cast_dtype") or model.model_dtype()).removeprefix("torch."),
+            **asdict(self._sampler),
+            "seed": str(self._sampler.seed),  # JavaScript would round a number this long.
+            "runs": self._runs,
+            "baseline": self._kind,
+        }

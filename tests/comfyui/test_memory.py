@@ -1,0 +1,204 @@
+"""Speed gives way when memory is short, and ComfyUI can take back all that we hold."""
+
+import ctypes
+import gc
+import random
+import weakref
+
+import comfy.model_management as management
+import psutil
+import pytest
+import torch
+from changes import lora
+from hosting import (
+    FASTEST,
+    ON_GPU,
+    TOLERANCE,
+    Setup,
+    assert_matches,
+    error,
+    forget_results,
+    in_prompt,
+    load_unet,
+    loaded,
+    unload_models,
+)
+
+MIB = 1024**2
+
+
+def held_bytes(setup):
+    runners = loaded("compile.runtime.runner")._runners[setup.model.model.diffusion_model]
+    return sum(runner._path.held_bytes for runner in runners.values())
+
+
+def settled_memory():
+    """This process's GPU memory and RAM, once the host has cleaned up. Other programs may share the card."""
+    forget_results()
+    in_prompt(lambda: (gc.collect(), management.soft_empty_cache()))
+    graphs = ctypes.c_uint64()
+    if ON_GPU and torch.version.cuda:
+        driver, reserved_now = ctypes.CDLL("nvcuda.dll" if psutil.WINDOWS else "libcuda.so.1"), 2
+        assert driver.cuDeviceGetGraphMemAttribute(0, reserved_now, ctypes.byref(graphs)) == 0
+    return torch.cuda.memory_reserved() + graphs.value if ON_GPU else 0, psutil.Process().memory_info().rss
+
+
+def test_copies_then_graphs_then_the_speed_up_are_given_up(monkeypatch):
+    plain = Setup.of(load_unet())
+    fast = plain.compiled()
+    fast.sample()
+    fast_path, sizes = loaded("compile.runtime.region"), {}
+    best_tier = fast_path.best_tier
+    monkeypatch.setattr(fast_path, "best_tier", lambda _, *needs: best_tier(sizes["spare"](*needs), *needs))
+    held = [held_bytes(fast)]
+    for spare, path, words in (
+        (lambda working, required, derived: derived + 2 * working, FASTEST, "used as they lie"),
+        (lambda working, required, derived: required + 2 * working, "fused", "no CUDA graph"),
+        (lambda working, required, derived: working, "host", "does not fit"),
+    ):
+        sizes["spare"] = spare
+        assert_matches(lora(fast), lora(plain), [path])
+        assert words in fast.status.line()
+        held.append(held_bytes(fast))
+    assert held == sorted(held, reverse=True) and held[0] > held[1] > held[3] == 0
+    monkeypatch.undo()
+    assert_matches(fast, plain)
+
+
+@pytest.mark.parametrize(
+    ("refusals", "calls", "caution"), [(1, {FASTEST: 3}, 1), (2, {FASTEST: 3}, 1.8), (3, {"host": 3}, 1.8)]
+)
+def test_refused_weights_are_asked_for_again_with_more_caution(monkeypatch, refusals, calls, caution):
+    plain = Setup.of(load_unet(), steps=3)
+    fast, loans, fast_path = plain.compiled(), loaded("compile.comfyui.loans").Loans, loaded("compile.runtime.region")
+    hold, best_tier, refused, estimates = loans.hold, fast_path.best_tier, [], []
+
+    def refuse(self, refresh):
+        if len(refused) < refusals:
+            refused.append(None)
+            raise loaded("compile.comfyui.pages").Shortage
+        return hold(self, refresh)
+
+    monkeypatch.setattr(loans, "hold", refuse)
+    monkeypatch.setattr(fast_path, "best_tier", lambda *sizes: estimates.append(sizes[1]) or best_tier(*sizes))
+    assert_matches(fast, plain, calls)
+    assert fast.status.calls == calls and ("does not fit" in fast.status.line()) == ("host" in calls)
+    assert_matches(fast, plain)
+    assert estimates[-1] == caution * estimates[0]
+    for _ in range(6):
+        fast.but(steps=1).sample()
+    assert estimates[-1] == estimates[0]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("shortages", "calls"), [(2, {"fused": 6}), (3, {"fused": 3, "host": 3})])
+def test_weights_come_back_after_a_shortage_in_the_middle_of_a_call(shortages, calls):
+    plain = Setup.of(load_unet(), steps=6)
+    if not plain.model.is_dynamic():
+        pytest.skip("needs Dynamic VRAM")
+    fast, steps = plain.compiled(), []
+
+    def ask_for_one_page(image, options):
+        steps.extend([None] * (options["block"] == ("input", 0)))
+        if len(steps) <= shortages:
+            fast.model._vbar_get().free_memory(1)
+        return image
+
+    fast.model.set_model_input_block_patch(ask_for_one_page)
+    result = fast.sample()
+    assert fast.status.calls == calls and fast.model._vbar_get().loaded_size() > 0
+    assert error(result, plain.sample()) < TOLERANCE
+
+
+def test_unloading_models_frees_all_that_we_hold():
+    plain = Setup.of(load_unet())
+    fast = plain.compiled()
+    fast.sample()
+    unload_models()
+    idle, _ = settled_memory()
+    fast.sample()
+    assert held_bytes(fast) > 10 * MIB
+    unload_models()
+    assert held_bytes(fast) == 0
+    assert settled_memory()[0] <= idle + 4 * MIB
+    assert_matches(fast, plain)
+
+
+@pytest.mark.parametrize("refers_to_itself", [False, True])
+def test_a_dropped_model_is_not_kept_alive(refers_to_itself):
+    fast = Setup.of(load_unet()).compiled()
+    if refers_to_itself:  # As when another pack keeps the forward that it has replaced.
+        fast.model.model.diffusion_model.original_forward = fast.model.model.diffusion_model.forward
+    fast.sample()
+    layer = weakref.ref(fast.model.model.diffusion_model.input_blocks[0][0])
+    del fast
+    forget_results()
+    for _ in range(2):
+        in_prompt(gc.collect)
+    assert layer() is None
+
+
+def test_dropping_a_model_needs_no_garbage_collection_and_leaves_the_hosts_list_alone():
+    """Either could shorten ComfyUI's list of loaded models while it loops over it."""
+    forget_results()
+    in_prompt(gc.collect)
+    gc.disable()
+    try:
+        fast = Setup.of(load_unet()).compiled()
+        fast.sample()
+        module = weakref.ref(fast.model.model.diffusion_model)
+        (runner,) = loaded("compile.runtime.runner")._runners[module()].values()
+        claim, kept = weakref.ref(runner._claim), [fast]
+        del fast, runner
+        in_prompt(kept.clear)
+        forget_results()
+        assert module() is None
+    finally:
+        gc.enable()
+    assert claim() in management.loaded_models() and claim().loaded_size() == 0
+    Setup.of(load_unet()).compiled().sample()
+    assert claim() is None
+
+
+@pytest.mark.gpu
+def test_graphs_are_capped_in_number():
+    plain = Setup.of(load_unet(), steps=1)
+    fast = plain.compiled()
+    for side in range(8, 20):
+        fast.but(latent_image={"samples": torch.zeros(1, 4, side, 8)}).sample()
+        assert (fast.paths, fast.status.captures) == ({FASTEST}, 1)
+    runner = next(iter(loaded("compile.runtime.runner")._runners[fast.model.model.diffusion_model].values()))
+    assert len(runner._path._engine.graphs) == 8
+
+
+@pytest.mark.slow
+def test_300_prompts_leak_nothing_and_are_all_right():
+    chooser, plain = random.Random(0), Setup.of(load_unet(), steps=2 if ON_GPU else 1)
+    fast = plain.compiled()
+    cases = [((4 + index % 6, 4 + index // 6 * 3), index % 3 / 2) for index in range(30)]
+    variants = {strength: (lora(fast, strength), lora(plain, strength)) for strength in (0, 0.5, 1)}
+
+    def setup(case, which):
+        return variants[case[1]][which].but(latent_image={"samples": torch.zeros(1, 4, *case[0])})
+
+    def cancel(arguments):
+        management.interrupt_current_processing()
+        return arguments["denoised"]
+
+    expected, levels = {case: setup(case, 1).sample() for case in cases}, []
+    for number in range(300):
+        case = cases[number] if number < len(cases) else chooser.choice(cases)
+        if number % 23 == 7:
+            cancelled = setup(case, 0).model.clone()
+            cancelled.set_model_sampler_post_cfg_function(cancel)
+            with pytest.raises(management.InterruptProcessingException):
+                setup(case, 0).but(model=cancelled, steps=5).sample()
+        else:
+            assert error(setup(case, 0).sample(), expected[case]) < TOLERANCE, (number, case)
+            assert fast.paths == {FASTEST}
+        if number % 50 == 49:
+            unload_models()
+            levels.append(settled_memory())
+            print(f"After {number + 1} prompts: GPU {levels[-1][0] // MIB} MiB, RAM {levels[-1][1] // MIB} MiB")
+    assert levels[-1][0] <= max(gpu for gpu, _ in levels[:3]) + 32 * MIB
+    assert levels[-1][1] <= max(ram for _, ram in levels[:3]) + 100 * MIB

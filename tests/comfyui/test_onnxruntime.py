@@ -1,0 +1,183 @@
+"""The onnxruntime back end in the real ComfyUI, on the CPU provider."""
+
+import collections
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from changes import apply_control, controlnet, image_adapter, load_controlnet, lora
+from comfyui_quickstep.bench.places import COMMAND
+from hosting import (
+    DEFAULTS,
+    FASTEST,
+    ON_GPU,
+    QUICK,
+    Setup,
+    assert_matches,
+    conditioning,
+    error,
+    load_unet,
+    loaded,
+    model_file,
+    node,
+    noise,
+)
+
+try:
+    RUNTIME = loaded("compile.compilers.onnx.providers").require_runtime()
+except loaded("compile.compilers").BackendError:
+    RUNTIME = None
+needs_runtime = pytest.mark.skipif(RUNTIME is None or ON_GPU, reason="needs the onnxruntime extra, and a CPU host")
+ONNX = ["onnxruntime"]
+
+
+def on_onnx(setup, config=""):
+    return setup.compiled(backend="onnxruntime", config=config)
+
+
+def small(name="small-sd15", width=768):
+    return Setup.of(load_unet(name), width, size=96, steps=2)
+
+
+def exports(shelf="onnx"):
+    import folder_paths
+
+    return sorted(Path(folder_paths.get_system_user_directory("quickstep"), shelf).glob("*/model.onnx"))
+
+
+def work(setup):
+    return setup.status.builds, setup.status.cache_loads
+
+
+@needs_runtime
+def test_one_export_serves_loras_sizes_prompts_and_other_weights():
+    plain = small()
+    fast = on_onnx(plain)
+    # The export is made where a size is most easily taken for a constant.
+    first = {"cfg": 1.0, "positive": conditioning(1, tokens=1)}
+    assert_matches(fast.but(**first), plain.but(**first), ONNX)
+    assert sum(work(fast)) == 1 and "ONNX Runtime" in fast.status.line() and "cpu provider" in fast.status.notes
+    before = assert_matches(fast, plain, ONNX)
+    assert error(assert_matches(lora(fast, 2.0), lora(plain, 2.0), ONNX), before) > 1e-3
+    other = {"latent_image": {"samples": torch.zeros(3, 4, 9, 15)}, "positive": conditioning(3, tokens=154)}
+    assert_matches(fast.but(**other), plain.but(**other), ONNX)
+    assert work(fast) == (0, 0)
+
+    assert_matches(image_adapter(fast), image_adapter(plain), ["torch"])
+    assert "patches cannot run inside onnxruntime" in fast.status.notes
+
+    plain = small("small-sd15@2")
+    fast = on_onnx(plain, '{"provider": "CPU", "optimize_unet": true}')
+    assert_matches(fast, plain, ONNX)
+    assert work(fast) == (0, 1) and "ignored: optimize_unet is for GPU providers" in fast.status.notes
+    assert max(file.stat().st_size for file in exports()) < 5e6
+
+
+@needs_runtime
+@pytest.mark.slow
+def test_controlnet_residuals_are_inputs():
+    plain = small()
+    fast = on_onnx(plain)
+    strong = assert_matches(controlnet(fast), controlnet(plain), ONNX)
+    weak = [apply_control(setup, load_controlnet(), strength=0.2, seed=6) for setup in (fast, plain)]
+    assert error(assert_matches(*weak, ONNX), strong) > 1e-3
+    assert work(fast) == (0, 0)
+
+
+@needs_runtime
+def test_a_provider_that_is_missing_is_named_and_auto_runs():
+    plain = small()
+    fast = on_onnx(plain, QUICK.replace("{", '{"provider": "tensorrt", ', 1))
+    assert_matches(fast, plain, [FASTEST])
+    assert "no tensorrt provider; install onnxruntime-gpu and TensorRT" in fast.status.line()
+
+
+def test_without_onnx_runtime_auto_runs_and_the_status_says_how_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    plain = small()
+    fast = on_onnx(plain, QUICK)
+    assert_matches(fast, plain, [FASTEST])
+    assert "is not installed" in fast.status.line() and "pip install onnx" in fast.status.line()
+
+
+def test_tensorrt_keeps_its_engines_with_the_export_and_has_cuda_behind_it(tmp_path):
+    options = loaded("compile.compilers.onnx.providers").provider_options
+    chosen = options("tensorrt", torch.device("cuda", 1), torch.float16, tmp_path)
+    assert list(chosen) == ["TensorrtExecutionProvider", "CUDAExecutionProvider"]
+    tensorrt = chosen["TensorrtExecutionProvider"]
+    assert tensorrt["trt_engine_cache_enable"] and tensorrt["trt_engine_cache_path"] == str(tmp_path)
+    assert tensorrt["trt_fp16_enable"] and {each["device_id"] for each in chosen.values()} == {1}
+
+
+@needs_runtime
+def test_loading_the_runtime_writes_no_telemetry_files(tmp_path):
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("ORT_", "XDG_"))}
+    done = subprocess.run(
+        [*COMMAND, "doctor"], env={**inherited, "HOME": str(tmp_path)}, capture_output=True, text=True
+    )
+    assert "providers: cpu" in done.stdout, done.stderr
+    assert [file for file in tmp_path.rglob("*") if file.is_file()] == []
+
+
+@needs_runtime
+@pytest.mark.slow
+def test_a_tiny_picture_does_not_spoil_the_export_for_others():
+    for size in (16, 104):
+        plain = Setup.of(load_unet("small-sd21"), 1024, size, steps=1)
+        assert_matches(on_onnx(plain), plain, ONNX)
+
+
+@needs_runtime
+@pytest.mark.slow
+def test_a_damaged_export_is_written_anew():
+    plain = small()
+    on_onnx(plain).sample()
+    for file in exports():
+        file.write_bytes(file.read_bytes()[:1000])
+    fast = on_onnx(plain, '{"provider": "cpu"}')
+    assert_matches(fast, plain, ONNX)
+    assert work(fast) == (1, 0) and "damaged" in fast.status.line()
+
+
+@needs_runtime
+@pytest.mark.slow
+def test_sdxl_and_the_vae_export_too():
+    plain = small("small-sdxl", 2048)
+    assert_matches(on_onnx(plain), plain, ONNX)
+    vae = node("VAELoader", vae_name=model_file("vae/sd15"))
+    fast = node("QuickstepCompileVAE", vae=vae, config="", **{**DEFAULTS, "backend": "onnxruntime"})
+    for shape in ((1, 4, 9, 9), (1, 4, 10, 11)):
+        pictures = [node("VAEDecode", vae=each, samples={"samples": noise(*shape)}) for each in (fast, vae)]
+        status = fast.first_stage_model.quickstep.status
+        assert list(status.calls) == ONNX and error(*pictures) < 1e-4, status.line()
+
+
+@needs_runtime
+@pytest.mark.slow
+def test_baking_makes_an_export_for_each_set_of_weights_and_the_optimiser_fuses_it(monkeypatch, tmp_path):
+    """Only GPU providers bake, so here the CPU provider stands in under another name."""
+    import onnx
+
+    providers, exporter = loaded("compile.compilers.onnx.providers"), loaded("compile.compilers.onnx.export")
+    monkeypatch.setitem(providers.PROVIDERS, "migraphx", providers.PROVIDERS["cpu"])
+    bake = exporter.bake
+
+    def bake_twice(source, weights, fuse, folder):
+        if not any(tmp_path.iterdir()):
+            bake(source, weights, True, tmp_path)
+        bake(source, weights, fuse, folder)
+
+    monkeypatch.setattr(exporter, "bake", bake_twice)
+    plain = small()
+    fast = on_onnx(plain, '{"provider": "migraphx", "optimize_unet": true}')
+    assert_matches(fast, plain, ONNX)
+    assert_matches(lora(fast, 2.0), lora(plain, 2.0), ONNX)
+    assert work(fast) == (1, 0) and len(exports("onnx-baked")) == 2
+    assert_matches(fast, plain, ONNX)
+    assert work(fast) == (0, 1)
+    graph = onnx.load(tmp_path / "model.onnx", load_external_data=False).graph
+    operators = collections.Counter(each.op_type for each in graph.node)
+    assert len(graph.input) == 3 and operators["NhwcConv"] and operators["GroupNorm"] and not operators["Conv"]

@@ -1,0 +1,217 @@
+"""Transformers run through compiled blocks, and give plain ComfyUI's latent."""
+
+import itertools
+
+import comfy.model_patcher
+import comfy.ops
+import comfy.supported_models
+import pytest
+import torch
+from hosting import ON_GPU, Setup, assert_matches, conditioning, error, in_prompt, load_unet, loaded, node, noise
+
+TOLERANCE = 2e-2 if ON_GPU else 1e-4
+
+
+def from_config(kind, **config):
+    """For models that the loader knows only at full width."""
+
+    def build():
+        management = comfy.model_management
+        dtype = torch.bfloat16 if ON_GPU else torch.float32
+        description = kind({**kind.unet_config, **config})
+        description.set_inference_dtype(dtype, None)
+        model = description.get_model({})
+        weights = {
+            name: noise(*tensor.shape, seed=seed) * (tensor[0].numel() ** -0.5 if tensor.ndim > 1 else 0.1)
+            + (tensor.ndim == 1 and "weight" in name)
+            for seed, (name, tensor) in enumerate(shapes(description).items())
+        }
+        patcher = comfy.model_patcher.CoreModelPatcher(model, management.get_torch_device(), torch.device("cpu"))
+        model.load_model_weights(
+            {name: tensor.to(dtype) for name, tensor in weights.items()}, assign=patcher.is_dynamic()
+        )
+        return patcher
+
+    def shapes(description):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(comfy.memory_management, "aimdo_enabled", False)
+            return description.get_model({}).diffusion_model.state_dict()
+
+    return in_prompt(build)
+
+
+def z_image():
+    shape = {"dim": 256, "n_heads": 2, "n_kv_heads": 2, "n_layers": 9, "axes_dims": [32, 48, 48], "cap_feat_dim": 64}
+    rest = {"in_channels": 16, "qk_norm": True, "z_image_modulation": True, "pad_tokens_multiple": 32}
+    return from_config(comfy.supported_models.ZImage, **shape, **rest)
+
+
+def qwen_image():
+    return from_config(comfy.supported_models.QwenImage, num_layers=2, num_attention_heads=2, joint_attention_dim=64)
+
+
+MODELS = {
+    "flux": (lambda: load_unet("small-flux"), 4096, 768),
+    "sd3": (lambda: load_unet("small-sd3"), 4096, 2048),
+    "z-image": (z_image, 64, 768),
+    "qwen-image": (qwen_image, 64, 768),
+    "wan": (lambda: load_unet("small-wan"), 4096, 768),
+}
+
+
+def sized(setup, name, height=8, width=12, tokens=20):
+    _, context, pooled = MODELS[name]
+    frames = (2,) if name == "wan" else ()
+    text = conditioning(1, tokens, context, pooled)
+    return setup.but(positive=text, negative=text, latent_image={"samples": torch.zeros(1, 16, *frames, height, width)})
+
+
+def plain_setup(name):
+    return sized(Setup(MODELS[name][0](), None, None, None, steps=2, cfg=1.0), name)
+
+
+def with_lora(setup):
+    weights = setup.model.model.state_dict()
+    layers = [
+        key.removesuffix(".weight")
+        for key, each in weights.items()
+        if each.ndim == 2 and ".1." in key and key.endswith(".weight")
+    ]
+    lora = {}
+    for seed, layer in enumerate(layers):
+        rows, columns = weights[f"{layer}.weight"].shape
+        lora[f"{layer}.lora_up.weight"] = noise(rows, 4, seed=seed) / 2
+        lora[f"{layer}.lora_down.weight"] = noise(4, columns, seed=seed) / columns**0.5
+    return setup.but(model=in_prompt(lambda: comfy.sd.load_lora_for_models(setup.model, None, lora, 1.0, 0)[0]))
+
+
+def compiled(setup, **settings):
+    return setup.compiled(config='{"fullgraph": true}', backend="auto" if ON_GPU else "inductor", **settings)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _files_and_compiler(models):
+    loaded("compile.ops.preload").preload(inductor=True).join()
+    models(*(f"diffusion_models/small-{name}" for name in ("flux", "sd3", "wan")))
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name == "flux" else pytest.mark.slow) for name in MODELS]
+)
+def test_compiled_blocks_match_with_and_without_a_lora(name):
+    plain = plain_setup(name)
+    fast = compiled(plain)
+    bare = assert_matches(fast, plain, ["inductor"], TOLERANCE)
+    assert fast.status.checks == (2 if name == "flux" else 1) and not fast.status.notes
+    patched = assert_matches(with_lora(fast), with_lora(plain), ["inductor"], TOLERANCE)
+    assert (fast.status.builds, fast.status.cache_loads) == (0, 0)
+    assert error(patched, bare) > 2 * TOLERANCE
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MODELS)
+def test_only_the_first_change_of_size_compiles(name):
+    plain = plain_setup(name)
+    fast = compiled(plain)
+    fast.sample()
+    sized(fast, name, 10, 14).sample()
+    for size in ({"tokens": 37}, {"height": 16, "width": 6, "tokens": 70}, {}):
+        assert_matches(sized(fast, name, **size), sized(plain, name, **size), ["inductor"], TOLERANCE)
+        assert (fast.status.builds, fast.status.cache_loads) == (0, 0), size
+
+
+def test_a_patch_around_a_block_runs_with_compiled_blocks():
+    def patched(setup):
+        model = setup.model.clone()
+        model.set_model_patch_replace(lambda inputs, _: inputs, "dit", "single_block", 1)
+        return setup.but(model=model)
+
+    plain = plain_setup("flux")
+    assert_matches(patched(compiled(plain)), patched(plain), ["inductor"], TOLERANCE)
+
+
+def test_a_patch_inside_the_blocks_takes_the_hosts_path():
+    def patched(setup):
+        model = setup.model.clone()
+        model.set_model_attn1_output_patch(lambda output, options: output * (options["block_index"] + 2))
+        return setup.but(model=model)
+
+    plain = plain_setup("flux")
+    fast = patched(compiled(plain))
+    assert_matches(fast, patched(plain), ["host"], 1e-6)
+    assert "attn1_output_patch" in fast.status.line()
+
+
+@pytest.mark.parametrize("with_a_patch", [True, False])
+@pytest.mark.parametrize("failing_call", [1, 6])
+def test_a_block_that_fails_half_way_spoils_nothing_and_runs_no_patch_twice(monkeypatch, with_a_patch, failing_call):
+    calls = itertools.count(1)
+
+    def run_then_fail(block, *inputs, **named):
+        result = block(*inputs, **named)
+        if next(calls) == failing_call:
+            raise torch.OutOfMemoryError("out of memory")
+        return result
+
+    def patched(setup):
+        def counting(inputs, host):
+            return {**host["original_block"](inputs), "txt": inputs["txt"] * next(counted)}
+
+        model, counted = setup.model.clone(), itertools.count(1)
+        if with_a_patch:
+            model.set_model_patch_replace(counting, "dit", "double_block", 0)
+        return setup.but(model=model)
+
+    monkeypatch.setattr(loaded("compile.compilers.inductor").InductorBackend, "compiled_call", lambda *_: run_then_fail)
+    plain = plain_setup("flux")
+    fast = patched(compiled(plain))
+    assert_matches(fast, patched(plain), ["host"] if failing_call == 1 else ["inductor", "host"], TOLERANCE)
+    assert "memory ran out" in fast.status.line()
+
+
+@pytest.mark.gpu
+def test_blocks_follow_weights_that_are_evicted_or_do_not_fit():
+    plain = with_lora(plain_setup("flux")).but(steps=4)
+    if not plain.model.is_dynamic():
+        pytest.skip("needs Dynamic VRAM")
+    fast, steps = compiled(plain), []
+
+    def evict(arguments):
+        steps.append(arguments["sigma"])
+        if len(steps) > 1:
+            fast.model._vbar_get().free_memory(2**40)
+        if len(steps) == 2:
+            fast.model._vbar_get().prioritize()  # After step 3 it has no room at all.
+        return arguments["denoised"]
+
+    fast.model.set_model_sampler_post_cfg_function(evict)
+    assert_matches(fast, plain, ["inductor"], TOLERANCE)
+
+
+def test_fp8_storage():
+    plain = plain_setup("flux").but(model=load_unet("small-flux", "fp8_e4m3fn"))
+    assert_matches(compiled(plain), plain, ["inductor"], TOLERANCE)
+
+
+def test_the_layers_that_the_fast_flag_picks(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(comfy.ops, "pick_operations", lambda *_, **__: comfy.ops.fp8_ops)
+        plain = plain_setup("flux")
+    assert_matches(compiled(plain), plain, ["inductor"], TOLERANCE)
+
+
+def test_the_fused_back_end_says_that_it_is_for_unets():
+    plain = plain_setup("flux")
+    fast = plain.but(model=node("QuickstepCompileUNet", model=plain.model, backend="fused"))
+    assert_matches(fast, plain, ["host"], 1e-6)
+    assert "set backend to auto" in fast.status.line()
+
+
+def test_a_model_that_drives_the_hosts_prefetch_queue_is_recognised():
+    pytest.importorskip("comfy.model_prefetch")
+    from comfy.ldm.lightricks.av_model import LTXAVModel
+
+    transformer, plain = loaded("compile.comfyui.parts.transformer"), plain_setup("flux")
+    uses_the_hosts_compiler = transformer._uses_the_hosts_compiler
+    assert not uses_the_hosts_compiler(type(plain.model.model.diffusion_model))
+    assert uses_the_hosts_compiler(LTXAVModel)
