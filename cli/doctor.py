@@ -71,16 +71,17 @@ def _fused() -> str:
     """Builds and runs the kernels, which also needs a C compiler and Python's headers."""
     import torch
 
-    from ..compile.compilers import FusedBackend, Target
     from ..compile.config.settings import Settings
+    from ..compile.config.target import Target
     from ..compile.core.cache import Cache
+    from ..compile.ops.fused import FusedOperations
     from ..compile.ops.triton_support import require_triton
 
     require_triton()
     _gpu()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         target = Target(Settings(), torch.float16, torch.device("cuda", 0), Cache(Path(scratch)), lambda: None)
-        FusedBackend(target).build(Status())
+        FusedOperations(target).build(Status())
     return f"the kernels build with Triton {importlib.import_module('triton').__version__}"
 
 

@@ -30,7 +30,7 @@ _DIFFUSERS = _pins("diffusers==0.43.0", "accelerate==1.16.0", "peft==0.22.0")
 _ONNX = _pins("onnx==1.24.0", "onnxscript==0.7.2", "onnxruntime==1.32.0")
 _ONNX_GPU = _pins(*_ONNX[:2], "onnxruntime-gpu==1.32.0")
 _PACKAGING = ("build==1.6.1", "hatchling==1.33.0")
-_TESTING = ("pytest==9.2.0", "hypothesis==6.177.3", "playwright==1.66.1")
+_TESTING = ("pytest==9.2.0", "pytest-xdist==3.8.0", "hypothesis==6.177.3", "playwright==1.66.1")
 _TOOLS = {"test": (*_TESTING, *_PACKAGING, *_DIFFUSERS, *_ONNX), "types": ("mypy==2.5.0",)}
 
 
@@ -136,6 +136,8 @@ def _demo(host: Path, options: argparse.Namespace, _: list[str]) -> None:
 
 
 def _test(host: Path, options: argparse.Namespace, extra: list[str]) -> int:
+    from ..bench.server import has_gpu
+
     tests = PACK / "tests"
     if not tests.is_dir():
         raise CommandError("The tests come with a clone of the repository, not with the package.")
@@ -143,8 +145,12 @@ def _test(host: Path, options: argparse.Namespace, extra: list[str]) -> int:
     tier = [] if options.all else ["-m", "not slow"]
     # Not `-m pytest`: that would let our `nodes` folder hide ComfyUI's module.
     start = "import sys, pytest; del sys.path[0]; sys.exit(pytest.main())"
-    command = [sys.executable, "-B", "-c", start, "-c", str(tests / "pytest.ini"), *tier, *chosen, *extra]
     environment = {**os.environ, "COMFYUI_DIR": str(host)}
+    # Tests on a GPU measure its memory, so they must have it to themselves.
+    if chosen and importlib.util.find_spec("xdist") and not has_gpu():
+        chosen += ["-n", "2", "--dist", "loadfile", "--no-loadscope-reorder"]
+        environment.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // 2)))
+    command = [sys.executable, "-B", "-c", start, "-c", str(tests / "pytest.ini"), *tier, *chosen, *extra]
     if options.nexfort:
         environment[NEXFORT_VARIABLE] = str(python_with_nexfort(host))
     return subprocess.run(command, env=environment, check=False).returncode

@@ -1,6 +1,6 @@
 """Starts the real ComfyUI in this process, through its own main.py, before anything imports torch.
 
-Tests of host-neutral code import `comfyui_quickstep`. Tests in the host use `hosting`.
+Tests in `unit` import `comfyui_quickstep`, and on their own start no host. Tests in the host use `hosting`.
 """
 
 import importlib.util
@@ -28,8 +28,6 @@ KEPT_OPEN = []
 
 
 def start_comfyui():
-    if not server.has_gpu():
-        os.environ["TRITON_INTERPRET"] = "1"
     server.copy_pack(BASE / "custom_nodes" / "Quick step.v1")
     shutil.copytree(ROOT / "tests" / "support" / "helper_pack", BASE / "custom_nodes" / "helper_pack")
     flags = shlex.split(os.environ.get("QUICKSTEP_TEST_FLAGS", ""))
@@ -48,7 +46,13 @@ def start_comfyui():
         sys.argv, sys.stdin, sys.stdout, sys.stderr = before
 
 
-start_comfyui()
+def pytest_configure(config):
+    if getattr(config.option, "numprocesses", None) and not hasattr(config, "workerinput"):
+        return  # This process only hands out the tests.
+    if not server.has_gpu():
+        os.environ["TRITON_INTERPRET"] = "1"
+    if not all((ROOT / "tests" / "unit") in Path(name, "any").resolve().parents for name in config.args):
+        start_comfyui()
 
 
 def pytest_collection_modifyitems(items):

@@ -6,8 +6,9 @@ from comfy.cli_args import args
 from comfy.ldm.modules import attention as host
 from torch import Tensor
 
-from ..compilers import Backend, Target
+from ..config.target import Target
 from ..ops.attention import Attention
+from ..ops.operations import Operations
 
 FUNCTIONS = ((host, "optimized_attention"),)
 _FLAGS = (
@@ -26,14 +27,14 @@ def host_attention(query: Tensor, key: Tensor, value: Tensor, heads: int, precis
     return result
 
 
-def attention_for(backend: Backend, precision: Any) -> Attention:
+def attention_for(ops: Operations, precision: Any) -> Attention:
     """`precision` is what the model asks for. The host's fused attentions ignore it, as ours do."""
     usual = host.optimized_attention
 
     def attend(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
         return host_attention(query, key, value, heads, precision, {})
 
-    return backend.attention(attend, usual.__name__, attention_is_replaceable(backend.target))
+    return ops.attention(attend, usual.__name__, attention_is_replaceable(ops.target))
 
 
 def attention_is_replaceable(target: Target) -> bool:

@@ -1,39 +1,77 @@
-"""What the host gives a back end, and the modes in which none may run."""
+"""ComfyUI as the Runner's host, and the Runner of each of its models."""
 
+import re
+import threading
+import weakref
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+import comfy.cli_args
 import comfy.model_management as management
 import folder_paths
 import torch
+from torch import Tensor, nn
 
-from ..compilers import Target
-from ..config.settings import Settings
 from ..core.cache import Cache
-from ..core.outcome import Obstacle
+from ..runtime.call import Call, Host
+from ..runtime.run import Compiled
+from ..runtime.runner import Runner
+from ..runtime.watch import Rules
+from .claim import Claim
 
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+BOOKKEEPING = re.compile(r"^_v$|^_v_|^_pin|^_prefetch|seed_key|lowvram|memory|^current_|comfy_(cast|patched|model)")
+"""The attributes in which ComfyUI notes how a module is loaded."""
+_SETTINGS = (bool, int, float, str, tuple, type(None), Tensor)
+RULES = Rules(
+    homes=("comfy.", "comfy_kitchen."),
+    is_setting=lambda name, value: (callable(value) or isinstance(value, _SETTINGS)) and not BOOKKEEPING.search(name),
+    weight_patches=("weight_function", "bias_function"),
+)
 
-
-class Cancelled(BaseException):
-    """Carries the host's interrupt past our handlers. In older hosts it is an ordinary `Exception`."""
-
-
-def _poll_cancel() -> None:
-    try:
-        management.throw_exception_if_processing_interrupted()
-    except management.InterruptProcessingException as interrupt:
-        raise Cancelled from interrupt
-
-
-def host_target(settings: Settings, dtype: torch.dtype, device: torch.device) -> Target:
-    cache = Cache(Path(folder_paths.get_system_user_directory("quickstep")))
-    return Target(settings, dtype, device, cache, _poll_cancel)
+_runners: "weakref.WeakKeyDictionary[nn.Module, dict[torch.device, Runner]]" = weakref.WeakKeyDictionary()
+_runners_lock = threading.Lock()
 
 
-def refuse_unusual_modes(dtype: torch.dtype, device: torch.device) -> None:
-    if device.type not in ("cuda", "cpu"):
-        raise Obstacle(f"there is no speed-up for {device.type} devices")
-    if torch.is_grad_enabled() or torch.is_autocast_enabled(device.type):
-        raise Obstacle("gradients or autocast are on, as in training")
-    if dtype not in _DTYPES:
-        raise Obstacle(f"there is no speed-up for {dtype}")
+def make_call(call: Call, compiled: Compiled) -> Any:
+    return runner_of(call.module, call.device, call.patcher)(call, compiled)
+
+
+def runner_of(module: nn.Module, device: torch.device, patcher: Any) -> Runner:
+    """It belongs to the running module and device, so it outlives LoRA changes and our node."""
+    with _runners_lock:
+        by_device = _runners.setdefault(module, {})
+        if device not in by_device:
+            cache = Cache(Path(folder_paths.get_system_user_directory("quickstep")))
+            cancellations = (management.InterruptProcessingException,)
+            host = Host(
+                cache, RULES, management.throw_exception_if_processing_interrupted, cancellations, _graph_obstacle
+            )
+            by_device[device] = Runner(host)
+            claim = Claim(device, by_device[device].release)
+            host.keep = claim.keep
+            _when_dropped(module, patcher, partial(_close, by_device, device, [claim]))
+        return by_device[device]
+
+
+def _graph_obstacle() -> str | None:
+    is_off = getattr(comfy.cli_args.args, "disable_cuda_graphs", False)
+    return "ComfyUI was started with --disable-cuda-graphs" if is_off else None
+
+
+def _close(by_device: dict[torch.device, Runner], device: torch.device, claims: list[Claim]) -> None:
+    if claims:
+        by_device.pop(device).close()
+        claims.pop().retire()
+
+
+def _when_dropped(module: nn.Module, patcher: Any, forget: Callable[[], object]) -> None:
+    """Calls `forget` when `module` dies, and when the loader's patcher, which all its clones hold, does.
+
+    The first alone may never happen: we hold the module's attributes, and another pack's may refer back to it.
+    """
+    while getattr(patcher, "parent", None) is not None:
+        patcher = patcher.parent
+    for owner in (module, patcher):
+        weakref.finalize(owner, forget).atexit = False

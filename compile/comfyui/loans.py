@@ -6,20 +6,18 @@ from itertools import chain, repeat
 from operator import is_
 from typing import Any
 
+import comfy.model_management as management
 import comfy.ops
 import torch
 from torch import Tensor
 
-from ..core.outcome import DOES_NOT_FIT, Obstacle
+from ..core.outcome import DoesNotFit, Outdated, Shortage
 from ..model.layers import Layer
-from .pages import Pages, Shortage
+from ..runtime.call import Call, Lender
+from .pages import Pages
 
 
-class Reshaped(Exception):
-    """A patch has changed a weight's shape, so the twin is out of date."""
-
-
-class Loans:
+class Loans(Lender):
     """Layers with buffers of their own get a copy. The others point at the host's memory.
 
     Weights that Dynamic VRAM pages are views, which hold no memory. They are kept from run to run,
@@ -40,19 +38,22 @@ class Loans:
         self._sources: dict[Layer, weakref.ref[Tensor]] = {}
         """The host's view of a paged weight that each layer was last given."""
         self._addresses: dict[Layer, tuple[Any, ...]] = {}
-        self.moved = False
-        """Set when a lent weight gets another address, which makes CUDA graphs invalid."""
+        self._loaded: Any = None
+        self._paged_bytes: int | None = None
 
-    def paged_bytes(self) -> int:
-        """The size of the weights that Dynamic VRAM brings to the GPU on demand."""
-        return sum(layer.elements * _storage(host.weight).itemsize for host, layer in self._pairs if "_v" in vars(host))
+    def spare_bytes(self, call: Call) -> float:
+        if self._paged_bytes is None:
+            paged = [(host, layer) for host, layer in self._pairs if "_v" in vars(host)]
+            self._paged_bytes = sum(layer.elements * _storage(host.weight).itemsize for host, layer in paged)
+        return _spare_bytes(call.patcher, self._paged_bytes, self._device)
 
-    def hold(self, refresh: bool) -> set[Layer]:
-        """Make all layers valid, and return those that were given weights anew.
-
-        Without `refresh`, weights are taken to be unchanged unless the host replaced or evicted some.
-        """
-        if refresh or self._host_replaced_some():
+    def hold(self, call: Call) -> set[Layer]:
+        patcher = call.patcher
+        loaded = (patcher.model.current_weight_patches_uuid, patcher.model.model_loaded_weight_memory)
+        # Hooks rewrite weights in place, even between the two halves of a step, and leave no trace.
+        hooked = bool(patcher.hook_patches or patcher.hook_backup)
+        if hooked or loaded != self._loaded or self._host_replaced_some():
+            self._loaded, self.version = loaded, None if hooked else loaded[0]
             self._parameters = None
             self._find_pages()
         if self._pages is not None and not self._pages.pin():
@@ -81,7 +82,6 @@ class Loans:
             self._pages.lift_limit()
 
     def give_back(self) -> None:
-        """Drop what keeps the host's memory alive."""
         self.let_go()
         for layer in self._lent_outright:
             layer.let_go()
@@ -89,7 +89,6 @@ class Loans:
             self._lent_outright, self._parameters, self._on_device = set(), None, []
 
     def forget(self) -> None:
-        """Call when the layers' own buffers have been made or freed."""
         self.give_back()
         self._sources.clear()
         self._parameters, self._on_device = None, []
@@ -123,7 +122,7 @@ class Loans:
             self._sources.pop(layer, None)
             weight, bias = state["_parameters"]["weight"], state["_parameters"].get("bias")
             if weight.shape != layer.shape or (bias is not None) != layer.has_bias:
-                raise Reshaped
+                raise Outdated
             if weight.device != self._device:
                 self._borrow_paged(host, layer)
             elif not layer.owned:
@@ -158,7 +157,7 @@ class Loans:
 
     def _borrow_paged(self, host: Any, layer: Layer) -> None:
         if "_v" not in vars(host):
-            raise Obstacle(DOES_NOT_FIT)
+            raise DoesNotFit
         types = {"dtype": _storage(host.weight), "bias_dtype": layer.dtype, "compute_dtype": layer.dtype}
         lent = comfy.ops.cast_bias_weight(host, device=self._device, offloadable=True, **types)
         try:
@@ -179,3 +178,21 @@ def _copy(layer: Layer, weight: Tensor, bias: Tensor | None) -> None:
     layer.stored_weight.copy_(weight)
     if layer.stored_bias is not None and bias is not None:
         layer.stored_bias.copy_(bias)
+
+
+def _spare_bytes(patcher: Any, paged_bytes: int, device: torch.device) -> float:
+    """The memory left once this model and its companions in the job have all their weights loaded."""
+    companions = [other for other in management.loaded_models(only_currently_used=True) if other is not None]
+    needed = [patcher, *companions]
+    idle = sum(
+        other.loaded_size()
+        for other in management.loaded_models()
+        if other is not None and other.is_dynamic() and other.load_device == device
+        if not any(other.model is each.model for each in needed)
+    )
+    missing = max(0, paged_bytes - patcher.loaded_size()) + sum(
+        max(0, other.model_size() - other.loaded_size())
+        for other in companions
+        if other.is_dynamic() and other.load_device == device and other.model is not patcher.model
+    )
+    return float(management.get_free_memory(device) + idle - missing - management.extra_reserved_memory())

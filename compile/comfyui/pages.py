@@ -6,14 +6,7 @@ A pin must not outlast a model call: between calls the host logs a warning for e
 from collections.abc import Sequence
 from typing import Any
 
-from ..core.outcome import DOES_NOT_FIT, Obstacle
-
-
-class Shortage(Obstacle):
-    """Dynamic VRAM has refused to keep a weight on the card."""
-
-    def __init__(self) -> None:
-        super().__init__(DOES_NOT_FIT)
+from ..core.outcome import Obstacle, Shortage
 
 
 class Pages:

@@ -3,18 +3,17 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from types import ModuleType
 from typing import Any
 
 import comfy.ops
 import torch
 from torch import nn
 
-from ..compilers import Backend, ladder
-from ..config.settings import Settings
 from ..core.outcome import Obstacle
 from ..model.layers import Conv, GroupNorm, Layer, LayerNorm, Linear
 from ..model.toolkit import Toolkit
+from ..runtime.call import Call, Twin
+from .loans import Loans
 
 # ComfyUI moves small layers to a new address on every run, which a CUDA graph cannot follow.
 _SMALL_LAYER_ELEMENTS = 32 * 1024
@@ -29,15 +28,12 @@ _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 
 @dataclass(frozen=True)
 class Family:
-    """A kind of model that we know down to its last module."""
+    """Builds the twins of a kind of model that we know down to its last module."""
 
     classes: tuple[type, ...]
     """Its modules, other than layers. Their forwards depend on their inputs and weights alone."""
-    functions: tuple[tuple[ModuleType, str], ...]
-    """The host's functions that those forwards call."""
     rewrite: Callable[[Any, Toolkit], Any]
     """Puts our blocks into a twin, and returns what calls are made on."""
-    backends: Callable[[Settings, torch.device], list[type[Backend]]] = ladder
     left_to_host: tuple[str, ...] = ()
     """Children of the root that the caller runs beforehand. In the twin they pass their input on."""
     shared: tuple[type, ...] = ()
@@ -46,6 +42,11 @@ class Family:
     """Gives what the twin holds for a shared layer."""
     shares_tables: bool = False
     """Whether its modules may have weights of their own, which their forwards move to the device."""
+
+    def __call__(self, call: Call, kit: Toolkit) -> Twin:
+        copier = _Copier(call.module, self, kit)
+        model = self.rewrite(copier.copy(call.module), kit)
+        return Twin(model, Loans(copier.pairs, call.device), [layer for _, layer in copier.pairs])
 
 
 def layer_class(module: Any) -> type:
@@ -76,17 +77,15 @@ class _PassOn(nn.Module):
         return first
 
 
-class Twin:
+class _Copier:
     def __init__(self, root: nn.Module, family: Family, kit: Toolkit) -> None:
         self._classes = {*family.classes, *_TORCH_CLASSES}
         self._kit, self._family = kit, family
         self._left_to_host = [getattr(root, name) for name in family.left_to_host]
         self.pairs: list[tuple[Any, Layer]] = []
         """Each of the host's layers, with the one that stands in for it."""
-        self.model = family.rewrite(self._copy(root), kit)
-        kit.compile_blocks()
 
-    def _copy(self, module: nn.Module) -> nn.Module:
+    def copy(self, module: nn.Module) -> nn.Module:
         kind = layer_class(module)
         if module in self._left_to_host:
             return _PassOn()
@@ -100,7 +99,7 @@ class Twin:
             raise Obstacle(f"the model has a layer that cannot be sped up ({kind.__qualname__})")
         if isinstance(module, nn.Dropout) and module.training and module.p > 0:
             raise Obstacle("the model is in training mode")
-        copy = bare_copy(module, self._copy)
+        copy = bare_copy(module, self.copy)
         if has_tables:
             vars(copy).update(_parameters=module._parameters, _buffers=module._buffers)
         return copy

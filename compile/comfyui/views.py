@@ -12,9 +12,10 @@ def view(module: nn.Module, **differences: Any) -> Any:
     """An instance of `module`'s class that shares its attribute dictionary, but for `differences`.
 
     Unlike a copy it cannot go stale, and what other nodes store on it lands on the real module.
+    `quickstep_call` takes the place of calling it, hooks and all.
     """
     kind: type = type(module)
-    shown: Any = object.__new__(_class_with_slots(kind, tuple(differences)))
+    shown: Any = object.__new__(_view_class(kind, tuple(differences)))
     for name, value in {"__dict__": vars(module), "quickstep_real": module, **differences}.items():
         object.__setattr__(shown, name, value)
     return shown
@@ -25,25 +26,46 @@ def real(module: Any) -> Any:
     return getattr(module, "quickstep_real", module)
 
 
-def with_forwards(root: nn.Module, forwards: Mapping[str, Any]) -> Any:
-    """A view of `root` in which the submodule at each dotted path has the given forward."""
-    if "" in forwards:
-        return view(root, forward=forwards[""])
+def with_methods(root: nn.Module, name: str, methods: Mapping[str, Any]) -> Any:
+    """A view of `root` in which the submodule at each dotted path has the given method."""
+    if "" in methods:
+        return view(root, **{name: methods[""]})
     below: dict[str, dict[str, Any]] = {}
-    for path, forward in forwards.items():
+    for path, method in methods.items():
         child, _, rest = path.partition(".")
-        below.setdefault(child, {})[rest] = forward
-    children = {name: with_forwards(root.get_submodule(name), each) for name, each in below.items()}
-    named = {name: child for name, child in children.items() if name.isidentifier()}
-    return view(root, _modules={**root._modules, **children}, **named)
+        below.setdefault(child, {})[rest] = method
+    modules: Any = root._modules
+    children = {child: with_methods(modules[child], name, each) for child, each in below.items()}
+    named = {child: shown for child, shown in children.items() if child.isidentifier()}
+    return view(root, _modules={**modules, **children}, **named)
 
 
 @functools.cache
-def _class_with_slots(kind: type, names: tuple[str, ...]) -> type:
-    """Slots are looked up before the shared dictionary. A deep copy is one of the real module."""
+def _slots(names: tuple[str, ...]) -> type:
+    """Slots are looked up before the shared dictionary. With them in a base, a view can change its class."""
+    return type("Slots", (), {"__slots__": ("quickstep_real", *names)})
+
+
+@functools.lru_cache(maxsize=512)
+def _view_class(kind: Any, names: tuple[str, ...]) -> type:
+    def set_attribute(self: Any, name: str, value: Any) -> None:
+        if name == "__class__":
+            value = value if issubclass(value, _slots(names)) else _view_class(value, names)
+            if "quickstep_kind" in vars(value):  # Otherwise it is a subclass of a view's, which only a view can have.
+                self.quickstep_real.__class__ = value.quickstep_kind
+        kind.__setattr__(self, name, value)
+
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        is_subclassed = type(self) is not shown
+        return kind._call_impl(self, *args, **kwargs) if is_subclassed else self.quickstep_call(*args, **kwargs)
+
     members = {
-        "__slots__": ("quickstep_real", *names),
+        "quickstep_kind": kind,
         "__module__": kind.__module__,
+        "__setattr__": set_attribute,
         "__deepcopy__": lambda self, memo: copy.deepcopy(self.quickstep_real, memo),
     }
-    return type(kind.__name__, (kind,), members)
+    shown = type(
+        kind.__name__, (_slots(names), kind), members | ({"_call_impl": call} if "quickstep_call" in names else {})
+    )
+    return shown

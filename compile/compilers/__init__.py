@@ -1,25 +1,24 @@
-"""Back ends, and the order in which they are tried."""
+"""Compilers, and the order in which they are tried."""
 
 import torch
 
 from ..config.settings import Settings
-from ..ops.fused import FusedBackend
 from ..ops.triton_support import interpreting
-from .base import Backend, BackendError, Target
-from .inductor import InductorBackend
-from .nexfort import NexfortBackend
-from .onnx import OnnxRuntimeBackend
+from .base import Compiler, Fused
+from .inductor import Inductor
+from .nexfort import Nexfort
+from .onnx import OnnxRuntime
 
-__all__ = ["Backend", "BackendError", "FusedBackend", "NexfortBackend", "Target", "ladder"]
+__all__ = ["Compiler", "Fused", "Inductor", "Nexfort", "ladder"]
 
-_OPTIONAL: tuple[type[Backend], ...] = (NexfortBackend, OnnxRuntimeBackend)
+_OPTIONAL: tuple[type[Compiler], ...] = (Nexfort, OnnxRuntime)
 
 
-def ladder(settings: Settings, device: torch.device) -> list[type[Backend]]:
-    """The back end that was asked for, then those to fall back on."""
-    rungs = [backend for backend in _OPTIONAL if backend.name == settings.backend]
+def ladder(settings: Settings, device: torch.device) -> list[type[Compiler]]:
+    """The one that was asked for, then those to fall back on."""
+    rungs = [compiler for compiler in _OPTIONAL if compiler.route.name == settings.backend]
     if settings.wants_inductor:
-        rungs.append(InductorBackend)
+        rungs.append(Inductor)
     if device.type == "cuda" or interpreting():
-        rungs.append(FusedBackend)
-    return [*rungs, Backend]
+        rungs.append(Fused)
+    return [*rungs, Compiler]

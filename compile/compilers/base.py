@@ -1,86 +1,37 @@
-"""The interface that back ends share. On its own it is the simplest one: torch's own kernels."""
+"""What compilers share. On its own it compiles nothing, and blocks run as they are written."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, TypeVar
-
-import torch
-import torch.nn.functional as F
-from torch import Tensor
+from typing import Any
 
 from ..config.overrides import overridden
-from ..config.settings import Settings
-from ..core.cache import Cache
+from ..config.target import Target
+from ..core.outcome import Route
 from ..core.status import Status
-from ..model.layers import Layer, LayerNorm, Linear
-from ..ops.attention import Attention, FastestAttention
-from ..ops.kernels import Shapes, reference
+from ..model.layers import Layer
+from ..model.toolkit import Block
+from ..ops.fused import FusedOperations
+from ..ops.operations import Operations
 
 MOST_SHAPES = 64
 """How many shapes Dynamo compiles a block for, before it leaves the block uncompiled."""
 
-Block = TypeVar("Block", bound=Callable[..., Any])
-Forward = Callable[[Any], Any]
+Forward = Callable[..., Any]
 
 
-class BackendError(Exception):
-    """A back end cannot run here. The message gives the cause and the remedy."""
-
-
-@dataclass(frozen=True)
-class Target:
-    """What a back end is made for."""
-
-    settings: Settings
-    dtype: torch.dtype
-    device: torch.device
-    cache: Cache
-    poll_cancel: Callable[[], None]
-    """Raises if the user has cancelled. Called between the units of a build."""
-
-
-class Backend:
-    name = "torch"
+class Compiler:
+    route = Route("torch", "PyTorch kernels")
+    operations: type[Operations] = Operations
     first_call_activity = "Preparing this size"
     whole_model = False
     """Whether it acts through `compile_model` alone, so that a patched call runs torch's kernels."""
 
     def __init__(self, target: Target) -> None:
+        """Raises `BackendError` if it cannot run here."""
         self.target = target
-        self.group_norm = reference.group_norm
-        self.layer_norm = reference.layer_norm
-        self.unit_norm = reference.unit_norm
-        self.geglu = reference.geglu
-        self.bias_residual = reference.bias_residual
-        self.convolve = reference.convolve
-        self.weave = reference.weave
-        self.shapes = Shapes()
-        """Filled in as a twin is made, so that `build` knows what is needed."""
 
-    def add_branch(self, tokens: Tensor, norm: LayerNorm, branch: Callable[[Tensor], Tensor], last: Linear) -> Tensor:
-        return tokens + last.forward(branch(norm.forward(tokens)))
-
-    def linear_geglu(self, tokens: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if self.geglu is reference.geglu:
-            return reference.linear_geglu(tokens, weight, bias)
-        return self.geglu(F.linear(tokens, weight), bias)
-
-    def attention(self, usual: Attention, name: str, replaceable: bool) -> Attention:
-        """The attention to use in place of `usual`, which must stay unless it is `replaceable`."""
-        if not replaceable or not self.target.settings.fusions.attention:
-            return usual
-        if self.target.device.type == "cpu":
-            return reference.attention
-        if torch.version.hip:
-            return usual
-        return FastestAttention(usual, name, self.target.cache, self._for_short_keys(usual, name))
-
-    def _for_short_keys(self, usual: Attention, name: str) -> Attention:
-        return usual
-
-    def compile(self, block: Block, kind: Hashable, repeats: int) -> Block:
-        """`block`, or a faster equal. The model has `repeats` blocks of the same `kind`."""
+    def compile(self, block: Block, repeats: int) -> Forward:
+        """`block`, or a faster equal. The twin has `repeats` blocks of its kind."""
         return block
 
     def compile_model(self, forward: Forward, layers: Sequence[Layer]) -> Forward:
@@ -90,14 +41,13 @@ class Backend:
     def weights_changed(self, version: Hashable) -> None:
         """Called after the layers are given weights. Equal versions mean equal values; None is unknown."""
 
-    def build(self, status: Status) -> None:
-        """Do the work that comes before the first call. Raises `BackendError`."""
+    def explain(self, error: Exception) -> str | None:
+        """The cause and the remedy, if `error` is a failure to compile."""
+        return None
 
     @contextmanager
     def running(self, status: Status) -> Iterator[None]:
-        """Surrounds each call that is not a replay."""
-        for note in self.foreign_notes():
-            status.note(note)
+        """Surrounds each model call that is not a replay."""
         with overridden(self.target.settings.overrides):
             yield
 
@@ -120,6 +70,13 @@ class Backend:
     def graph_obstacle(self) -> str | None:
         """Why this back end cannot run inside a CUDA graph, or None."""
         return None
+
+
+class Fused(Compiler):
+    """Our own kernels need no compiler."""
+
+    route = Route("fused", "Fused kernels")
+    operations = FusedOperations
 
 
 def listed(heading: str, names: Sequence[str]) -> list[str]:

@@ -1,52 +1,60 @@
-"""The back end of torch.compile, one repeated block at a time."""
+"""torch.compile, one repeated block at a time."""
 
 import functools
 import types
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
+from itertools import combinations
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from ..config.settings import Settings
+from ..config.target import Target
 from ..core.nested import tensors_in
+from ..core.outcome import Route
 from ..core.status import Status, summary
+from ..model.repeated_blocks import GraphEdit, WholeBlock
+from ..model.toolkit import Block
 from ..ops.attention import Attention
 from ..ops.kernels import reference
-from ..ops.operators import keep_timings_in, tuned_attention
+from ..ops.operations import Operations
+from ..ops.operators import timings_in, tuned_attention
 from ..ops.preload import preload
-from .base import MOST_SHAPES, Backend, BackendError, Block, Target, listed
+from ..ops.triton_support import require_triton
+from .base import MOST_SHAPES, Compiler, Forward, listed
 
 # Graphs are ours to capture, and frozen weights would miss a LoRA change.
 _FIXED_OPTIONS = {"triton.cudagraphs": False, "freezing": False}
 
-GraphEdit = Callable[[torch.fx.GraphModule], None]
 
-
-class InductorBackend(Backend):
-    name = "inductor"
-    first_call_activity = "Compiling blocks with Inductor"
-
-    def __init__(self, target: Target) -> None:
-        super().__init__(target)
-        preload(inductor=True).join()
-        keep_timings_in(target.cache)
-
+class _TracedOperations(Operations):
     def attention(self, usual: Attention, name: str, replaceable: bool) -> Attention:
         if not replaceable:
             return cast(Attention, torch.compiler.disable(usual))
         return tuned_attention if self.target.settings.fusions.attention else reference.attention
 
-    def compiled_call(self, kind: Hashable, dynamic: bool | None, edit: GraphEdit | None = None) -> Callable[..., Any]:
-        """A compiled `call(block, *inputs)`, shared by all blocks of a kind. Their weights are inputs."""
-        return _compiled_call((kind, self.target.dtype, self.target.device), self.target.settings, dynamic, edit)
 
-    def compile(self, block: Block, kind: Hashable, repeats: int) -> Block:
+class Inductor(Compiler):
+    route = Route("inductor", "Inductor")
+    operations = _TracedOperations
+    first_call_activity = "Compiling blocks with Inductor"
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        preload(inductor=True).join()
+        if target.device.type == "cuda":
+            require_triton()
+
+    def compile(self, block: Block, repeats: int) -> Forward:
+        """One compiled function serves all blocks of a kind, in all models. Their weights are its inputs."""
+        settings, kind = self.target.settings, (block.kind, self.target.dtype, self.target.device)
+        if isinstance(block, WholeBlock):
+            return functools.partial(_for_all_sizes(kind, settings, block.edit), block)
         if repeats < 2:
             return block
-        settings, poll_cancel = self.target.settings, self.target.poll_cancel
-        compiled = self.compiled_call(kind, False if settings.dynamic == "off" else None)
+        compiled, poll_cancel = _compiled_call(kind, settings, settings.dynamic != "off", None), self.target.poll_cancel
 
         def run(*inputs: Any) -> Any:
             poll_cancel()
@@ -55,25 +63,25 @@ class InductorBackend(Backend):
                     _mark_sizes_dynamic(tensor)
             return compiled(block, *inputs)
 
-        return cast(Block, run)
+        return run
 
     @contextmanager
     def running(self, status: Status) -> Iterator[None]:
-        from torch._dynamo import config, exc
-        from torch._dynamo.utils import counters
+        from torch._dynamo import config
 
-        graphs, hits = counters["stats"]["unique_graphs"], counters["inductor"]["fxgraph_cache_hit"]
-        try:
-            with super().running(status), self.target.cache.in_use(), config.patch(recompile_limit=MOST_SHAPES):
-                yield
-        except exc.TorchDynamoException as error:
-            raise BackendError(explain_failure(error)) from error
-        loads = counters["inductor"]["fxgraph_cache_hit"] - hits
-        builds = max(0, counters["stats"]["unique_graphs"] - graphs - loads)
-        status.builds += builds
-        status.cache_loads += loads
-        if builds:
-            self.target.cache.trim()
+        limit = config.patch(recompile_limit=MOST_SHAPES)
+        with super().running(status), counting_builds(self.target, status), timings_in(self.target.cache), limit:
+            yield
+
+    def explain(self, error: Exception) -> str | None:
+        text = str(error)
+        if not isinstance(error, torch._dynamo.exc.TorchDynamoException):
+            return None
+        if "C++ compiler" in text or "Compiler: cl" in text:
+            return "Inductor needs a C++ compiler; install one, or set backend to auto and mode to default"
+        if "triton" in text.lower() and "install" in text.lower():
+            return "Inductor needs Triton; install it (triton-windows on Windows) into ComfyUI's Python"
+        return f"Inductor failed ({summary(error)}); try without mode, options and fullgraph"
 
     def notes(self) -> list[str]:
         ignored = [name for name, value in self.target.settings.options if name in _FIXED_OPTIONS and value]
@@ -85,28 +93,81 @@ class InductorBackend(Backend):
         return None
 
 
+@contextmanager
+def counting_builds(target: Target, status: Status) -> Iterator[None]:
+    """Keeps what torch.compile builds in our cache, and tells `status` of it."""
+    from torch._dynamo.utils import counters
+
+    graphs, hits = counters["stats"]["unique_graphs"], counters["inductor"]["fxgraph_cache_hit"]
+    with target.cache.in_use():
+        yield
+    loads = counters["inductor"]["fxgraph_cache_hit"] - hits
+    status.cache_loads += loads
+    if (builds := counters["stats"]["unique_graphs"] - graphs - loads) > 0:
+        status.builds += builds
+        target.cache.trim()
+
+
+def own_call(name: str) -> Forward:
+    """A new `call(block, *inputs)`.
+
+    Dynamo keeps its graphs and its record of changing sizes by code object and name. With one for each kind, a block
+    of another width is neither a recompile nor a reason to go dynamic.
+    """
+
+    def call(block: Forward, /, *inputs: Any) -> Any:
+        return block(*inputs)
+
+    return types.FunctionType(call.__code__.replace(co_name=name), globals())
+
+
 @functools.lru_cache(maxsize=64)
-def _compiled_call(
-    kind: Hashable, settings: Settings, dynamic: bool | None, edit: GraphEdit | None
-) -> Callable[..., Any]:
+def _compiled_call(kind: Hashable, settings: Settings, dynamic: bool, edit: GraphEdit | None) -> Forward:
     from torch._inductor import list_mode_options
-    from torch._inductor.compile_fx import compile_fx
 
     options = {**list_mode_options(settings.mode), **dict(settings.options), **_FIXED_OPTIONS}
 
-    def inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+    def backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
         if edit is not None:
             edit(graph)
-        return compile_fx(graph, inputs, config_patches=options)
+        return _build(graph, inputs, options)
 
-    def call(block: Callable[..., Any], /, *inputs: Any, **named: Any) -> Any:
-        return block(*inputs, **named)
+    function = own_call(f"block_{abs(hash((kind, settings, dynamic))):x}")
+    return torch.compile(function, backend=backend, dynamic=None if dynamic else False, fullgraph=settings.fullgraph)
 
-    # Dynamo keeps its graphs and its record of changing sizes by code object and name. With one for
-    # each kind, a block of another width is neither a recompile nor a reason to go dynamic.
-    code = call.__code__.replace(co_name=f"block_{abs(hash((kind, settings))):x}")
-    function = types.FunctionType(code, globals())
-    return torch.compile(function, backend=inductor, dynamic=dynamic, fullgraph=settings.fullgraph)
+
+def _build(graph: torch.fx.GraphModule, inputs: list[Any], options: dict[str, Any]) -> Any:
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx(graph, inputs, config_patches=options)
+
+
+@functools.lru_cache(maxsize=64)
+def _for_all_sizes(kind: Hashable, settings: Settings, edit: GraphEdit | None) -> Forward:
+    """Under `dynamic` auto, the first size has a build of its own, and all others share a second."""
+    fixed, flexible = (_compiled_call(kind, settings, dynamic, edit) for dynamic in (False, True))
+    first: list[Any] = []
+
+    def run(block: WholeBlock, args: Any, kwargs: Any, options: Any) -> Any:
+        tensors = tensors_in((args, kwargs))
+        shapes = [tensor.shape for tensor in tensors]
+        first[:] = first or shapes
+        if settings.dynamic == "off" or (settings.dynamic == "auto" and shapes == first):
+            return fixed(block, args, kwargs, options)
+        _mark_token_counts(tensors)
+        return flexible(block, args, kwargs, options)
+
+    return run
+
+
+def _mark_token_counts(tensors: list[Tensor]) -> None:
+    """Make batch and all token counts dynamic at once, so that only the first change compiles."""
+    streams = [tensor.shape[1] for tensor in tensors if tensor.ndim == 3]
+    counts = {*streams, *(first + second for first, second in combinations(streams, 2))}
+    for tensor in tensors:
+        for axis, size in enumerate(tensor.shape[:-1][:3]):
+            if size > 1 and (axis == 0 or size in counts):
+                torch._dynamo.maybe_mark_dynamic(tensor, axis)
 
 
 def _mark_sizes_dynamic(tensor: Tensor) -> None:
@@ -115,12 +176,3 @@ def _mark_sizes_dynamic(tensor: Tensor) -> None:
     for axis in range(tensor.ndim):
         if axis != channels:
             torch._dynamo.maybe_mark_dynamic(tensor, axis)
-
-
-def explain_failure(error: Exception) -> str:
-    text = str(error)
-    if "C++ compiler" in text or "Compiler: cl" in text:
-        return "Inductor needs a C++ compiler; install one, or set backend to auto and mode to default"
-    if "triton" in text.lower() and "install" in text.lower():
-        return "Inductor needs Triton; install it (triton-windows on Windows) into ComfyUI's Python"
-    return f"Inductor failed ({summary(error)}); try without mode, options and fullgraph"

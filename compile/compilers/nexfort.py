@@ -1,4 +1,4 @@
-"""The back end of nexfort, through onediff's `compile`, one block at a time.
+"""nexfort, through onediff's `compile`, one block at a time.
 
 A block's weights are inputs of its compiled code. So one build serves all blocks of a kind, and a
 LoRA is never missed, even with `freezing`.
@@ -7,7 +7,6 @@ LoRA is never missed, even with `freezing`.
 import contextlib
 import importlib
 import logging
-import types
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, ClassVar, cast
 
@@ -16,11 +15,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..config.onediff import INDUCTOR_OPTIONS, LINEAR_EPILOGUE
+from ..config.target import Target
 from ..core.nested import map_tensors
+from ..core.outcome import BackendError, Route
 from ..core.status import Status, summary
+from ..model.toolkit import Block
 from ..ops.attention import Attention
 from ..ops.kernels import reference
-from .base import MOST_SHAPES, Backend, BackendError, Block, Target, listed
+from ..ops.operations import Operations
+from .base import MOST_SHAPES, Compiler, Forward, listed
+from .inductor import counting_builds, own_call
 
 INSTALL = "pip install torch==2.4.0 torchvision==0.19.0 nexfort==0.1.dev275 onediff==1.2.0"
 _CUBLAS_ERROR = "CUBLAS_STATUS_NOT_SUPPORTED"
@@ -44,28 +48,34 @@ def require_nexfort() -> Callable[..., Any]:
         logging.setLoggerClass(logger_class)  # nexfort replaces it for the whole process.
 
 
-class NexfortBackend(Backend):
-    name = "nexfort"
+class _NexfortOperations(Operations):
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        if target.device.type == "cpu":
+            self.group_norm = _group_norm_for_cpu
+
+    def attention(self, usual: Attention, name: str, replaceable: bool) -> Attention:
+        """nexfort looks for torch's attention, and puts its own in place."""
+        return reference.attention if replaceable else cast(Attention, torch.compiler.disable(usual))
+
+
+class Nexfort(Compiler):
+    route = Route("nexfort", "nexfort")
+    operations = _NexfortOperations
     first_call_activity = "Compiling blocks with nexfort"
     _compiled: ClassVar[dict[Hashable, Callable[..., Any]]] = {}
 
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         self._compile = require_nexfort()
-        if target.device.type == "cpu":
-            self.group_norm = _group_norm_for_cpu
         self._without_epilogue = False
         spelt = target.settings.onediff
         self._switched_on = [*spelt.tokens, *(name for name, on in spelt.options + spelt.inductor_options if on)]
         self._records_graphs = any(name in _OWN_GRAPHS for name in self._switched_on)
 
-    def attention(self, usual: Attention, name: str, replaceable: bool) -> Attention:
-        """nexfort looks for torch's attention, and puts its own in place."""
-        return reference.attention if replaceable else cast(Attention, torch.compiler.disable(usual))
-
-    def compile(self, block: Block, kind: Hashable, repeats: int) -> Block:
+    def compile(self, block: Block, repeats: int) -> Forward:
         def attempt(inputs: tuple[Any, ...]) -> Any:
-            result = self._compiled_call(kind)(block, *inputs)
+            result = self._compiled_call(block.kind)(block, *inputs)
             # The next block of this kind replays the same graph, over the same memory.
             return map_tensors(torch.clone, result) if self._records_graphs else result
 
@@ -79,7 +89,7 @@ class NexfortBackend(Backend):
             self._without_epilogue = True
             return attempt(inputs)
 
-        return cast(Block, run)
+        return run
 
     def compile_options(self) -> dict[str, Any]:
         """What onediff's `compile` is given. The memory format is ours to apply."""
@@ -99,36 +109,25 @@ class NexfortBackend(Backend):
         target = self.target
         key = (kind, target.settings, target.dtype, target.device, self._without_epilogue)
         if key not in self._compiled:
-            # Dynamo keeps its graphs by code object, and its record of changing sizes by name.
-            own_code = _call.__code__.replace(co_name=f"nexfort_block_{len(self._compiled)}")
-            function = types.FunctionType(own_code, globals())
+            function = own_call(f"nexfort_block_{len(self._compiled)}")
             self._compiled[key] = self._compile(function, backend="nexfort", options=self.compile_options())
         return self._compiled[key]
 
     @contextlib.contextmanager
     def running(self, status: Status) -> Iterator[None]:
-        from torch._dynamo import config
-        from torch._dynamo.utils import counters
-
-        def totals() -> tuple[int, int]:
-            return counters["stats"]["unique_graphs"], counters["inductor"]["fxgraph_cache_hit"]
-
-        before = totals()
         # Without inlining, this torch would take a layer's weights for constants.
-        dynamo = config.patch(inline_inbuilt_nn_modules=True, cache_size_limit=MOST_SHAPES)
-        with super().running(status), self.target.cache.in_use(), dynamo:
-            try:
-                yield
-            except torch._dynamo.exc.TorchDynamoException as error:
-                cause = summary(getattr(error, "inner_exception", error))
-                raise BackendError(f"nexfort failed ({cause}); try another mode, or backend auto") from error
-        graphs, loads = (now - then for now, then in zip(totals(), before, strict=True))
-        status.cache_loads += loads
-        if graphs > loads:
-            status.builds += graphs - loads
-            self.target.cache.trim()
+        dynamo = torch._dynamo.config.patch(inline_inbuilt_nn_modules=True, cache_size_limit=MOST_SHAPES)
+        with super().running(status), counting_builds(self.target, status), dynamo:
+            yield
         for note in self.notes():
             status.note(note)
+
+    def explain(self, error: Exception) -> str | None:
+        if not isinstance(error, torch._dynamo.exc.TorchDynamoException):
+            return None
+        return (
+            f"nexfort failed ({summary(getattr(error, 'inner_exception', error))}); try another mode, or backend auto"
+        )
 
     def notes(self) -> list[str]:
         frozen = [name for name in self._switched_on if name in _FREEZING]
@@ -165,7 +164,3 @@ def _group_norm_for_cpu(
     scaled = centred * (centred.square().mean((2, 3, 4), keepdim=True) + eps).rsqrt()
     normed = scaled.flatten(1, 2).to(image.dtype) * weight[:, None, None] + bias[:, None, None]
     return F.silu(normed) if silu else normed
-
-
-def _call(block: Callable[..., Any], /, *inputs: Any) -> Any:
-    return block(*inputs)

@@ -1,14 +1,62 @@
-"""The signals that a call belongs on the model's own path."""
+"""The route that a call took and the reason for it. Code decides by these types; their words are for the user."""
 
-import torch
+import enum
+from typing import NamedTuple
 
-DOES_NOT_FIT = "the model does not fit in free memory; a smaller size or closing other programs may help"
+
+class Route(NamedTuple):
+    name: str
+    label: str
+    graph: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.name}+graph" if self.graph else self.name
+
+
+PLAIN = Route("host", "Plain")
+
+
+class Cause(enum.Enum):
+    UNSUPPORTED = enum.auto()
+    FOREIGN_CODE = enum.auto()
+    MEMORY = enum.auto()
+    FAULT = enum.auto()
+    REMARK = enum.auto()
+    """It cost no route."""
+
+
+class Reason(NamedTuple):
+    words: str
+    cause: Cause = Cause.UNSUPPORTED
 
 
 class Obstacle(Exception):
-    """Nothing is broken, but this call cannot be sped up. The message tells the user why."""
+    """Nothing is broken, but this call cannot be sped up."""
+
+    def __init__(self, words: str, cause: Cause = Cause.UNSUPPORTED) -> None:
+        super().__init__(words)
+        self.reason = Reason(words, cause)
 
 
-def is_out_of_memory(error: Exception) -> bool:
+class DoesNotFit(Obstacle):
+    def __init__(self) -> None:
+        words = "the model does not fit in free memory; a smaller size or closing other programs may help"
+        super().__init__(words, Cause.MEMORY)
+
+
+class Shortage(DoesNotFit):
+    """The host has refused to keep a weight on the card. It may agree if it is asked again."""
+
+
+class Outdated(Exception):
+    """A weight has another shape or format than the twin was built for."""
+
+
+class BackendError(Exception):
+    """A back end cannot run here. The message gives the cause and the remedy."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
     """torch's allocator has a class for it. The driver and the libraries have only words."""
-    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error).lower()
+    text = f"{type(error).__name__} {error}".lower()
+    return any(words in text for words in ("outofmemoryerror", "out of memory", "_alloc_failed"))

@@ -8,14 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-HOST = "host"
-_PATH_LABELS = {
-    "fused": "Fused kernels",
-    "torch": "PyTorch kernels",
-    "inductor": "Inductor",
-    "nexfort": "nexfort",
-    "onnxruntime": "ONNX Runtime",
-}
+from .outcome import PLAIN, Cause, Reason, Route
 
 
 @dataclass
@@ -23,10 +16,13 @@ class Status:
     """The record of the latest run. `begin` clears it."""
 
     listener: Callable[["Status"], None] | None = None
-    calls: Counter[str] = field(default_factory=Counter)
-    """Model calls by path: a back end's name, that name with "+graph", or "host"."""
-    notes: list[str] = field(default_factory=list)
+    routes: Counter[Route] = field(default_factory=Counter)
+    """Model calls by route. A call whose blocks took several counts for each."""
+    reasons: list[Reason] = field(default_factory=list)
     """Why something was rebuilt, left out or fell back, and what to do about it."""
+    plain_blocks: int = 0
+    blocks: int = 0
+    """Both are of the call that mixed in the most plain blocks."""
     builds: int = 0
     cache_loads: int = 0
     captures: int = 0
@@ -41,12 +37,21 @@ class Status:
     _activity_began: float = 0.0
 
     @property
+    def calls(self) -> Counter[str]:
+        return Counter({str(route): count for route, count in list(self.routes.items())})
+
+    @property
+    def notes(self) -> list[str]:
+        share = [f"{self.plain_blocks} of {self.blocks} blocks plain"] if self.plain_blocks else []
+        return share + [reason.words for reason in self.reasons]
+
+    @property
     def replays(self) -> int:
-        return sum(count for path, count in self.calls.items() if path.endswith("+graph"))
+        return sum(count for route, count in list(self.routes.items()) if route.graph)
 
     @property
     def fallbacks(self) -> int:
-        return self.calls[HOST]
+        return self.routes[PLAIN]
 
     @property
     def warm_up(self) -> str:
@@ -56,17 +61,21 @@ class Status:
         return "built" if self.builds or self.checks else "warm"
 
     def begin(self) -> None:
-        self.calls, self.notes, self.seconds = Counter(), [], 0.0
+        self.routes, self.reasons, self.seconds, self.plain_blocks, self.blocks = Counter(), [], 0.0, 0, 0
         self.builds = self.cache_loads = self.captures = self.checks = self.piece_replays = 0
 
-    def count(self, path: str) -> None:
-        self.calls[path] += 1
-        if self.calls[path] == 1:
+    def count(self, regions: Counter[Route]) -> None:
+        """Record one model call, by the routes that its regions took."""
+        if self.plain_blocks < regions[PLAIN] < regions.total():
+            self.plain_blocks, self.blocks = regions[PLAIN], regions.total()
+        news = not self.routes.keys() >= regions.keys()
+        self.routes.update(route for route, _ in regions.most_common())
+        if news:
             self.publish()
 
-    def note(self, text: str) -> None:
-        if text not in self.notes:
-            self.notes.append(text)
+    def note(self, words: str, cause: Cause = Cause.REMARK) -> None:
+        if (reason := Reason(words, cause)) not in self.reasons:
+            self.reasons.append(reason)
 
     @contextmanager
     def working(self, activity: str) -> Iterator[None]:
@@ -88,7 +97,7 @@ class Status:
             clock.join()
             self.activity = ""
             self.seconds += time.perf_counter() - self._activity_began
-            if self.calls:
+            if self.routes:
                 self.publish()
 
     def publish(self) -> None:
@@ -97,7 +106,7 @@ class Status:
 
     def path(self) -> str:
         """The paths that ran, in words, the most used first."""
-        return ", partly ".join(self._label(path) for path, _ in Counter(self.calls).most_common())
+        return ", partly ".join(self._label(route) for route, _ in Counter(self.routes).most_common())
 
     def line(self) -> str:
         if self.activity:
@@ -110,21 +119,20 @@ class Status:
         return " · ".join(parts + self.notes)
 
     def as_dict(self) -> dict[str, Any]:
-        names = ("builds", "cache_loads", "captures", "checks", "replays", "fallbacks", "seconds")
+        names = ("builds", "cache_loads", "captures", "checks", "replays", "fallbacks", "seconds", "plain_blocks")
         return {
             "line": self.line(),
             "path": self.path(),
             "calls": dict(self.calls),
-            "notes": list(self.notes),
+            "notes": self.notes,
             "activity": self.activity,
             "warm_up": self.warm_up,
             "held_bytes": self.held_bytes,
             **{name: getattr(self, name) for name in names},
         }
 
-    def _label(self, path: str) -> str:
-        name, _, graph = path.partition("+")
-        return f"Plain {self.host_name}" if name == HOST else _PATH_LABELS[name] + (" + CUDA graph" if graph else "")
+    def _label(self, route: Route) -> str:
+        return f"{route.label} {self.host_name}" if route == PLAIN else route.label + " + CUDA graph" * route.graph
 
 
 def summary(error: BaseException) -> str:

@@ -47,7 +47,7 @@ class ResidualBlock(Block):
         self.norm1, self.norm2 = norms
         self.conv1, self.conv2 = convs
         self.skip = skip
-        kit.backend.shapes.group_sizes.update(norm.shape[0] // norm.groups for norm in norms)
+        kit.ops.shapes.group_sizes.update(norm.shape[0] // norm.groups for norm in norms)
 
     def __call__(self, image: Tensor, shift: Tensor | None = None) -> Tensor:  # type: ignore[override]
         """`shift` is the projected timestep embedding."""
@@ -83,7 +83,7 @@ class TransformerBlock(Block):
         self.attend, self.own, self.cross = attend, own, cross
         self.norm, self.widen, self.narrow = feed_forward
         self.qkv = kit.buffers.pack((own.query, own.key, own.value), kit.fusions.packed_qkv)
-        kit.backend.shapes.transformers.add((self.norm.shape[0], own.heads))
+        kit.ops.shapes.transformers.add((self.norm.shape[0], own.heads))
 
     def __call__(self, tokens: Tensor, key: Tensor, value: Tensor) -> Tensor:  # type: ignore[override]
         """`key` and `value` are the projected context."""
@@ -92,7 +92,7 @@ class TransformerBlock(Block):
         def attend(normed: Tensor) -> Tensor:
             return self.attend(cross.query.forward(normed), key, value, cross.heads)
 
-        tokens = self.kit.backend.add_branch(self.attend_to_self(tokens), cross.norm, attend, cross.output)
+        tokens = self.kit.add_branch(self.attend_to_self(tokens), cross.norm, attend, cross.output)
         return self.feed_forward(tokens)
 
     def attend_to_self(self, tokens: Tensor) -> Tensor:
@@ -100,13 +100,13 @@ class TransformerBlock(Block):
             query, key, value = self.qkv(normed)
             return self.attend(query, key, value, self.own.heads)
 
-        return self.kit.backend.add_branch(tokens, self.own.norm, attend, self.own.output)
+        return self.kit.add_branch(tokens, self.own.norm, attend, self.own.output)
 
     def feed_forward(self, tokens: Tensor) -> Tensor:
         def gate(normed: Tensor) -> Tensor:
-            return self.kit.backend.linear_geglu(normed, self.widen.weight, self.widen.bias)
+            return self.kit.ops.linear_geglu(normed, self.widen.weight, self.widen.bias)
 
-        return self.kit.backend.add_branch(tokens, self.norm, gate, self.narrow)
+        return self.kit.add_branch(tokens, self.norm, gate, self.narrow)
 
 
 @dataclass(frozen=True)
@@ -124,5 +124,5 @@ class TokenBridge:
 
     def to_image(self, tokens: Tensor, image: Tensor) -> Tensor:
         pixels = per_token(self.project_out, tokens, with_bias=False).unflatten(1, image.shape[2:])
-        total = self.kit.backend.bias_residual(pixels, self.project_out.bias, as_pixels(image))
+        total = self.kit.ops.bias_residual(pixels, self.project_out.bias, as_pixels(image))
         return self.kit.arrange(as_image(total))

@@ -1,19 +1,31 @@
-"""Finds a transformer's repeated blocks by its structure, and reads what their code depends on."""
+"""A transformer's repeated blocks, which are found by structure and compiled in their own code."""
 
-import functools
 from collections import Counter
-from collections.abc import Iterator
-from types import CodeType
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
 
-from torch import nn
+from torch import fx, nn
 
-from ..runtime.watch import is_stock
+from .toolkit import Block, Toolkit
 
 # A stack far shorter than the longest would take as long to compile, and save little.
 _SHORTEST_SHARE = 1 / 4
 
+GraphEdit = Callable[[fx.GraphModule], None]
 
-def repeated_blocks(root: nn.Module) -> dict[str, str]:
+
+class WholeBlock(Block):
+    def __init__(self, kit: Toolkit, kind: Hashable, module: nn.Module, edit: GraphEdit | None = None) -> None:
+        """`edit` changes its traced graph before that is compiled."""
+        super().__init__(kit, kind)
+        self.module, self.edit = module, edit
+
+    def __call__(self, args: Any, kwargs: Any, options: Any) -> Any:  # type: ignore[override]
+        """`options` are further keywords, whose tensors have nothing to do with the picture's size."""
+        return type(self.module).forward(self.module, *args, **kwargs, **options)
+
+
+def repeated_blocks(root: nn.Module) -> dict[str, Hashable]:
     """The path and the kind of each block that is worth compiling."""
     stacks = dict(_stacks(root, ""))
     longest = max(map(len, stacks.values()), default=0)
@@ -38,30 +50,9 @@ def _stacks(module: nn.Module, path: str) -> Iterator[tuple[str, nn.ModuleList]]
 def _is_block(module: nn.Module | None) -> bool:
     if module is None or isinstance(module, nn.ModuleList | nn.Sequential):
         return False
-    return is_stock(type(module).forward) and sum(1 for part in module.modules() if part._parameters) >= 2
+    return sum(1 for part in module.modules() if part._parameters) >= 2
 
 
 def _kind(block: nn.Module) -> str:
-    shapes = [(name, parameter.shape) for name, parameter in block.named_parameters()]
-    return repr(([type(module) for module in block.modules()], shapes))
-
-
-def words_in(module: nn.Module) -> frozenset[str]:
-    """Every text in the methods of a module. The options and patches that it reads are among them."""
-    kind: type = type(module)
-    return _words_in_class(kind)
-
-
-@functools.cache
-def _words_in_class(kind: type) -> frozenset[str]:
-    own = [base for base in kind.__mro__ if not base.__module__.startswith("torch.")]
-    codes = [getattr(member, "__code__", None) for base in own for member in vars(base).values()]
-    return frozenset(word for code in codes if code is not None for word in _texts(code))
-
-
-def _texts(code: CodeType) -> Iterator[str]:
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _texts(constant)
-        elif isinstance(constant, str):
-            yield constant
+    """Neither classes, which another pack may swap for a while, nor scales, which come with a format."""
+    return repr([(name, each.shape) for name, each in block.named_parameters() if name.endswith("weight")])

@@ -1,28 +1,27 @@
-"""A back end's operations, applied to layers. Blocks are written in these terms."""
+"""Operations, applied to layers. Blocks are written in these terms."""
 
-from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..compilers import Backend
-from ..runtime.pieces import Pieces
+from ..ops.kernels import reference
+from ..ops.operations import Operations
 from .buffers import Buffers
-from .layers import Conv, GroupNorm, per_token
+from .layers import Conv, GroupNorm, LayerNorm, Linear, per_token
 
 NARROWEST_FOR_KERNELS = 16
 
 
 class Block:
-    """A part of a model that a back end may compile whole. Callers go through `compiled`."""
+    """A part of a model that a compiler may take whole. Callers go through `compiled`."""
 
     compiled: Callable[..., Any]
 
     def __init__(self, kit: "Toolkit", kind: Hashable) -> None:
         self.kit = kit
-        self.kind = (type(self).__name__, kind)
+        self.kind: Hashable = (type(self).__name__, kind)
         kit.blocks.append(self)
 
     def __call__(self, *inputs: Any) -> Any:
@@ -30,19 +29,22 @@ class Block:
 
 
 class Toolkit:
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
-        self.buffers = Buffers(backend.target.dtype, backend.target.device)
-        self.pieces = Pieces(backend.target.device, backend.target.dtype)
-        self.fusions = backend.target.settings.fusions
-        self.channels_last = backend.target.settings.channels_last
+    def __init__(self, ops: Operations) -> None:
+        self.ops = ops
+        self.buffers = Buffers(ops.target.dtype, ops.target.device)
+        self.fusions = ops.target.settings.fusions
+        self.channels_last = ops.target.settings.channels_last
         self.blocks: list[Block] = []
+        self.run_piece: Callable[[Hashable, Callable[[Any], Any], Any], Any] = lambda _, piece, inputs: piece(inputs)
+        """Runs a stretch between two patches. The runtime makes this a replay where that pays."""
 
-    def compile_blocks(self) -> None:
-        """Call once, after the last block is made."""
-        repeats = Counter(block.kind for block in self.blocks)
-        for block in self.blocks:
-            block.compiled = self.backend.compile(block, block.kind, repeats[block.kind])
+    def add_branch(self, tokens: Tensor, norm: LayerNorm, branch: Callable[[Tensor], Tensor], last: Linear) -> Tensor:
+        """With our LayerNorm the matmul adds the residual, and cuBLAS is faster without a bias."""
+        if self.ops.layer_norm is reference.layer_norm or (bias := last.bias) is None:
+            return tokens + last.forward(branch(norm.forward(tokens)))
+        normed, total = self.ops.layer_norm(tokens, *norm.affine, bias)
+        total.flatten(0, -2).addmm_(branch(normed).flatten(0, -2), last.weight.T)
+        return total
 
     def arrange(self, image: Tensor) -> Tensor:
         layout = torch.channels_last if self.channels_last else torch.contiguous_format
@@ -57,16 +59,14 @@ class Toolkit:
             return conv.convolve(image) if residual is None else conv.convolve(image) + residual
         pixels = as_pixels(self.without_bias(conv, image))
         del image
-        return as_image(
-            self.backend.bias_residual(pixels, conv.bias, None if residual is None else as_pixels(residual))
-        )
+        return as_image(self.ops.bias_residual(pixels, conv.bias, None if residual is None else as_pixels(residual)))
 
     def without_bias(self, conv: Conv, image: Tensor) -> Tensor:
-        return self.backend.convolve(image, conv.weight, *conv.geometry)
+        return self.ops.convolve(image, conv.weight, *conv.geometry)
 
     def group_norm(self, norm: GroupNorm, image: Tensor, **folded: Any) -> Tensor:
         """See `reference.group_norm` for what can be folded in."""
-        return self.backend.group_norm(image, norm.groups, *norm.affine, **folded)
+        return self.ops.group_norm(image, norm.groups, *norm.affine, **folded)
 
 
 def as_pixels(image: Tensor) -> Tensor:

@@ -29,10 +29,10 @@ class FoldedUpsample:
         doubles = output_shape is None or tuple(output_shape[2:]) == (2 * image.shape[2], 2 * image.shape[3])
         if self._folded.tensor is None or not doubles:
             return self._unfolded(image, *rest, **({} if output_shape is None else {"output_shape": output_shape}))
-        backend, bias = self._kit.backend, self._conv.bias
+        ops, bias = self._kit.ops, self._conv.bias
         assert bias is not None
-        phases = backend.convolve(self._kit.arrange(image), self._folded.tensor, *self._conv.geometry)
-        return as_image(backend.weave(as_pixels(phases), bias))
+        phases = ops.convolve(self._kit.arrange(image), self._folded.tensor, *self._conv.geometry)
+        return as_image(ops.weave(as_pixels(phases), bias))
 
 
 def _fold(weight: Tensor) -> Tensor:

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import torch
 
-from ..compilers.base import BackendError, Target
+from ..config.target import Target
 from ..core.cache import Cache
-from ..core.outcome import is_out_of_memory
+from ..core.outcome import BackendError, is_out_of_memory
 from ..core.status import Status, summary
 from .triton_support import explain_build_failure
 
@@ -37,12 +37,12 @@ class Builds:
             try:
                 return self._run_in(cache)
             except Exception as first_error:
-                if is_out_of_memory(first_error):
+                if is_out_of_memory(first_error) or isinstance(first_error, self.target.cancellations):
                     raise
                 try:
                     built = self._run_in(cache.spare(), even_over_users=True)
                 except Exception as error:
-                    if is_out_of_memory(error):
+                    if is_out_of_memory(error) or isinstance(error, self.target.cancellations):
                         raise
                     raise BackendError(explain_build_failure(error)) from error
                 cache.clear_builds()
@@ -70,7 +70,9 @@ class Builds:
         self.status.cache_loads += Kernel.cache_loads - loads
         if Kernel.builds > builds:
             cache.trim()
-        failures = {name: unit.exception() for name, unit in optional.items() if unit.exception()}
+        failures = {name: error for name, unit in optional.items() if (error := unit.exception())}
+        for failure in filter(is_out_of_memory, failures.values()):
+            raise failure
         if failures:
             logger.debug("These kernels do not run on this card: %s", failures)
         return optional.keys() - failures.keys()

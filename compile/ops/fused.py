@@ -1,4 +1,4 @@
-"""The back end of our own Triton kernels."""
+"""The operations that run our own Triton kernels, and the table of those kernels."""
 
 import functools
 import importlib
@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..compilers.base import Backend, Target
+from ..config.target import Target
 from ..core.status import Status
-from ..model.layers import LayerNorm, Linear
 from .attention import Attention, attention_kind
 from .builds import Build, Builds, Sample
 from .kernels import Samples
+from .operations import Operations
 from .triton_support import interpreting, require_triton
 from .tuning import Candidate, Fastest, size_class
 
@@ -73,9 +73,7 @@ def kernels(module: str) -> ModuleType:
     return importlib.import_module(f".kernels.{module}", __package__)
 
 
-class FusedBackend(Backend):
-    name = "fused"
-
+class FusedOperations(Operations):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         require_triton()
@@ -88,14 +86,6 @@ class FusedBackend(Backend):
         """The variants of each rival that run on this card."""
         for operation in _KINDS.keys() - {"attention"}:
             setattr(self, operation, self._with_rivals(operation, getattr(self, operation)))
-
-    def add_branch(self, tokens: Tensor, norm: LayerNorm, branch: Callable[[Tensor], Tensor], last: Linear) -> Tensor:
-        """The matmul adds the residual, and cuBLAS is faster without a bias."""
-        if "layer_norm" not in self._on or (bias := last.bias) is None:
-            return super().add_branch(tokens, norm, branch, last)
-        normed, total = self.layer_norm(tokens, *norm.affine, bias)
-        total.flatten(0, -2).addmm_(branch(normed).flatten(0, -2), last.weight.T)
-        return total
 
     def _for_short_keys(self, usual: Attention, name: str) -> Attention:
         return self._with_rivals("attention", usual, name)

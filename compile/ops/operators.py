@@ -1,37 +1,59 @@
-"""Attention as an operator that Inductor cannot see into, so one compiled block serves whichever kernel wins.
+"""Tuned operations as operators that Inductor cannot see into, so one compiled block serves whichever kernel wins.
 
-It is registered by hand: `torch.library.custom_op` costs more Python for each call than the attention does.
+They are registered by hand: `torch.library.custom_op` costs more Python for each call than an attention does.
 """
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..core.cache import Cache
-from .attention import Attention, FastestAttention, flash_first_attention
-
-_fastest: Attention = flash_first_attention
+from .attention import FastestAttention, flash_first_attention
 
 
-def keep_timings_in(cache: Cache) -> None:
-    """An operator takes no object, so the first cache serves the whole process."""
-    global _fastest
-    if _fastest is flash_first_attention:
-        _fastest = FastestAttention(flash_first_attention, "flash", cache)
-
-
-def _attend(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
-    return _fastest(query, key, value, heads).contiguous()
-
-
-def _register(name: str) -> Attention:
+def operator(name: str, schema: str, run: Callable[..., Tensor], empty: Callable[..., Tensor]) -> Any:
+    """`empty` makes a tensor with the shape, type and strides of `run`'s result."""
     # Quickstep may be imported twice, as a pack and as a package. Redefining an operator crashes its first user.
     while hasattr(torch.ops.quickstep, name):
         name += "_again"
-    torch.library.define(f"quickstep::{name}", "(Tensor query, Tensor key, Tensor value, SymInt heads) -> Tensor")
-    torch.library.impl(f"quickstep::{name}", "default", torch._disable_dynamo(_attend))
-    torch.library.register_fake(f"quickstep::{name}", lambda query, *_: query.new_empty(query.shape))
-    operator: Attention = getattr(torch.ops.quickstep, name).default
-    return operator
+    torch.library.define(f"quickstep::{name}", schema)
+    torch.library.impl(f"quickstep::{name}", "default", torch._disable_dynamo(run))
+    torch.library.register_fake(f"quickstep::{name}", empty)
+    return getattr(torch.ops.quickstep, name).default
 
 
-tuned_attention = _register("attention")
+class _Contests:
+    def __init__(self, cache: Cache) -> None:
+        self.attention = FastestAttention(flash_first_attention, "flash", cache)
+
+
+_contests: ContextVar[_Contests] = ContextVar("contests")
+
+
+@functools.cache
+def _contests_in(root: Path) -> _Contests:
+    return _Contests(Cache(root))
+
+
+@contextmanager
+def timings_in(cache: Cache) -> Iterator[None]:
+    """An operator takes no object, so it is called inside this block."""
+    before = _contests.set(_contests_in(cache.root))
+    try:
+        yield
+    finally:
+        _contests.reset(before)
+
+
+tuned_attention = operator(
+    "attention",
+    "(Tensor query, Tensor key, Tensor value, SymInt heads) -> Tensor",
+    lambda *inputs: _contests.get().attention(*inputs).contiguous(),
+    lambda query, *_: query.new_empty(query.shape),
+)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from ..compilers.base import BackendError
+from ..core.outcome import BackendError
 from ..core.status import summary
 from .preload import preload
 

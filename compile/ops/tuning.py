@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.agreement import disagreement
+from ..core.agreement import comparable, disagreement
 from ..core.cache import Cache
 from ..core.outcome import is_out_of_memory
 
@@ -40,10 +40,13 @@ class Fastest:
 
     def __call__(self, kind: Hashable, *inputs: Any, **named: Any) -> Tensor:
         if kind not in self._winners:
-            self._winners[kind] = self._candidates[self._choose(kind, inputs, named)]
+            if (winner := self._choose(kind, inputs, named)) is None:
+                return next(iter(self._candidates.values()))(*inputs, **named)
+            self._winners[kind] = self._candidates[winner]
         return self._winners[kind](*inputs, **named)
 
-    def _choose(self, kind: Hashable, inputs: tuple[Any, ...], named: dict[str, Any]) -> str:
+    def _choose(self, kind: Hashable, inputs: tuple[Any, ...], named: dict[str, Any]) -> str | None:
+        """None if these inputs cannot show whether a rival is right."""
         usual, *others = self._candidates
         if not others or not inputs[0].is_cuda:
             return usual
@@ -53,6 +56,8 @@ class Fastest:
         if winner is None or winner not in self._candidates:
             calls = {name: partial(candidate, *inputs, **named) for name, candidate in self._candidates.items()}
             expected = calls[usual]()
+            if not comparable(expected):
+                return None
             times = {usual: _milliseconds(calls[usual]) / _GAIN_NEEDED}
             for name in others:
                 try:

@@ -11,8 +11,8 @@ from torch import nn
 from ..config.settings import parse_settings
 from ..core.cache import Cache
 from ..core.user_folder import user_folder
-from .families import TRANSFORMER, UNET, VAE
 from .fast_forward import FastForward
+from .parts import TRANSFORMER, UNET, VAE
 
 Pipeline = TypeVar("Pipeline")
 
@@ -45,12 +45,12 @@ def compile_pipeline(
     settings = parse_settings(backend, mode, channels_last, cuda_graphs, dynamic, text)
     cache = Cache(user_folder() / "cache" if cache_dir is None else Path(cache_dir).expanduser())
     statuses = {}
-    for name, family in _PARTS.items():
+    for name, kind in _PARTS.items():
         component, _, child = name.partition(".")
         owner = getattr(pipeline, component, None)
         module = getattr(owner, child, None) if child else owner
         if isinstance(owner, nn.Module) and isinstance(module, nn.Module):
-            statuses[name] = FastForward.install(module, owner, family, settings, cache).status
+            statuses[name] = FastForward.install(module, owner, kind, settings, cache).status
     if not statuses:
         raise TypeError(f"A {type(pipeline).__name__} has no unet, transformer or vae; pass the whole pipeline.")
     vars(pipeline)["quickstep"] = statuses

@@ -1,7 +1,5 @@
 """Puts our blocks into twins of diffusers' UNet, VAE and transformers. The outer forwards stay its own."""
 
-from collections import Counter
-from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
@@ -11,7 +9,8 @@ from torch import Tensor, nn
 
 from ..core.outcome import Obstacle
 from ..model.blocks import AttentionLayers, ResidualBlock, TokenBridge, TransformerBlock
-from ..model.toolkit import Block, Toolkit
+from ..model.repeated_blocks import WholeBlock, repeated_blocks
+from ..model.toolkit import Toolkit
 from ..ops.attention import Attention, flash_first_attention
 from ..ops.kernels import reference
 
@@ -23,7 +22,7 @@ def rewrite_unet(twin: Any, kit: Toolkit) -> None:
     if _kind(twin) != "UNet2DConditionModel":
         raise Obstacle(f"only UNet2DConditionModel is sped up, and this is a {_kind(twin)}")
     usual = flash_first_attention if kit.buffers.device.type == "cuda" else reference.attention
-    attend = kit.backend.attention(usual, "flash", True)
+    attend = kit.ops.attention(usual, "flash", True)
     for module in list(twin.modules()):
         if _kind(module) == "Transformer2DModel":
             _rewrite_transformer(module, kit, attend)
@@ -93,39 +92,21 @@ def _attention_layers(norm: Any, attention: Any) -> AttentionLayers:
     return AttentionLayers(norm, attention.to_q, attention.to_k, attention.to_v, attention.to_out[0], attention.heads)
 
 
-class _WholeBlock(Block):
-    """One of a transformer's repeated blocks, in diffusers' own code."""
-
-    def __init__(self, kit: Toolkit, kind: Hashable, module: nn.Module) -> None:
-        super().__init__(kit, kind)
-        self.module = module
-
-    def __call__(self, args: Any, kwargs: Any) -> Any:  # type: ignore[override]
-        return type(self.module).forward(self.module, *args, **kwargs)
-
-    def as_forward(self) -> Callable[..., Any]:
-        return lambda *args, **kwargs: self.compiled(args, kwargs)
-
-
 def rewrite_transformer(twin: Any, kit: Toolkit) -> None:
     for module in twin.modules():
         # It may keep state or count its calls, which a self-check would upset and a graph would freeze.
         processor = getattr(module, "processor", None)
         if processor is not None and not type(processor).__module__.startswith("diffusers.models."):
             raise Obstacle(f"the model has an attention processor of its own ({_kind(processor)})")
-    stacks = [child for child in twin.children() if isinstance(child, nn.ModuleList)]
-    kinds = {
-        block: (type(block), *((name, each.shape) for name, each in block.named_parameters()))
-        for stack in stacks
-        for block in stack
-        if any(block.children())
-    }
-    repeats = Counter(kinds.values())
-    for block, kind in kinds.items():
-        if repeats[kind] >= 2:
-            vars(block)["forward"] = _WholeBlock(kit, kind, block).as_forward()
+    for path, kind in repeated_blocks(twin).items():
+        module = twin.get_submodule(path)
+        vars(module)["forward"] = partial(_whole, WholeBlock(kit, (module.__class__, kind), module))
     if not kit.blocks:
         raise Obstacle(f"this kind of model ({_kind(twin)}) has no repeated blocks to compile")
+
+
+def _whole(block: WholeBlock, /, *args: Any, **kwargs: Any) -> Any:
+    return block.compiled(args, kwargs, {})
 
 
 def _kind(module: Any) -> str:

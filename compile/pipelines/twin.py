@@ -4,71 +4,60 @@ diffusers fuses a LoRA by writing into the weights, and leaves no trace of it. S
 copy of a weight, packed or otherwise, that could go stale.
 """
 
-import copy
-from collections import OrderedDict
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..core.outcome import Obstacle
-from ..core.replaced import replacement
+from ..core.outcome import Obstacle, Outdated
 from ..model.layers import Conv, GroupNorm, Layer, LayerNorm, Linear
 from ..model.toolkit import Toolkit
+from ..runtime.call import Call, Lender, Twin
 
-_CONTAINERS = (dict, OrderedDict, list, set)
 _LORA_REMEDY = "a LoRA is not fused; call fuse_lora() for full speed"
 
 
-class Snapshot:
-    """The attributes of every module: its children, hooks, processors, adapters, settings and weights' types."""
-
-    def __init__(self, root: nn.Module) -> None:
-        self._states = [vars(module) for module in root.modules()]
-        self._then = [
-            {name: copy.copy(value) if type(value) in _CONTAINERS else value for name, value in state.items()}
-            for state in self._states
-        ]
-        self._weights = list(root.parameters())
-        self._dtypes = [weight.dtype for weight in self._weights]
-
-    def is_current(self) -> bool:
-        try:
-            return self._states == self._then and self._dtypes == [weight.dtype for weight in self._weights]
-        except (RuntimeError, ValueError):  # A tensor or an array was replaced.
-            return False
-
-
-class Twin:
+def twin_of(rewrite: Callable[[Any, Toolkit], None], plain_layers: bool, call: Call, kit: Toolkit) -> Twin:
     """With `plain_layers`, ours stand in for torch's. Otherwise all modules keep their classes."""
+    lender = _InPlace(call.module, kit, plain_layers)
+    rewrite(lender.twin, kit)
+    return Twin(lender.twin, lender, lender.layers)
 
+
+class _InPlace(Lender):
     def __init__(self, root: nn.Module, kit: Toolkit, plain_layers: bool) -> None:
-        self._root, self._kit, self._plain_layers = root, kit, plain_layers
-        self.pairs: list[tuple[Any, Layer]] = []
-        self.module: Any = self._copy(root)
-        self._tensors = [*root.parameters(), *root.buffers()]
+        self._kit, self._plain_layers = kit, plain_layers
+        self._pairs: list[tuple[Any, Layer]] = []
+        self.twin: Any = self._copy(root)
+        self.layers = [layer for _, layer in self._pairs]
+        self._tables = [table for module in root.modules() for table in (module._parameters, module._buffers) if table]
         self._addresses: list[int] = []
 
-    def lend_weights(self) -> bool:
-        """Returns whether they have moved since the last call."""
-        if self._addresses == [tensor.data_ptr() for tensor in self._tensors]:
-            return False
-        if any(tensor.device != self._kit.buffers.device for tensor in self._tensors):
-            raise Obstacle("the model is not all on the device of its input")
-        for source, layer in self.pairs:
-            if isinstance(layer, Conv) and self._kit.channels_last:
-                with torch.inference_mode(source.weight.is_inference()):
-                    source.weight.data = source.weight.data.contiguous(memory_format=torch.channels_last)
-            layer.hold(source.weight, source.bias)
-        self._addresses = [tensor.data_ptr() for tensor in self._tensors]
-        return True
+    def hold(self, call: Call) -> Sequence[Layer]:
+        """Any of the weights may have changed."""
+        if self._addresses != [tensor.data_ptr() for tensor in self._tensors()]:
+            if any(tensor.device != call.device for tensor in self._tensors()):
+                raise Obstacle("the model is not all on the device of its input")
+            for source, layer in self._pairs:
+                if source.weight.shape != layer.shape or (source.bias is not None) != layer.has_bias:
+                    raise Outdated
+                if isinstance(layer, Conv) and self._kit.channels_last:
+                    with torch.inference_mode(source.weight.is_inference()):
+                        source.weight.data = source.weight.data.contiguous(memory_format=torch.channels_last)
+                layer.hold(source.weight, source.bias)
+            self._addresses, self.moved = [tensor.data_ptr() for tensor in self._tensors()], True
+        return self.layers
+
+    def forget(self) -> None:
+        self._addresses = []
+
+    def _tensors(self) -> list[Any]:
+        return [tensor for table in self._tables for tensor in table.values() if tensor is not None]
 
     def _copy(self, module: Any) -> nn.Module:
-        kind, is_root = type(module), module is self._root
-        hooked = module._forward_hooks or module._forward_pre_hooks
-        if not is_root and (hooked or replacement(vars(module), kind, "forward")):
-            raise Obstacle("a layer has a hook or a replaced forward, as for offloading or caching")
+        kind = type(module)
         if not kind.__module__.startswith(("diffusers.", "torch.nn.", "peft.")):
             raise Obstacle(f"the model has a layer that cannot be sped up ({kind.__qualname__})")
         if module.training and isinstance(module, nn.Dropout) and module.p > 0:
@@ -78,8 +67,8 @@ class Twin:
                 raise Obstacle(_LORA_REMEDY)
             return self._copy(module.base_layer)
         if self._plain_layers and (module._parameters or module._buffers):
-            self.pairs.append((module, self._stand_in(module)))
-            return self.pairs[-1][1]
+            self._pairs.append((module, self._stand_in(module)))
+            return self._pairs[-1][1]
         twin: nn.Module = object.__new__(kind)
         children = {name: child if child is None else self._copy(child) for name, child in module._modules.items()}
         vars(twin).update(vars(module), _modules=children)
@@ -98,8 +87,7 @@ class Twin:
                 return GroupNorm(shape, dtype, source.eps, source.num_groups)
             if kind is nn.LayerNorm and has_bias:
                 return LayerNorm(shape, dtype, source.eps)
-            zero_padded = kind is nn.Conv2d and source.padding_mode == "zeros"
-            if zero_padded and not replacement(vars(source), kind, "_conv_forward"):
+            if kind is nn.Conv2d and source.padding_mode == "zeros":
                 conv = Conv(shape, has_bias, dtype, source)
                 vars(conv)["forward"] = partial(self._kit.convolve, conv)
                 return conv

@@ -1,45 +1,126 @@
-"""One call of a model, described so that a `Runner` can make it on any path."""
+"""What a part and a host tell the Runner. Neither holds any policy."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from ..comfyui.twin import Family
+from ..compilers import Compiler, ladder
+from ..config.settings import Settings
+from ..core.cache import Cache
+from ..model.layers import Layer
+from ..model.toolkit import Toolkit
+from .watch import Rules
+
+
+@dataclass
+class Host:
+    """The program whose models we run."""
+
+    cache: Cache
+    rules: Rules
+    poll_cancel: Callable[[], None] = lambda: None
+    cancellations: tuple[type[BaseException], ...] = ()
+    """What `poll_cancel` and the host's layers raise when the user cancels."""
+    graph_obstacle: Callable[[], str | None] = lambda: None
+    keep: Callable[[int], None] = lambda held_bytes: None
+    """Is told how much memory stays held after a run."""
+
+
+class Lender:
+    """Makes a twin's weights present for one call. They are valid from `hold` to `let_go`."""
+
+    moved = False
+    """Set when a lent weight gets another address, which makes CUDA graphs invalid."""
+    version: Hashable = None
+    """Equal versions mean equal values. None is unknown."""
+
+    def hold(self, call: "Call") -> Collection[Layer]:
+        """Returns the layers that were given weights anew. Raises `DoesNotFit`, `Shortage` or `Outdated`."""
+        return ()
+
+    def let_go(self) -> None: ...
+
+    def give_back(self) -> None:
+        """Drop what keeps the host's memory alive."""
+
+    def forget(self) -> None:
+        """The layers' own buffers have been made or freed."""
+
+    def lift_limit(self) -> None:
+        """Let the weights come back after a shortage."""
+
+    def spare_bytes(self, call: "Call") -> float:
+        """The memory left once all weights are present."""
+        return math.inf
+
+
+class Twin(NamedTuple):
+    """A private copy of a region, which computes what the region does."""
+
+    model: Any
+    """What `Call.on_twin` is given."""
+    lender: Lender
+    layers: Sequence[Layer] = ()
+    kind: Hashable = None
+    """Regions of one kind share their self-checks and their failures."""
+    tolerance: float = 0.0
+    """How far its weight formats let a right result stray, if further than its type does."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """One thing that we speed up."""
+
+    twin: Callable[["Call", Toolkit], Twin]
+    """Raises `Obstacle` if the call's module can have none."""
+    compilers: Callable[[Settings, torch.device], list[type[Compiler]]] = ladder
+    functions: tuple[tuple[ModuleType, str], ...] = ()
+    """The host's functions that its modules call."""
+    replays: bool = True
+    """Whether a CUDA graph is worth its memory."""
+    in_place: bool = False
+    """Whether a call may change the tensors that it is given."""
 
 
 class Patches(NamedTuple):
-    """Other nodes' code that must run inside the model."""
+    """Other nodes' code that must run inside the region."""
 
     names: Sequence[str]
     on_twin: Callable[[Any, Any], Any]
     """Takes the place of the call's own."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Call:
+    """One call of one region, described so that it can be made on any route."""
+
     module: nn.Module
-    family: Family
-    patcher: Any
+    part: Part
     dtype: torch.dtype
     device: torch.device
-    working_bytes: float
-    """The host's estimate of the call's activations."""
     inputs: Any
-    """Tensors and plain values in nested containers: all that the unpatched model reads."""
-    on_host: Callable[[Any], Any]
+    """Tensors and plain values in containers: all that the unpatched region reads."""
+    on_plain: Callable[[Any], Any]
     """The host's forward over `inputs`, without patches. It has no side effects."""
     on_twin: Callable[[Any, Any], Any]
-    """The same, on what the family's `rewrite` returned."""
+    """The same, on a twin's model."""
     fall_back: Callable[[], Any]
-    """The call just as ComfyUI would have made it."""
+    """The call just as the host would have made it."""
+    place: str = ""
+    """Where the region lies in the model, if it is not all of it."""
+    patcher: Any = None
+    """What the lender needs to know of the host's state."""
+    working_bytes: float | None = 0.0
+    """The host's estimate of the call's activations, if it has one."""
+    admit: Callable[[Any], Hashable] = lambda model: None
+    """Raises `Obstacle` if a twin's model cannot make this call. Returns the task: each gets a self-check."""
     patches: Patches | None = None
     graph_obstacle: str | None = None
-    """Why the call must not be replayed. An empty reason is not worth telling the user."""
-    task: str = ""
-    """Calls that run different parts of the module each get a self-check."""
     rehearsal: Callable[[], Any] | None = None
     """Makes small inputs for the self-check, where running these twice would take long."""
     least_magnitude: float = 0.0

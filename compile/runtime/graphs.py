@@ -1,4 +1,4 @@
-"""CUDA graphs over any function of tensors. Knows nothing of back ends or of ComfyUI."""
+"""CUDA graphs over any function of tensors."""
 
 import contextlib
 import ctypes
@@ -171,6 +171,10 @@ class Graphs:
                 self._recordings.clear()
                 _return_graph_memory(self._device)
         self._in_use.clear()
+
+
+def can_replay(device: torch.device) -> bool:
+    return device.type == "cuda"
 
 
 def math_settings() -> Hashable:

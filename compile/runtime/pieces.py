@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ..core.agreement import comparable
 from ..core.nested import layout_of
 from ..core.status import Status
 from .graphs import CaptureError, Graphs, math_settings
@@ -57,6 +58,8 @@ class Pieces:
 
     def _capture(self, key: Hashable, piece: Piece, inputs: Any) -> Any:
         expected = self.graphs.warm_up(piece, inputs)
+        if not comparable(expected):
+            return expected
         try:
             return self.graphs.record(key, piece, inputs, expected)
         except CaptureError as problem:

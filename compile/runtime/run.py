@@ -1,14 +1,15 @@
-"""What a Compile node attaches to a model, and the span for which weights stay borrowed."""
+"""The spans that the Runner works in: a node's life, a run, and one call of a model."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import Any, Protocol
 
-from comfy_execution.utils import get_executing_context
-
+from ..compilers import Compiler
 from ..config.settings import Settings
-from ..core.status import HOST, Status
+from ..core.outcome import PLAIN, Cause, Route
+from ..core.status import Status
 
 
 class Participant(Protocol):
@@ -20,57 +21,81 @@ class Participant(Protocol):
 class Run:
     """A sampler's whole run, or one call of a model that has none. Use it in a `with` block."""
 
-    sampling: ClassVar["Run | None"] = None
-    """The run of the sampler that is at work, if its model is compiled."""
-
     def __init__(self) -> None:
-        self.participants: list[Participant] = []
+        self.participants: dict[Participant, None] = {}
 
     def __enter__(self) -> "Run":
         return self
 
     def __exit__(self, *_: object) -> None:
         while self.participants:
-            self.participants.pop().end_run()
-
-    @classmethod
-    @contextmanager
-    def of_sampler(cls) -> Iterator[None]:
-        outer = cls.sampling
-        try:
-            with cls() as cls.sampling:
-                yield
-        finally:
-            cls.sampling = outer
-
-    def join(self, participant: Participant) -> None:
-        if participant not in self.participants:
-            self.participants.append(participant)
-
-    def give_back(self) -> None:
-        """Return all loans early, because the host is about to use the weights itself."""
-        for participant in self.participants:
-            participant.give_back()
+            self.participants.popitem()[0].end_run()
 
 
 @dataclass(eq=False)
 class Compiled:
-    """Shared by all clones of the node's output."""
+    """What a Compile node attaches to a model. All clones of its output share it."""
 
     settings: Settings
     status: Status
-    _user: Any = None
+    run: Run | None = None
+    """That of the sampler which is using the model."""
+    user: Any = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Compiled":
         return self
 
-    def begin_once_per_node(self) -> None:
+    @contextmanager
+    def within(self, run: Run) -> Iterator[None]:
+        outer, self.run = self.run, run
+        try:
+            yield
+        finally:
+            self.run = outer
+
+    def begin_for(self, user: object) -> None:
         """Start a new record when another node, or another job, begins to use the model."""
-        user = get_executing_context()
-        if user is not None and user != self._user:
-            self._user = user
+        if user is not None and user != self.user:
+            self.user = user
             self.status.begin()
 
-    def stay_on_host(self, reason: str) -> None:
-        self.status.note(reason)
-        self.status.count(HOST)
+    def stay_plain(self, words: str, cause: Cause = Cause.UNSUPPORTED) -> None:
+        """Record a call that never reaches the Runner. Loans are returned, since the host will use the weights."""
+        for participant in () if self.run is None else list(self.run.participants):
+            participant.give_back()
+        self.status.note(words, cause)
+        self.status.count(Counter([PLAIN]))
+
+
+class Step:
+    """One call of a whole model, in which each of its regions is called."""
+
+    def __init__(self, compiled: Compiled, repeatable: bool) -> None:
+        """It is `repeatable` if it runs no foreign code, which may keep state."""
+        self.settings, self.status, self.repeatable = compiled.settings, compiled.status, repeatable
+        self.routes: Counter[Route] = Counter()
+        self.restore_inputs: Callable[[], None] | None = lambda: None
+        """Undoes what the region at work has done to its inputs. None if that is impossible."""
+        self.is_new_size = False
+        self._introduced: set[Route] = set()
+        self._entered: set[Route] = set()
+        self._stack = ExitStack()
+
+    def introduce(self, compiler: Compiler) -> None:
+        if compiler.route not in self._introduced:
+            self._introduced.add(compiler.route)
+            for note in compiler.notes():
+                self.status.note(note)
+
+    def enter(self, compiler: Compiler) -> None:
+        """Once for all regions, since that takes longer than a block does."""
+        if compiler.route not in self._entered:
+            self._entered.add(compiler.route)
+            self._stack.enter_context(compiler.running(self.status))
+
+    def leave_compilers(self) -> None:
+        builds = self.status.builds
+        self._entered.clear()
+        self._stack.close()
+        if self.is_new_size and self.status.builds > builds:
+            self.status.note("compiled again for a new size or prompt length")

@@ -1,188 +1,274 @@
-"""Makes each call on the best path that works, down to ComfyUI's own."""
+"""The one policy: each region of a model takes the best route that works, down to the host's own forward."""
 
 import logging
 import threading
-import weakref
-from collections import defaultdict
-from collections.abc import Hashable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import comfy.model_management as management
 import torch
-from torch import nn
 
-from ..comfyui.host import Cancelled, host_target, refuse_unusual_modes
-from ..comfyui.lifetime import when_dropped
-from ..comfyui.loans import Reshaped
-from ..comfyui.memory import Claim
-from ..compilers import BackendError
-from ..config.settings import Settings
-from ..core.outcome import DOES_NOT_FIT, Obstacle, is_out_of_memory
-from ..core.status import HOST, Status, summary
-from .call import Call
-from .region import FastPath
-from .run import Compiled, Run
+from ..config.target import Target
+from ..core.outcome import PLAIN, BackendError, Cause, DoesNotFit, Obstacle, Outdated, Reason, is_out_of_memory
+from ..core.status import summary
+from .call import Call, Host
+from .fast_path import FastPath, Record
+from .run import Compiled, Run, Step
 from .watch import Watch
 
-_OUT_OF_MEMORY = "memory ran out, so this run went on without the speed-up"
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_OUT_OF_MEMORY = Reason("memory ran out, so this run went on without the speed-up", Cause.MEMORY)
 
 logger = logging.getLogger(__name__)
-_runners: "weakref.WeakKeyDictionary[nn.Module, dict[torch.device, Runner]]" = weakref.WeakKeyDictionary()
-_runners_lock = threading.Lock()
+
+RunRegion = Callable[[Call], Any]
 
 
-def make_call(call: Call, compiled: Compiled, run: Run) -> Any:
-    """State belongs to the running module and device, so it outlives LoRA changes and our node."""
-    with _runners_lock:
-        by_device = _runners.setdefault(call.module, {})
-        if (runner := by_device.get(call.device)) is None:
-            runner = by_device[call.device] = Runner(call.device)
-            when_dropped(call.module, call.patcher, partial(_close, by_device, call.device))
-    return runner(call, compiled, run)
+@dataclass
+class _Region:
+    watch: Watch
+    path: FastPath | None = None
+    unsupported: Reason | None = None
+    """Why it has no path, until it changes."""
+    given_up: Reason | None = None
+    """Why it stays plain for the rest of this run."""
 
 
-def _close(by_device: dict[torch.device, "Runner"], device: torch.device) -> None:
-    if (runner := by_device.pop(device, None)) is not None:
-        runner.close()
-
-
-@dataclass(frozen=True)
-class _Failure:
-    note: str
-    lasting: bool
-    """Whether the back end is to blame, and not the memory or the patches of this run."""
+class _InputsSpoiled(BaseException):
+    """Ends a step that must be repeated. Not an `Exception`, so that no handler in the model's forward swallows it."""
 
 
 class Runner:
-    def __init__(self, device: torch.device) -> None:
-        self._claim = Claim(device, self.release)
-        self._watch: Watch | None = None
-        self._path: FastPath | None = None
-        self._purpose: Hashable = None
-        self._unsupported: str | None = None
-        self._dropped: dict[Hashable, dict[str, str]] = defaultdict(dict)
-        """For each purpose, the back ends that failed and what to tell the user."""
-        self._given_up: str | None = None
-        """Why the rest of this run stays on the host."""
-        self._busy = False
+    """Serves one model on one device."""
 
-    def __call__(self, call: Call, compiled: Compiled, run: Run) -> Any:
-        management.throw_exception_if_processing_interrupted()
-        run.join(self)
-        status, failure, fitted = compiled.status, None, self._given_up != DOES_NOT_FIT
-        try:
-            self._busy = True
-            return self._fast(call, compiled)
-        except Obstacle as obstacle:
-            status.note(str(obstacle))
-            if str(obstacle) == DOES_NOT_FIT:
-                self._given_up = DOES_NOT_FIT
-        except (Cancelled, management.InterruptProcessingException):
-            raise management.InterruptProcessingException from None
-        except Exception as error:
-            failure = self._diagnose(error, call)
-        finally:
-            self._busy = False
-        # Outside the handler, so that the failed attempt's tensors are freed first.
-        if failure is not None or (fitted and self._given_up == DOES_NOT_FIT):
-            self.release()
-        self.give_back()
-        result = call.fall_back()
-        # Had the host failed too, the input would be at fault, and nothing would be dropped.
-        if failure is not None:
-            self._record(failure, status)
-            if call.patches is not None:
-                status.note("patches may have run twice in one step; queue again if one of them counts its calls")
-        status.count(HOST)
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._regions: dict[str, _Region] = {}
+        self._purpose: Hashable = None
+        self._records: dict[Hashable, dict[Hashable, Record]] = defaultdict(lambda: defaultdict(Record))
+        """By purpose, and by kind of region."""
+        self._given_up: Reason | None = None
+        """Why all regions stay plain for the rest of this run."""
+        self._lock = threading.Lock()
+        """Held while a twin is in use."""
+        self._at_work: tuple[int, FastPath, Call] | None = None
+
+    def __call__(self, call: Call, compiled: Compiled) -> Any:
+        """Makes the call of a model that is one region."""
+        return self.step(lambda run_region: run_region(call), compiled)
+
+    def step(self, model: Callable[[RunRegion], Any], compiled: Compiled, repeatable: bool = False) -> Any:
+        """`model` makes one call of the whole model, and hands each region's call to the function that it is given."""
+        step, record_failure = Step(compiled, repeatable), None
+        with Run() if compiled.run is None else nullcontext(compiled.run) as run:
+            run.participants[self] = None
+            try:
+                result = model(partial(self._run_region, step))
+            except _InputsSpoiled as spoiled:
+                (record_failure,) = spoiled.args
+            finally:
+                step.leave_compilers()
+            if record_failure is not None:
+                step.routes = Counter([PLAIN])
+                result = model(lambda call: call.fall_back())
+                record_failure()
+        step.status.count(step.routes)
         return result
 
     def give_back(self) -> None:
-        if self._path is not None and not self._busy:
-            self._path.give_back()
+        with self._idle_paths() as paths:
+            for path in paths:
+                path.lender.give_back()
 
     def end_run(self) -> None:
-        self._given_up = None
-        if self._path is not None:
-            self._path.end_run()
-            self._claim.keep(self._path.held_bytes)
+        with self._idle_paths() as paths:
+            self._given_up = None
+            for region in self._regions.values():
+                region.given_up = None
+            for path in paths:
+                path.end_run()
+        if paths:
+            self._host.keep(self.held_bytes)
 
     def release(self) -> None:
-        if self._path is not None and not self._busy:
-            self._path.release()
+        """Free all GPU memory. The next call takes it again."""
+        with self._idle_paths() as paths:
+            for path in paths:
+                path.release()
 
     def close(self) -> None:
         self.release()
-        self._claim.retire()
-        self._path = self._watch = None
+        self._regions = {}
 
-    def _fast(self, call: Call, compiled: Compiled) -> Any:
-        if self._given_up is not None:
-            raise Obstacle(self._given_up)
-        refuse_unusual_modes(call.dtype, call.device)
+    @property
+    def held_bytes(self) -> int:
+        return sum(region.path.held_bytes for region in self._regions.values() if region.path)
+
+    @contextmanager
+    def _idle_paths(self) -> Iterator[list[FastPath]]:
+        """None while one is in use."""
+        is_idle = self._lock.acquire(blocking=False)
         try:
-            return self._current_path(call, compiled.settings, compiled.status)(call, compiled.status)
-        except Reshaped:
-            self._discard("a patch resized a layer", compiled.status)
-            return self._current_path(call, compiled.settings, compiled.status)(call, compiled.status)
+            yield [region.path for region in self._regions.values() if region.path and is_idle]
+        finally:
+            if is_idle:
+                self._lock.release()
 
-    def _current_path(self, call: Call, settings: Settings, status: Status) -> FastPath:
-        if self._watch is None or not self._watch.still_holds(Run.sampling):
-            self._discard("the model's layers changed", status)
-            self._watch = Watch(call.module, call.family.functions)
-            self._watch.refuse_intrusions(Run.sampling)
-        purpose = (settings, call.dtype, torch.is_inference_mode_enabled())
-        if purpose != self._purpose:
-            self._discard("the settings changed", status)
-            self._purpose = purpose
-        if self._path is None and self._unsupported is None:
+    def _run_region(self, step: Step, call: Call) -> Any:
+        self._host.poll_cancel()
+        if not self._lock.acquire(blocking=False):
+            return self._beside_the_twin(step, call)
+        failure: Reason | None = None
+        try:
+            if (region := self._regions.get(call.place)) is None:
+                region = self._regions[call.place] = _Region(Watch(self._host.rules, call.part.functions))
             try:
-                self._path = self._first_that_builds(call, settings, status)
+                return self._fast(step, call, region)
             except Obstacle as obstacle:
-                self._unsupported = str(obstacle)
-        for note in self._dropped[purpose].values():
-            status.note(note)
-        if self._path is None:
-            raise Obstacle(self._unsupported)
-        for note in self._path.backend.notes():
-            status.note(note)
-        return self._path
+                step.status.note(*obstacle.reason)
+                if is_short := isinstance(obstacle, DoesNotFit):
+                    region.given_up = obstacle.reason
+            except self._host.cancellations:
+                raise
+            except Exception as error:
+                failure, is_short = self._diagnose(error, call, region), True
+            # Outside the handler, so that the failed attempt's tensors are freed first.
+            if region.path is not None:
+                (region.path.release if is_short else region.path.lender.give_back)()
+        finally:
+            self._at_work = None
+            self._lock.release()
+        return self._plain(step, call) if failure is None else self._after_a_failure(step, call, region, failure)
 
-    def _first_that_builds(self, call: Call, settings: Settings, status: Status) -> FastPath:
-        target = host_target(settings, call.dtype, call.device)
-        dropped = self._dropped[self._purpose]
-        for backend in call.family.backends(settings, call.device):
-            if backend.name not in dropped:
-                try:
-                    return FastPath(backend(target), call, status)
-                except BackendError as error:
-                    logger.warning("Quickstep: %s", error, exc_info=error.__cause__)
-                    dropped[backend.name] = str(error)
-        raise Obstacle("no back end is left to try until ComfyUI restarts")
+    def _plain(self, step: Step, call: Call) -> Any:
+        step.routes[PLAIN] += 1
+        return call.fall_back()
 
-    def _discard(self, why: str, status: Status) -> None:
-        if self._path is not None:
-            self._path.release()
-            status.note(f"rebuilt because {why}")
-        self._path = self._unsupported = None
+    def _beside_the_twin(self, step: Step, call: Call) -> Any:
+        """A patch or another thread calls the model while its twin is at work."""
+        step.status.note("the model is called again while it runs, and that call is plain", Cause.FOREIGN_CODE)
+        result = self._plain(step, call)
+        if (at_work := self._at_work) is not None and at_work[0] == threading.get_ident():
+            try:
+                at_work[1].lender.hold(at_work[2])  # In older hosts a pin is a flag, which that call has cleared.
+            except DoesNotFit as error:
+                raise torch.OutOfMemoryError from error
+        return result
 
-    def _diagnose(self, error: Exception, call: Call) -> _Failure:
+    def _after_a_failure(self, step: Step, call: Call, region: _Region, failure: Reason) -> Any:
+        """Had the host failed too, the input would be at fault. So nothing is dropped before it has succeeded."""
+
+        def record() -> None:
+            step.status.note(*failure)
+            if call.patches is not None:
+                step.status.note("patches may have run twice in one step; queue again if one of them counts its calls")
+            if failure.cause is not Cause.FAULT:
+                self._given_up = failure
+            elif region.path is None:
+                region.unsupported = failure
+            else:
+                region.path.record.dropped[region.path.compiler.route] = failure
+
+        step.leave_compilers()
+        if step.restore_inputs is None:
+            raise _InputsSpoiled(record)
+        step.restore_inputs()
+        result = self._plain(step, call)
+        record()
+        return result
+
+    def _fast(self, step: Step, call: Call, region: _Region) -> Any:
+        step.restore_inputs = _leave_inputs
+        if reason := self._given_up or region.given_up or _unusual_mode(call):
+            raise Obstacle(*reason)
+        self._look(step, call, region)
+        try:
+            result, route = self._path(step, call, region)(call, step)
+        except Outdated:
+            self._discard(region, step, "a weight's shape or format changed")
+            result, route = self._path(step, call, region)(call, step)
+        step.restore_inputs = _leave_inputs
+        step.routes[route] += 1
+        return result
+
+    def _look(self, step: Step, call: Call, region: _Region) -> None:
+        purpose = (step.settings, call.dtype, torch.is_inference_mode_enabled())
+        if purpose != self._purpose:
+            for each in self._regions.values():
+                self._discard(each, step, "the settings changed")
+            self._purpose = purpose
+        if region.watch.has_changed(call.module) and (region.path or region.unsupported):
+            self._discard(region, step, "the model's layers changed")
+            self._records[purpose].clear()
+
+    def _path(self, step: Step, call: Call, region: _Region) -> FastPath:
+        records = self._records[self._purpose]
+        if region.path is not None and region.path.compiler.route in region.path.record.dropped:
+            region.path.release()
+            region.path = None
+        if region.path is None and region.unsupported is None:
+            try:
+                region.path = self._first_that_builds(step, call, region.watch, records)
+            except Obstacle as obstacle:
+                region.unsupported = obstacle.reason
+        for record in records.values():
+            for reason in record.dropped.values():
+                step.status.note(*reason)
+        if region.path is None:
+            assert region.unsupported is not None
+            raise Obstacle(*region.unsupported)
+        step.introduce(region.path.compiler)
+        self._at_work = (threading.get_ident(), region.path, call)
+        return region.path
+
+    def _first_that_builds(self, step: Step, call: Call, watch: Watch, records: dict[Hashable, Record]) -> FastPath:
+        host = self._host
+        target = Target(step.settings, call.dtype, call.device, host.cache, host.poll_cancel, host.cancellations)
+        reason = Reason("no back end can run here")
+        for compiler in call.part.compilers(step.settings, call.device):
+            dropped = records[None].dropped
+            try:
+                if compiler.route not in dropped:
+                    path = FastPath(compiler(target), call, host, watch, records.__getitem__)
+                    if compiler.route not in (dropped := path.record.dropped):
+                        path.kit.ops.build(step.status)
+                        return path
+            except BackendError as error:
+                logger.warning("Quickstep: %s", error, exc_info=error.__cause__)
+                dropped[compiler.route] = Reason(str(error), Cause.FAULT)
+            reason = dropped[compiler.route]
+        raise Obstacle(*reason)
+
+    def _discard(self, region: _Region, step: Step, why: str) -> None:
+        if region.path is not None:
+            region.path.release()
+            region.path.record.checked.clear()
+            step.status.note(f"rebuilt because {why}")
+        region.path = region.unsupported = None
+
+    def _diagnose(self, error: Exception, call: Call, region: _Region) -> Reason:
         if is_out_of_memory(error):
-            if self._path is not None:
-                self._path.ran_short(by_our_estimate=True)
-            return _Failure(_OUT_OF_MEMORY, lasting=False)
-        logger.warning("Quickstep: the fast path failed, so ComfyUI's own runs.", exc_info=error)
-        if isinstance(error, BackendError):
-            return _Failure(str(error), lasting=True)
-        if call.patches is not None:
-            return _Failure(f"a patch failed on the fast path ({summary(error)})", lasting=False)
-        return _Failure(f"a fast path failed and is off ({summary(error)}); the console has details", lasting=True)
+            if region.path is not None:
+                region.path.ran_short(call, by_our_estimate=True)
+            return _OUT_OF_MEMORY
+        logger.warning("Quickstep: the fast path failed, so the plain one runs.", exc_info=error)
+        known = str(error) if isinstance(error, BackendError) else region.path and region.path.compiler.explain(error)
+        if not known and call.patches is not None:
+            return Reason(f"a patch failed on the fast path ({summary(error)})", Cause.FOREIGN_CODE)
+        return Reason(
+            known or f"a fast path failed and is off ({summary(error)}); the console has details", Cause.FAULT
+        )
 
-    def _record(self, failure: _Failure, status: Status) -> None:
-        status.note(failure.note)
-        if failure.lasting and self._path is not None:
-            self._dropped[self._purpose][self._path.backend.name] = failure.note
-            self._path = None
-        else:
-            self._given_up = failure.note
+
+def _leave_inputs() -> None: ...
+
+
+def _unusual_mode(call: Call) -> Reason | None:
+    if call.device.type not in ("cuda", "cpu") or call.dtype not in _DTYPES:
+        return Reason(f"there is no speed-up for {call.dtype} on {call.device.type} devices")
+    if torch.is_grad_enabled() or torch.is_autocast_enabled(call.device.type):
+        return Reason("gradients or autocast are on, as in training")
+    return None

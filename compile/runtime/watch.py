@@ -1,146 +1,197 @@
-"""Notices what other nodes do to a model: hooks, replaced forwards, changed layers and settings.
+"""Notices what other code does to a region: its modules' classes, methods, hooks, children and settings.
 
-It looks before every call, at thousands of modules, so each look is a few passes of `map` over
-lists that are made once. Within a run, a `_Glance` that shows no change at all stands for a look.
+It looks before every call, at up to thousands of modules. So a snapshot sorts them into groups with the same
+attributes, and a look is a few passes of `map` over each group.
 """
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from itertools import chain, repeat, starmap
-from operator import contains, itemgetter
+import copy
+import inspect
+import sys
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain, starmap
+from operator import itemgetter
 from types import ModuleType
 from typing import Any
 
 from torch import nn
 
-from ..core.outcome import Obstacle
-from ..core.replaced import replacement
+from ..core.nested import tensors_in
+from ..core.outcome import Cause, Obstacle
 
-_METHODS = ("forward", "_forward", "_conv_forward", "forward_comfy_cast_weights")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
-_WEIGHT_FUNCTIONS = ("weight_function", "bias_function")
-_OPTIONAL = (*_METHODS, *_WEIGHT_FUNCTIONS)
-_PLAIN = (bool, int, float, str, tuple, type(None))
-_BOOKKEEPING = ("comfy", "lowvram", "seed_key", "weight", "bias", "memory")
-_REMEDY = "remove the node that does this for full speed"
+_GLOBAL_HOOKS = tuple((nn.modules.module, f"_global{name}") for name in _HOOKS)
+_TORCH_INTERNALS = frozenset(vars(nn.Module())) - {"training", "_modules"}
+_CALL_PATH = {"forward", "__call__", "_wrapped_call_impl", "_call_impl"}
+_NOT_RUN_IN_A_CALL = frozenset({*vars(nn.Module), "reset_parameters"}) - _CALL_PATH
+_DECORATORS = ("torch.", "contextlib.", "functools.", "typing.", "abc.", "huggingface_hub.")
+_REMEDY = "remove what does this for full speed"
 
 State = dict[str, Any]
 
 
-def is_stock(function: Any) -> bool:
-    """Whether ComfyUI or torch defined `function`. Unlike its name, `wraps` cannot fake this."""
-    home = getattr(function, "__globals__", {}).get("__name__", "")
-    return bool(home.startswith(("comfy.", "torch.nn.")))
+@dataclass(frozen=True)
+class Rules:
+    """What a host's own modules look like."""
+
+    homes: tuple[str, ...]
+    """The packages of its code, each with a final dot."""
+    is_setting: Callable[[str, Any], bool] = lambda name, value: True
+    """Whether an attribute can change a result, as the host's bookkeeping cannot."""
+    weight_patches: tuple[str, ...] = ()
+    """Attributes that list functions which the host applies to a weight on each call."""
+    around_root: bool = False
+    """Whether we are the root's `forward`, so that its hooks run around us."""
+    follows_types: bool = False
+    """Whether a weight of another type is a change. A host that casts its weights has no use for that."""
+
+    def is_stock(self, function: Any) -> bool:
+        """Judged by where it was defined. Unlike its name, `wraps` cannot fake this."""
+        function = getattr(function, "__func__", getattr(function, "fget", function))
+        home = getattr(function, "__globals__", {}).get("__name__") or type(function).__module__
+        if not f"{home}.".startswith((*self.homes, *_DECORATORS, "builtins.")):
+            return False
+        inner = getattr(function, "__wrapped__", getattr(function, "func", None))
+        return inner is None or self.is_stock(inner)
+
+
+def replacement(state: State, kind: type, name: str) -> Any:
+    """`state` is a module's `vars`. Undoing a replacement often stores the module's own method, which is none."""
+    method: Any = state.get(name)
+    is_own = getattr(method, "__func__", None) is getattr(kind, name, ...) and vars(method.__self__) is state
+    return None if is_own else method
 
 
 class Watch:
-    """Holds the attribute dictionaries of a module tree, and never its root."""
+    """Holds the attributes of a module tree, and never its root."""
 
-    def __init__(self, root: nn.Module, functions: Iterable[tuple[ModuleType, str]]) -> None:
-        by_class: dict[type, list[State]] = defaultdict(list)
-        for module in root.modules():
-            by_class[type(module)].append(vars(module))
-        self._states = list(chain.from_iterable(by_class.values()))
-        self._parents = [state for state in self._states if state["_modules"]]
-        self._layers = [state for state in self._states if state["_parameters"]]
-        self._settings = [(_setting_names(states), states) for states in by_class.values()]
-        self._overridable = [
-            (kind, name, states) for kind, states in by_class.items() for name in _METHODS if hasattr(kind, name)
-        ]
-        bases = {base for kind in by_class for base in kind.__mro__}
-        methods = [(base, name) for base in bases for name in _METHODS if name in vars(base)]
-        self._functions: list[tuple[Any, str]] = [*methods, *functions]
-        self._arrangement = self._look()
-        self._glance: _Glance | None = None
+    def __init__(self, rules: Rules, functions: Iterable[tuple[ModuleType, str]]) -> None:
+        """`functions` are the host's, which the modules call."""
+        self._rules, self._functions = rules, tuple(functions)
+        self._snapshot: _Snapshot | None = None
+        self._identity: Any = None
 
-    def still_holds(self, run: object) -> bool:
-        """False if a twin is out of date. Otherwise raises as `refuse_intrusions` does."""
-        if self._glance is not None and self._glance.run is run and self._glance.is_current():
-            return True
-        if self._rearranged():
-            return False
-        self.refuse_intrusions(run)
-        return True
-
-    def _rearranged(self) -> bool:
-        """Whether a layer was swapped or a setting changed."""
-        try:
-            return self._look() != self._arrangement
-        except (KeyError, RuntimeError):  # A setting is gone, or has become a tensor.
-            return True
-
-    def refuse_intrusions(self, run: object) -> None:
-        """Raise `Obstacle` if other code would run inside the model. `run` is None for a single call."""
-        self._glance = None
-        shared = nn.modules.module
-        hooks = chain.from_iterable(_values(self._states, name) for name in _HOOKS)
-        if any(hooks) or shared._global_forward_hooks or shared._global_forward_pre_hooks:
-            raise Obstacle(f"a layer has a forward hook; {_REMEDY}")
-        for owner, name in self._functions:
-            if not is_stock(getattr(owner, name)):
-                if isinstance(owner, type) and not owner.__module__.startswith(("comfy.", "torch.")):
-                    raise Obstacle(f"the model has another pack's layers ({owner.__name__}), which cannot be sped up")
-                raise Obstacle(f"{owner.__name__.rpartition('.')[2]}.{name} is replaced; {_REMEDY}")
-        for kind, name, states in self._overridable:
-            if any(_values(states, name)) and any(replacement(state, kind, name) for state in states):
-                raise Obstacle(f"a layer's {name} is replaced, as by a bypass LoRA; {_REMEDY}")
-        if any(chain.from_iterable(_values(self._layers, name) for name in _WEIGHT_FUNCTIONS)):
-            raise Obstacle("weights are patched anew on each call, which ComfyUI does when memory is short")
-        if run is not None:
-            self._glance = _Glance(run, self._settings, self._parents, self._functions)
-
-    def _look(self) -> list[Any]:
-        return [_children(self._parents), *(list(map(itemgetter(*names), states)) for names, states in self._settings)]
+    def has_changed(self, root: nn.Module) -> bool:
+        """Since it last returned. Raises `Obstacle` for as long as foreign code would run inside `root`."""
+        if self._snapshot is None or not self._snapshot.is_current(root):
+            self._snapshot = _Snapshot(root, self._rules, self._functions)
+        if self._snapshot.intrusion is not None:
+            raise Obstacle(self._snapshot.intrusion, Cause.FOREIGN_CODE)
+        before, self._identity = self._identity, self._snapshot.identity
+        return before is not self._identity and not _equal(before, self._identity)
 
 
-class _Glance:
-    """All that a look reads, in one pass over the modules. An added attribute comes last in its module."""
+class _Same:
+    """Stands for what holds tensors, which `==` would compare by value."""
 
-    def __init__(
-        self, run: object, settings: list[tuple[list[str], list[State]]], parents: list[State], functions: list[Any]
-    ) -> None:
-        self.run = run
-        self._functions = functions
-        self._states = [state for _, states in settings for state in states]
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return self.value is (other.value if isinstance(other, _Same) else other)
+
+
+def _kept(value: Any) -> Any:
+    if type(value) in (bool, int, float, str, type(None)):
+        return value
+    if tensors_in(value):
+        return _Same(value)
+    return copy.copy(value) if type(value) in (dict, OrderedDict, list, set) else value
+
+
+def _equal(first: Any, second: Any) -> bool:
+    try:
+        return bool(first == second)
+    except (RuntimeError, ValueError):  # A setting has become a tensor or an array.
+        return False
+
+
+def _was_added(kind: type, name: str) -> bool:
+    """Libraries add helpers to classes, even to `nn.Module`. The class's own code cannot call what it never names."""
+    try:
+        return name not in inspect.getsource(sys.modules[kind.__module__]) and not hasattr(kind.__base__, name)
+    except OSError:
+        return False
+
+
+class _Snapshot:
+    def __init__(self, root: nn.Module, rules: Rules, functions: tuple[tuple[ModuleType, str], ...]) -> None:
+        modules = list(root.modules())
+        self._rules, self._functions, self._below = rules, (*_GLOBAL_HOOKS, *functions), modules[1:]
+        self._states = list(map(vars, modules))
+        self._weights = [state["_parameters"] for state in self._states] if rules.follows_types else []
+        groups: dict[tuple[Any, ...], list[State]] = defaultdict(list)
+        for module, state in zip(modules, self._states, strict=True):
+            groups[(type(module), module is root, *state)].append(state)
+        self._classes = list(dict.fromkeys(base for kind, *_ in groups for base in kind.__mro__[:-1]))
         self._getters: list[tuple[Any, list[State]]] = []
-        for names, states in settings:
-            optional = {name for name in _OPTIONAL if any(map(contains, states, repeat(name)))}
-            alike: dict[frozenset[str], list[State]] = defaultdict(list)
-            for state in states:
-                alike[frozenset(state.keys() & optional)].append(state)
-            self._getters += [(itemgetter(*[*names, *_HOOKS, *more]), each) for more, each in alike.items()]
-        shared = nn.modules.module
-        lists = chain.from_iterable(_values(self._states, name) for name in (*_HOOKS, *_WEIGHT_FUNCTIONS))
-        self._empty = [shared._global_forward_hooks, shared._global_forward_pre_hooks, *lists]
-        self._empty = [each for each in self._empty if each is not None]
-        self._parents = parents
-        self._seen = self._read()
+        self._seen: list[Any] = []
+        settings: dict[int, State] = {}
+        intrusions = list(self._foreign_in_classes())
+        for (kind, is_root, *names), states in groups.items():
+            outside = (*_HOOKS, "forward") if is_root and rules.around_root else ()
+            lists = [name for name in (*_HOOKS, *rules.weight_patches) if name in names and name not in outside]
+            names = [name for name in names if name not in _TORCH_INTERNALS and name not in (*lists, *outside)]
+            methods = [name for name in names if callable(getattr(kind, name, None))]
+            names = [name for name in names if name not in methods and self._is_setting(name, states)]
+            getter = itemgetter(*names, *methods, *lists)
+            kept = [tuple(map(_kept, getter(state))) for state in states]
+            self._getters.append((getter, states))
+            self._seen.append(kept)
+            settings |= {
+                id(state): dict(zip(names, each, strict=False)) for state, each in zip(states, kept, strict=True)
+            }
+            intrusions += self._foreign_in_modules(kind, states, methods, lists)
+        shape = self._shape(root)
+        self._seen.append([*shape[:-1], list(map(_kept, shape[-1]))])
+        self.intrusion = next(iter(intrusions), None)
+        members = [{name: each for name, each in vars(kind).items() if name[:2] != "__"} for kind in self._classes]
+        self.identity = (shape[0], [settings[id(state)] for state in self._states], members)
 
-    def is_current(self) -> bool:
+    def is_current(self, root: nn.Module) -> bool:
         try:
-            same = self._read() == self._seen
-        except (KeyError, AttributeError, RuntimeError):
+            now = [*[list(map(getter, states)) for getter, states in self._getters], self._shape(root)]
+        except (KeyError, AttributeError):
             return False
-        return same and not any(self._empty)
+        return vars(root) is self._states[0] and _equal(self._seen, now)
 
-    def _read(self) -> list[Any]:
-        attributes = [list(map(getter, states)) for getter, states in self._getters]
-        extent = list(map(len, self._states)), list(map(next, map(reversed, self._states)))
-        return [attributes, extent, _children(self._parents), list(starmap(getattr, self._functions))]
+    def _shape(self, root: nn.Module) -> list[Any]:
+        """All but the attributes' values. An added attribute comes last in its module."""
+        weights = chain.from_iterable(map(dict.values, self._weights))
+        return [
+            [type(root), *map(type, self._below), *[each.dtype for each in weights if each is not None]],
+            list(map(len, self._states)),
+            list(map(next, map(reversed, self._states))),
+            [list(vars(kind).values()) for kind in self._classes],
+            list(starmap(getattr, self._functions)),
+        ]
 
+    def _is_setting(self, name: str, states: list[State]) -> bool:
+        return name == "_modules" or any(self._rules.is_setting(name, state[name]) for state in states)
 
-def _values(states: list[State], name: str) -> Iterator[Any]:
-    return map(dict.get, states, repeat(name))
+    def _foreign_in_classes(self) -> Iterator[str]:
+        for kind in self._classes:
+            for name, member in vars(kind).items():
+                runs = (callable(member) and not isinstance(member, type)) or isinstance(member, classmethod | property)
+                if runs and name not in _NOT_RUN_IN_A_CALL and not self._rules.is_stock(member):
+                    if not f"{kind.__module__}.".startswith((*self._rules.homes, "torch.")):
+                        yield f"the model has another pack's layers ({kind.__name__}), which cannot be sped up"
+                    elif not _was_added(kind, name):
+                        yield f"{kind.__name__}.{name} is replaced; {_REMEDY}"
+        if any(starmap(getattr, _GLOBAL_HOOKS)):
+            yield f"a layer has a hook; {_REMEDY}"
+        for home, name in self._functions[len(_GLOBAL_HOOKS) :]:
+            if not self._rules.is_stock(getattr(home, name)):
+                yield f"{home.__name__.rpartition('.')[2]}.{name} is replaced; {_REMEDY}"
 
-
-def _children(parents: list[State]) -> list[Any]:
-    return list(chain.from_iterable(map(dict.values, _values(parents, "_modules"))))
-
-
-def _setting_names(states: list[State]) -> list[str]:
-    return [
-        name
-        for name, value in states[0].items()
-        if isinstance(value, _PLAIN) and not name.startswith("_") and all(name in state for state in states)
-        if not any(word in name for word in _BOOKKEEPING)
-    ]
+    def _foreign_in_modules(
+        self, kind: type, states: list[State], methods: list[str], lists: list[str]
+    ) -> Iterator[str]:
+        for name in methods:
+            if any(replacement(state, kind, name) is not None for state in states):
+                yield f"a layer's {name} is replaced, as by a bypass LoRA or an object patch; {_REMEDY}"
+        for name in lists:
+            if any(map(itemgetter(name), states)):
+                anew = "weights are patched anew on each call, which ComfyUI does when memory is short"
+                yield f"a layer has a hook; {_REMEDY}" if name in _HOOKS else anew

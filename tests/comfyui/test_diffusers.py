@@ -8,7 +8,7 @@ import pytest
 import torch
 from comfyui_quickstep.bench.random_weights import models_folder
 from comfyui_quickstep.compile.pipelines import compile_pipeline
-from comfyui_quickstep.compile.runtime.engine import Engine
+from comfyui_quickstep.compile.runtime.fast_path import FastPath
 from hosting import FASTEST, NO_KERNELS, ON_GPU, TOLERANCE, Setup, error, load_unet, noise
 from safetensors.torch import load_file
 
@@ -143,20 +143,21 @@ def test_a_model_that_has_run_can_be_pickled(fast):
 def test_a_size_that_runs_out_of_memory_loses_its_graph_and_then_stays_plain(fast, monkeypatch):
     graphs = []
 
-    def run_out(engine, function, inputs, status, graph):
+    def run_out(path, function, call, task, step, graph):
         graphs.append(graph)
         raise torch.OutOfMemoryError
 
     with monkeypatch.context() as patch:
-        patch.setattr(Engine, "run", run_out)
+        patch.setattr("comfyui_quickstep.compile.runtime.fast_path.can_replay", lambda _: True)
+        patch.setattr(FastPath, "_run", run_out)
         assert [call_unet(fast) for _ in range(3)] == ["host"] * 3
-    assert graphs == [True, False] and "memory ran out twice" in fast.quickstep["unet"].line()
+    assert graphs == [True, False] and "does not fit" in fast.quickstep["unet"].line()
     assert call_unet(fast, side=6) == BEST
 
 
 def test_a_back_end_that_failed_is_tried_again_when_the_model_changes(fast, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Engine, "run", lambda *_: 1 / 0)
+        patch.setattr(FastPath, "_run", lambda *_: 1 / 0)
         assert call_unet(fast) == "host"
     fast.enable_freeu(s1=0.9, s2=0.2, b1=1.5, b2=1.6)
     assert call_unet(fast) == BEST and "failed" not in fast.quickstep["unet"].line()
@@ -176,7 +177,7 @@ def test_weights_of_mixed_types_are_named_before_any_build(fast):
     fast.unet.conv_out.double()
     with pytest.raises(RuntimeError):
         call_unet(fast)
-    assert "torch.float64 weights" in fast.unet.forward._unsupported and not fast.quickstep["unet"].checks
+    assert "torch.float64 weights" in fast.quickstep["unet"].line() and not fast.quickstep["unet"].checks
     fast.unet.float()
     assert call_unet(fast) == BEST
 

@@ -22,9 +22,13 @@ def plain():
 
 def break_fused(monkeypatch, fault):
     """Pass each result of the fused back end's residual sums through `fault`."""
-    backend = loaded("compile.ops.fused").FusedBackend
-    working = backend.add_branch
-    monkeypatch.setattr(backend, "add_branch", lambda *inputs: fault(working(*inputs)))
+    toolkit, fused = loaded("compile.model.toolkit").Toolkit, loaded("compile.ops.fused").FusedOperations
+    working = toolkit.add_branch
+
+    def add_branch(kit, *inputs):
+        return fault(working(kit, *inputs)) if isinstance(kit.ops, fused) else working(kit, *inputs)
+
+    monkeypatch.setattr(toolkit, "add_branch", add_branch)
 
 
 def raises(exception):
@@ -120,7 +124,7 @@ def test_running_out_of_memory_costs_one_run_its_speed(plain, monkeypatch):
 def test_out_of_memory_in_a_build(plain, monkeypatch):
     fast = plain.compiled()
     with monkeypatch.context() as patch:
-        patch.setattr(loaded("compile.ops.fused").FusedBackend, "build", raises(torch.OutOfMemoryError("full")))
+        patch.setattr(loaded("compile.ops.fused").FusedOperations, "build", raises(torch.OutOfMemoryError("full")))
         assert_matches(fast, plain, ["host"])
     assert_matches(fast, plain)
 

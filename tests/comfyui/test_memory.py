@@ -27,9 +27,13 @@ from hosting import (
 MIB = 1024**2
 
 
+def runner_of(module):
+    (runner,) = loaded("compile.comfyui.host")._runners[module].values()
+    return runner
+
+
 def held_bytes(setup):
-    runners = loaded("compile.runtime.runner")._runners[setup.model.model.diffusion_model]
-    return sum(runner._path.held_bytes for runner in runners.values())
+    return runner_of(setup.model.model.diffusion_model).held_bytes
 
 
 def settled_memory():
@@ -47,9 +51,9 @@ def test_copies_then_graphs_then_the_speed_up_are_given_up(monkeypatch):
     plain = Setup.of(load_unet())
     fast = plain.compiled()
     fast.sample()
-    fast_path, sizes = loaded("compile.runtime.region"), {}
-    best_tier = fast_path.best_tier
-    monkeypatch.setattr(fast_path, "best_tier", lambda _, *needs: best_tier(sizes["spare"](*needs), *needs))
+    memory, sizes = loaded("compile.runtime.memory"), {}
+    best_tier = memory.best_tier
+    monkeypatch.setattr(memory, "best_tier", lambda _, *needs: best_tier(sizes["spare"](*needs), *needs))
     held = [held_bytes(fast)]
     for spare, path, words in (
         (lambda working, required, derived: derived + 2 * working, FASTEST, "used as they lie"),
@@ -70,17 +74,17 @@ def test_copies_then_graphs_then_the_speed_up_are_given_up(monkeypatch):
 )
 def test_refused_weights_are_asked_for_again_with_more_caution(monkeypatch, refusals, calls, caution):
     plain = Setup.of(load_unet(), steps=3)
-    fast, loans, fast_path = plain.compiled(), loaded("compile.comfyui.loans").Loans, loaded("compile.runtime.region")
-    hold, best_tier, refused, estimates = loans.hold, fast_path.best_tier, [], []
+    fast, loans, memory = plain.compiled(), loaded("compile.comfyui.loans").Loans, loaded("compile.runtime.memory")
+    hold, best_tier, refused, estimates = loans.hold, memory.best_tier, [], []
 
-    def refuse(self, refresh):
+    def refuse(self, call):
         if len(refused) < refusals:
             refused.append(None)
-            raise loaded("compile.comfyui.pages").Shortage
-        return hold(self, refresh)
+            raise loaded("compile.core.outcome").Shortage
+        return hold(self, call)
 
     monkeypatch.setattr(loans, "hold", refuse)
-    monkeypatch.setattr(fast_path, "best_tier", lambda *sizes: estimates.append(sizes[1]) or best_tier(*sizes))
+    monkeypatch.setattr(memory, "best_tier", lambda *sizes: estimates.append(sizes[1]) or best_tier(*sizes))
     assert_matches(fast, plain, calls)
     assert fast.status.calls == calls and ("does not fit" in fast.status.line()) == ("host" in calls)
     assert_matches(fast, plain)
@@ -147,9 +151,8 @@ def test_dropping_a_model_needs_no_garbage_collection_and_leaves_the_hosts_list_
         fast = Setup.of(load_unet()).compiled()
         fast.sample()
         module = weakref.ref(fast.model.model.diffusion_model)
-        (runner,) = loaded("compile.runtime.runner")._runners[module()].values()
-        claim, kept = weakref.ref(runner._claim), [fast]
-        del fast, runner
+        claim, kept = weakref.ref(runner_of(module())._host.keep.__self__), [fast]
+        del fast
         in_prompt(kept.clear)
         forget_results()
         assert module() is None
@@ -167,8 +170,7 @@ def test_graphs_are_capped_in_number():
     for side in range(8, 20):
         fast.but(latent_image={"samples": torch.zeros(1, 4, side, 8)}).sample()
         assert (fast.paths, fast.status.captures) == ({FASTEST}, 1)
-    runner = next(iter(loaded("compile.runtime.runner")._runners[fast.model.model.diffusion_model].values()))
-    assert len(runner._path._engine.graphs) == 8
+    assert len(runner_of(fast.model.model.diffusion_model)._regions[""].path._engine.graphs) == 8
 
 
 @pytest.mark.slow

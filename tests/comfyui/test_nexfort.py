@@ -11,8 +11,9 @@ import torch
 from comfyui_quickstep.bench.client import run_prompt
 from comfyui_quickstep.bench.server import Server
 from comfyui_quickstep.cli.environment import NEXFORT_VARIABLE
-from comfyui_quickstep.compile.compilers import Target, nexfort
+from comfyui_quickstep.compile.compilers import nexfort
 from comfyui_quickstep.compile.config.settings import Settings
+from comfyui_quickstep.compile.config.target import Target
 from comfyui_quickstep.compile.core.cache import Cache
 from comfyui_quickstep.compile.core.status import Status
 from hosting import FASTEST, QUICK, Setup, assert_matches, error, load_unet
@@ -47,7 +48,7 @@ def test_a_nexfort_that_fails_to_import_loses_no_job(tmp_path, monkeypatch):
 def test_a_block_may_be_built_for_many_shapes(tmp_path, monkeypatch):
     monkeypatch.setattr(nexfort, "require_nexfort", lambda: None)
     target = Target(Settings(), torch.float32, torch.device("cpu"), Cache(tmp_path), lambda: None)
-    with nexfort.NexfortBackend(target).running(Status()):
+    with nexfort.Nexfort(target).running(Status()):
         assert torch._dynamo.config.cache_size_limit == 64
 
 

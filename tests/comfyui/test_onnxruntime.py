@@ -28,7 +28,7 @@ from hosting import (
 
 try:
     RUNTIME = loaded("compile.compilers.onnx.providers").require_runtime()
-except loaded("compile.compilers").BackendError:
+except loaded("compile.core.outcome").BackendError:
     RUNTIME = None
 needs_runtime = pytest.mark.skipif(RUNTIME is None or ON_GPU, reason="needs the onnxruntime extra, and a CPU host")
 ONNX = ["onnxruntime"]

@@ -124,15 +124,13 @@ def test_a_chain_of_controlnets_with_strengths_and_ranges(compile_the_unet):
     fast_control = compile_part("ControlNet", control_net=control)
     fast = chain(plain.compiled() if compile_the_unet else plain, fast_control)
     fast.sample()
-    hints = []
-    first_hint_layer = control.control_model.input_hint_block
-    encode = type(first_hint_layer).forward
+    widths, convolve = [], torch.nn.functional.conv2d
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            first_hint_layer, "_call_impl", lambda *inputs: hints.append(1) or encode(first_hint_layer, *inputs)
+            "torch.nn.functional.conv2d", lambda image, *rest: widths.append(image.shape[1]) or convolve(image, *rest)
         )
         result = fast.sample()
-    assert len(hints) == 2, "each hint is encoded once in a run"
+    assert widths.count(3) == 2, "each hint is encoded once in a run"
     assert control_status(fast_control).calls == {FASTEST: 5}, control_status(fast_control).line()
     expected = chain(plain, control).sample()
     assert error(result, expected) < 0.05 * error(plain.sample(), expected)

@@ -162,11 +162,12 @@ def test_a_block_that_fails_half_way_spoils_nothing_and_runs_no_patch_twice(monk
             model.set_model_patch_replace(counting, "dit", "double_block", 0)
         return setup.but(model=model)
 
-    monkeypatch.setattr(loaded("compile.compilers.inductor").InductorBackend, "compiled_call", lambda *_: run_then_fail)
+    monkeypatch.setattr(loaded("compile.compilers.inductor"), "_for_all_sizes", lambda *_: run_then_fail)
     plain = plain_setup("flux")
     fast = patched(compiled(plain))
     assert_matches(fast, patched(plain), ["host"] if failing_call == 1 else ["inductor", "host"], TOLERANCE)
     assert "memory ran out" in fast.status.line()
+    assert_matches(patched(compiled(plain)), patched(plain), ["inductor"], TOLERANCE)
 
 
 @pytest.mark.gpu
@@ -212,6 +213,6 @@ def test_a_model_that_drives_the_hosts_prefetch_queue_is_recognised():
     from comfy.ldm.lightricks.av_model import LTXAVModel
 
     transformer, plain = loaded("compile.comfyui.parts.transformer"), plain_setup("flux")
-    uses_the_hosts_compiler = transformer._uses_the_hosts_compiler
-    assert not uses_the_hosts_compiler(type(plain.model.model.diffusion_model))
-    assert uses_the_hosts_compiler(LTXAVModel)
+    pages_its_own_blocks = transformer._pages_its_own_blocks
+    assert not pages_its_own_blocks(type(plain.model.model.diffusion_model))
+    assert pages_its_own_blocks(LTXAVModel)

@@ -191,7 +191,7 @@ def test_the_self_check_sees_a_wrong_kernel_though_ltx_decodes_into_a_buffer(mon
 
     plain = ltx_vae(monkeypatch)
     monkeypatch.setattr(loaded("compile.ops.kernels.unit_norm"), "unit_norm", wrong)
-    monkeypatch.setattr(loaded("compile.ops.fused").FusedBackend, "build", lambda *_: None)
+    monkeypatch.setattr(loaded("compile.ops.fused").FusedOperations, "build", lambda *_: None)
     fast = compile_part("VAE", vae=plain, config="")
     assert_same_pixels(fast, plain, "host")
     assert "self-check" in vae_status(fast).line()

@@ -83,7 +83,7 @@ def test_the_self_check_is_small_and_drops_a_wrong_kernel(models, monkeypatch):
 
     plain, sizes = fp32_vae(models, "small-wan"), []
     monkeypatch.setattr(loaded("compile.ops.kernels.unit_norm"), "unit_norm", wrong)
-    monkeypatch.setattr(loaded("compile.ops.fused").FusedBackend, "build", lambda *_: None)
+    monkeypatch.setattr(loaded("compile.ops.fused").FusedOperations, "build", lambda *_: None)
     fast = compile_part("VAE", vae=plain, config=NORMS_ON)
     assert_same_pixels(fast, plain, "host", size=(2, 12))
     assert "self-check" in vae_status(fast).line() and max(sizes) == 6 * 8

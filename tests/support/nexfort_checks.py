@@ -12,8 +12,9 @@ sys.modules[PACKAGE.name] = importlib.util.module_from_spec(PACKAGE)
 PACKAGE.loader.exec_module(sys.modules[PACKAGE.name])
 
 from comfyui_quickstep import compile_pipeline  # noqa: E402
-from comfyui_quickstep.compile.compilers import NexfortBackend, Target  # noqa: E402
+from comfyui_quickstep.compile.compilers import Nexfort  # noqa: E402
 from comfyui_quickstep.compile.config.settings import parse_settings  # noqa: E402
+from comfyui_quickstep.compile.config.target import Target  # noqa: E402
 from comfyui_quickstep.compile.core.cache import Cache  # noqa: E402
 from comfyui_quickstep.compile.core.status import Status  # noqa: E402
 
@@ -34,11 +35,16 @@ def options_and_retry(folder):
     options = {EPILOGUE: True, "inductor.options": {"epilogue_fusion": False}}
     config = {"mode": "Cache-All:benchmark", "memory_format": "channels_last", "dynamic": False, "options": options}
     settings = parse_settings("nexfort", config=repr(config))
-    backend = NexfortBackend(Target(settings, torch.float32, torch.device("cpu"), Cache(folder), lambda: None))
+    backend = Nexfort(Target(settings, torch.float32, torch.device("cpu"), Cache(folder), lambda: None))
     assert logging.getLoggerClass() is logger_class
     onediffs = backend._compile
     backend._compile = lambda function, **named: given.append(named["options"]) or onediffs(function, **named)
-    block, status = backend.compile(lambda tokens: linear(tokens) + 1, "kind", 1), Status()
+
+    def usual(tokens):
+        return linear(tokens) + 1
+
+    usual.kind = "kind"
+    block, status = backend.compile(usual, 1), Status()
 
     failures.append("CUDA error: CUBLAS_STATUS_NOT_SUPPORTED")
     with torch.no_grad(), backend.running(status):

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from comfyui_quickstep.compile.compilers import Target
 from comfyui_quickstep.compile.config.settings import Settings
+from comfyui_quickstep.compile.config.target import Target
 from comfyui_quickstep.compile.core.cache import Cache
 from comfyui_quickstep.compile.core.status import Status
 from comfyui_quickstep.compile.ops import builds as kernel_builds

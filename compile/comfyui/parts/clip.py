@@ -4,32 +4,34 @@ from functools import partial
 from typing import Any
 
 from comfy import clip_model
-from torch import Tensor
+from comfy_execution.utils import get_executing_context
+from torch import Tensor, nn
 
-from ...compilers import Backend
-from ...runtime.call import Call
-from ...runtime.run import Compiled, Run
-from ...runtime.runner import make_call
+from ...compilers import Compiler
+from ...runtime.call import Call, Part
+from ...runtime.run import Compiled
+from ..host import make_call
 from ..reloading import skip_idle_reloads
 from ..twin import Family
-from ..views import real, view, with_forwards
+from ..views import real, view, with_methods
 
 _ACTIVATIONS_PER_VALUE = 48
-_CLIP = Family(
-    classes=(clip_model.CLIPEncoder, clip_model.CLIPLayer, clip_model.CLIPAttention, clip_model.CLIPMLP),
-    functions=((clip_model, "optimized_attention_for_device"),),
-    rewrite=lambda twin, kit: twin,
+_CLASSES = (clip_model.CLIPEncoder, clip_model.CLIPLayer, clip_model.CLIPAttention, clip_model.CLIPMLP)
+_CLIP = Part(
+    Family(_CLASSES, rewrite=lambda twin, kit: twin),
     # At 77 tokens the wait is all Python, which a graph removes. Kernels would never repay a build.
-    backends=lambda settings, device: [Backend],
+    compilers=lambda settings, device: [Compiler],
+    functions=((clip_model, "optimized_attention_for_device"),),
 )
 
 
 def compile_clip(clip: Any, compiled: Compiled) -> Any:
     clone = clip.clone()
     model = clone.cond_stage_model = real(clip.cond_stage_model)
-    paths = [path for path, module in model.named_modules() if isinstance(module, clip_model.CLIPEncoder)]
+    modules = model.named_modules() if isinstance(model, nn.Module) else ()
+    paths = [path for path, module in modules if isinstance(module, clip_model.CLIPEncoder)]
     if not paths:
-        compiled.stay_on_host("only CLIP-L, OpenCLIP-H and CLIP-G gain; this text encoder has none of them")
+        compiled.stay_plain("only CLIP-L, OpenCLIP-H and CLIP-G gain; this text encoder has none of them")
         return clone
     skip_idle_reloads(clone.patcher)
     encode = partial(_encode, compiled, model, clip.patcher, paths)
@@ -38,29 +40,28 @@ def compile_clip(clip: Any, compiled: Compiled) -> Any:
 
 
 def _encode(compiled: Compiled, model: Any, patcher: Any, paths: list[str], *args: Any, **kwargs: Any) -> Any:
-    compiled.begin_once_per_node()
+    compiled.begin_for(get_executing_context())
     forwards = {path: partial(_forward, compiled, model.get_submodule(path), patcher) for path in paths}
-    result = with_forwards(model, forwards).encode_token_weights(*args, **kwargs)
-    if not compiled.status.calls:
-        compiled.stay_on_host("another node runs the text encoder in its own way")
+    result = with_methods(model, "forward", forwards).encode_token_weights(*args, **kwargs)
+    if not compiled.status.routes:
+        compiled.stay_plain("another node runs the text encoder in its own way")
     return result
 
 
 def _forward(compiled: Compiled, module: Any, patcher: Any, tokens: Tensor, *args: Any, **kwargs: Any) -> Any:
     call = Call(
         module=module,
-        family=_CLIP,
+        part=_CLIP,
         patcher=patcher,
         dtype=tokens.dtype,
         device=tokens.device,
         working_bytes=tokens.nbytes * _ACTIVATIONS_PER_VALUE,
         inputs=(tokens, args, kwargs),
-        on_host=partial(_on_a_copy, module),
+        on_plain=partial(_on_a_copy, module),
         on_twin=_on_a_copy,
         fall_back=partial(module.forward, tokens, *args, **kwargs),
     )
-    with Run() as run:
-        return make_call(call, compiled, run)
+    return make_call(call, compiled)
 
 
 def _on_a_copy(encoder: Any, inputs: tuple[Tensor, Any, Any]) -> Any:

@@ -1,37 +1,39 @@
 """Attaches Quickstep to a CONTROL_NET, on a copy whose `control_model` is a view with our forward."""
 
-from contextlib import nullcontext
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from comfy.cldm.cldm import ControlNet
+from comfy_execution.utils import get_executing_context
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...runtime.call import Call
-from ...runtime.run import Compiled, Run
-from ...runtime.runner import make_call
+from ...runtime.run import Compiled
 from ..attention import attention_obstacle
+from ..host import make_call
 from ..reloading import reload_as_usual, skip_idle_reloads
 from ..views import real, view
-from .unet.twin import UNET, UNetTwin
+from .unet.twin import FAMILY, UNET, UNetTwin
 
 # Half of what the host expects a UNet to need.
 _WORKING_BYTES_PER_LATENT_BYTE = 1300
 _ALL_SIGMAS = (999999999.9, 0.0)  # What the host makes of 0 to 100 percent.
-_CONTROLNET = replace(UNET, classes=(ControlNet, *UNET.classes), left_to_host=("input_hint_block",))
+_FAMILY = replace(FAMILY, classes=(ControlNet, *FAMILY.classes), left_to_host=("input_hint_block",))
+_CONTROLNET = replace(UNET, twin=_FAMILY)
 
 
 def compile_controlnet(control: Any, compiled: Compiled) -> Any:
     clone = control.copy()
     module = real(getattr(control, "control_model", None))
     if type(module) is not ControlNet or hasattr(control, "control_weights"):
-        compiled.stay_on_host(
+        compiled.stay_plain(
             f"only SD1.5, SD2.1 and SDXL ControlNets gain; this is a {type(module or control).__name__}"
         )
     elif module.control_add_embedding is not None:
-        compiled.stay_on_host("a union ControlNet builds tensors on the CPU at every step, and cannot be replayed")
+        compiled.stay_plain("a union ControlNet builds tensors on the CPU at every step, and cannot be replayed")
     else:
         clone.control_model_wrapped = patcher = control.control_model_wrapped.clone()
         skip_idle_reloads(patcher)
@@ -48,7 +50,7 @@ def plain_conditioning(conditioning: Any) -> Any:
     copies: dict[int, Any] = {}
 
     def plain(control: Any) -> Any:
-        if control is None or not _is_compiled(control):
+        if not any(compiled_links(control)):
             return control
         if id(control) not in copies:
             copies[id(control)] = clone = control.copy()
@@ -65,18 +67,18 @@ def plain_conditioning(conditioning: Any) -> Any:
     ]
 
 
-def drop_endless_ranges(control: Any) -> None:
-    """For the run that has just set them, down a chain. To compare the sigma with one, the host waits for the GPU."""
+def compiled_links(control: Any) -> Iterator[Any]:
+    """The compiled ControlNets down a chain."""
     while control is not None:
-        if _has_our_forward(control) and control.timestep_range == _ALL_SIGMAS:
-            control.timestep_range = None
+        if _has_our_forward(control):
+            yield control
         control = getattr(control, "previous_controlnet", None)
 
 
-def _is_compiled(control: Any) -> bool:
-    if control is None:
-        return False
-    return _has_our_forward(control) or _is_compiled(control.previous_controlnet)
+def drop_endless_range(control: Any) -> None:
+    """For the run that has just set it. To compare the sigma with one, the host waits for the GPU."""
+    if control.timestep_range == _ALL_SIGMAS:
+        control.timestep_range = None
 
 
 def _has_our_forward(control: Any) -> bool:
@@ -84,28 +86,27 @@ def _has_our_forward(control: Any) -> bool:
 
 
 def _forward(compiled: Compiled, module: Any, patcher: Any, encoded_hints: Any, *args: Any, **inputs: Any) -> Any:
-    compiled.begin_once_per_node()
+    compiled.begin_for(get_executing_context())
     if args or not all(type(inputs.get(name)) is Tensor for name in ("x", "hint", "context")):
-        compiled.stay_on_host("the ControlNet is called in a way that only its own code knows")
+        compiled.stay_plain("the ControlNet is called in a way that only its own code knows")
         return module.forward(*args, **inputs)
     image, hint = inputs["x"], inputs["hint"]
     if hint not in encoded_hints:  # The host makes a new hint for each run.
         encoded_hints[hint] = module.input_hint_block(hint, None, None)
     call = Call(
         module=module,
-        family=_CONTROLNET,
+        part=_CONTROLNET,
         patcher=patcher,
         dtype=image.dtype,
         device=image.device,
         working_bytes=image.nbytes * _WORKING_BYTES_PER_LATENT_BYTE,
         inputs={**inputs, "hint": encoded_hints[hint]},
-        on_host=lambda _: module.forward(**inputs),
+        on_plain=lambda _: module.forward(**inputs),
         on_twin=_on_twin,
         fall_back=partial(module.forward, **inputs),
         graph_obstacle=attention_obstacle(),
     )
-    with Run() if Run.sampling is None else nullcontext(Run.sampling) as run:
-        return make_call(call, compiled, run)
+    return make_call(call, compiled)
 
 
 def _on_twin(twin: UNetTwin, inputs: dict[str, Any]) -> Any:

@@ -1,21 +1,22 @@
 """Attaches Quickstep to a MODEL, through keyed wrappers on a clone of its patcher."""
 
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 from comfy.conds import CONDCrossAttn, CONDRegular
 from comfy.patcher_extension import WrapperExecutor, WrappersMP
-from torch import Tensor
+from torch import Tensor, nn
 
-from ...core.outcome import Obstacle
+from ...core.outcome import Cause, Obstacle
 from ...core.stack import on_a_roomy_stack
 from ...ops.preload import preload
 from ...runtime.run import Compiled, Run
-from ...runtime.runner import make_call
+from ..host import make_call
 from ..reloading import reload_as_usual, skip_idle_reloads
-from .controlnet import drop_endless_ranges
-from .transformer import call_transformer
+from .controlnet import compiled_links, drop_endless_range
+from .transformer import call_transformer, transformer_obstacle
 from .unet import is_unet, unet_call
 
 KEY = "quickstep"
@@ -28,12 +29,12 @@ _MOST_PROMPT_BYTES = 32 * 1024**2  # Training passes every caption of its data s
 def compile_model(model: Any, compiled: Compiled) -> Any:
     """A clone of `model` that runs through Quickstep. It replaces an earlier Compile node's work."""
     if model.load_device.type == "cuda":
-        preload(inductor=compiled.settings.wants_inductor or not is_unet(model.model.diffusion_model))
+        preload(inductor=compiled.settings.wants_inductor or not is_unet(getattr(model.model, "diffusion_model", None)))
     clone = plain_model(model)
     skip_idle_reloads(clone)
     clone.set_attachments(KEY, compiled)
     clone.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, partial(_sample, compiled))
-    clone.add_wrapper_with_key(WrappersMP.SAMPLER_SAMPLE, KEY, _without_waits)
+    clone.add_wrapper_with_key(WrappersMP.SAMPLER_SAMPLE, KEY, partial(_without_waits, compiled))
     clone.add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, partial(_apply_model, compiled))
     return clone
 
@@ -56,22 +57,25 @@ def compiled_of(model: Any) -> Compiled | None:
 def _sample(compiled: Compiled, executor: Any, *args: Any, **kwargs: Any) -> Any:
     compiled.status.begin()
     try:
-        with Run.of_sampler():
+        with Run() as run, compiled.within(run):
             result = on_a_roomy_stack(partial(executor, *args, **kwargs))
-        if not compiled.status.calls:
-            compiled.stay_on_host("another node runs the model in its own way")
+        if not compiled.status.routes:
+            compiled.stay_plain("another node runs the model in its own way", Cause.FOREIGN_CODE)
         return result
     finally:
         compiled.status.publish()
 
 
-def _without_waits(executor: Any, guider: Any, *args: Any, **kwargs: Any) -> Any:
+def _without_waits(compiled: Compiled, executor: Any, guider: Any, *args: Any, **kwargs: Any) -> Any:
     """Removes two usual reasons for the host to wait for the GPU at every step, so that Python can work ahead."""
     conds = [cond for each in guider.conds.values() for cond in each or ()]
     _upload_prompts([cond["model_conds"] for cond in conds if "model_conds" in cond], guider.model_patcher.load_device)
-    for cond in conds:
-        drop_endless_ranges(cond.get("control"))
-    return executor(guider, *args, **kwargs)
+    with ExitStack() as joined:
+        for control in (link for cond in conds for link in compiled_links(cond.get("control"))):
+            drop_endless_range(control)
+            if compiled.run is not None:  # Its weights then stay borrowed from step to step.
+                joined.enter_context(control.control_model.quickstep.within(compiled.run))
+        return executor(guider, *args, **kwargs)
 
 
 def _upload_prompts(tables: list[dict[str, Any]], device: torch.device) -> None:
@@ -87,25 +91,30 @@ def _is_plain_prompt(prompt: Any) -> bool:
 
 
 def _apply_model(compiled: Compiled, executor: Any, *args: Any, **kwargs: Any) -> Any:
-    base_model, run = executor.class_obj, Run.sampling
+    base_model = executor.class_obj
+    module = getattr(base_model, "diffusion_model", None)
     by_position = len(args) > _OPTIONS_POSITION
     options = args[_OPTIONS_POSITION] if by_position else kwargs.get("transformer_options", {})
     wrappers = options.get("wrappers", {})
-    if run is None or base_model.current_patcher is None:
-        return _on_host(compiled, "the model is called outside a sampler", executor, args, kwargs)
-    if wrappers.get(WrappersMP.APPLY_MODEL, {}).get(_OTHER_COMPILERS_KEY) or hasattr(
-        base_model.diffusion_model, "_orig_mod"
-    ):
-        return _on_host(compiled, "another compile node is in charge; keep only one", executor, args, kwargs)
-    if not is_unet(base_model.diffusion_model):
+    if compiled.run is None or base_model.current_patcher is None:
+        compiled.stay_plain("the model is called outside a sampler")
+    elif not isinstance(module, nn.Module):
+        compiled.stay_plain(f"the model is a {type(module).__name__}, which runs in its own way", Cause.FOREIGN_CODE)
+    elif wrappers.get(WrappersMP.APPLY_MODEL, {}).get(_OTHER_COMPILERS_KEY) or hasattr(module, "_orig_mod"):
+        compiled.stay_plain("another compile node is in charge; keep only one", Cause.FOREIGN_CODE)
+    elif is_unet(module):
+        # Ours is the innermost DIFFUSION_MODEL wrapper, so that other packs' wrappers stay outside graphs.
+        innermost = [partial(_diffusion_model, compiled, base_model)]
+        around_model = {**wrappers.get(WrappersMP.DIFFUSION_MODEL, {}), KEY: innermost}
+        options = {**options, "wrappers": {**wrappers, WrappersMP.DIFFUSION_MODEL: around_model}}
+        if by_position:
+            return executor(*args[:_OPTIONS_POSITION], options, *args[_OPTIONS_POSITION + 1 :], **kwargs)
+        return executor(*args, **{**kwargs, "transformer_options": options})
+    elif reason := transformer_obstacle(compiled, base_model, args[0].device):
+        compiled.stay_plain(*reason)
+    else:
         return _apply_transformer(compiled, executor, args, kwargs, options)
-    # Ours is the innermost DIFFUSION_MODEL wrapper, so that other packs' wrappers stay outside graphs.
-    innermost = [partial(_diffusion_model, compiled, run, base_model)]
-    around_model = {**wrappers.get(WrappersMP.DIFFUSION_MODEL, {}), KEY: innermost}
-    options = {**options, "wrappers": {**wrappers, WrappersMP.DIFFUSION_MODEL: around_model}}
-    if by_position:
-        return executor(*args[:_OPTIONS_POSITION], options, *args[_OPTIONS_POSITION + 1 :], **kwargs)
-    return executor(*args, **{**kwargs, "transformer_options": options})
+    return executor(*args, **kwargs)
 
 
 def _apply_transformer(compiled: Compiled, executor: Any, args: Any, kwargs: Any, options: Any) -> Any:
@@ -115,31 +124,18 @@ def _apply_transformer(compiled: Compiled, executor: Any, args: Any, kwargs: Any
         rest = WrapperExecutor.new_class_executor(model._apply_model, model, executor.wrappers, executor.idx + 1)
         return rest.execute(*args, **kwargs)
 
-    inner_wrappers = executor.wrappers[executor.idx + 1 :] or options.get("wrappers", {}).get(
-        WrappersMP.DIFFUSION_MODEL
-    )
-    repeatable = not (inner_wrappers or options.get("patches") or options.get("patches_replace"))
-    try:
-        return call_transformer(compiled, executor.class_obj, call, args[0].device, repeatable)
-    except Obstacle as obstacle:
-        reason = str(obstacle)
-    return _on_host(compiled, reason, executor, args, kwargs)
+    inner = executor.wrappers[executor.idx + 1 :] or options.get("wrappers", {}).get(WrappersMP.DIFFUSION_MODEL)
+    is_patched = inner or options.get("patches") or options.get("patches_replace")
+    return call_transformer(compiled, executor.class_obj, call, args[0].device, repeatable=not is_patched)
 
 
-def _diffusion_model(compiled: Compiled, run: Run, base_model: Any, executor: Any, *args: Any, **kwargs: Any) -> Any:
+def _diffusion_model(compiled: Compiled, base_model: Any, executor: Any, *args: Any, **kwargs: Any) -> Any:
     try:
         if executor.idx + 1 < len(executor.wrappers) or not is_unet(executor.class_obj):
-            raise Obstacle("another node wraps the model's forward on every step")
+            raise Obstacle("another node wraps the model's forward on every step", Cause.FOREIGN_CODE)
         call = unet_call(base_model, executor.class_obj, partial(executor, *args, **kwargs), *args, **kwargs)
     except Obstacle as obstacle:
-        reason = str(obstacle)
+        compiled.stay_plain(*obstacle.reason)
     else:
-        return make_call(call, compiled, run)
-    return _on_host(compiled, reason, executor, args, kwargs)
-
-
-def _on_host(compiled: Compiled, reason: str, executor: Any, args: Any, kwargs: Any) -> Any:
-    if Run.sampling is not None:
-        Run.sampling.give_back()
-    compiled.stay_on_host(reason)
+        return make_call(call, compiled)
     return executor(*args, **kwargs)

@@ -6,17 +6,18 @@ from typing import Any
 
 from comfy.ldm.models.autoencoder import AutoencodingEngine
 from comfy.ldm.modules.diffusionmodules import model as host
+from comfy_execution.utils import get_executing_context
 from torch import Tensor
 
 from ...model.blocks import ResidualBlock
 from ...model.toolkit import Toolkit
 from ...model.upsample import FoldedUpsample
-from ...runtime.call import Call
-from ...runtime.run import Compiled, Run
-from ...runtime.runner import make_call
+from ...runtime.call import Call, Part
+from ...runtime.run import Compiled
+from ..host import make_call
 from ..reloading import reload_as_usual, skip_idle_reloads
 from ..twin import Family
-from ..views import real, view, with_forwards
+from ..views import real, view, with_methods
 from .video import VideoKind, is_usual_call, video_call, video_kind
 
 _HALVES = {"encode": "encoder", "decode": "decoder"}
@@ -32,7 +33,7 @@ def compile_vae(vae: Any, compiled: Compiled) -> Any:
     kind = video_kind(autoencoder) if axes == 3 else None
     if kind is None and (not isinstance(autoencoder, AutoencodingEngine) or axes != 2):
         known = "the SD, SDXL and Flux kinds of image VAE and the Wan, Hunyuan and LTX kinds of video VAE"
-        compiled.stay_on_host(f"only {known} are sped up; this is a {type(autoencoder).__name__}")
+        compiled.stay_plain(f"only {known} are sped up; this is a {type(autoencoder).__name__}")
         return vae
     skip_idle_reloads(vae.patcher)
     methods = {name: partial(_method, compiled, kind, autoencoder, vae.patcher, name) for name in _HALVES}
@@ -53,48 +54,44 @@ def plain_vae(vae: Any) -> Any:
 def _method(
     compiled: Compiled, kind: VideoKind | None, autoencoder: Any, patcher: Any, task: str, *args: Any, **kwargs: Any
 ) -> Any:
-    compiled.begin_once_per_node()
+    compiled.begin_for(get_executing_context())
     run = partial(_image, compiled) if kind is None else partial(_video, compiled, kind)
     if kind is not None and kind.runs_whole:
         return run(autoencoder, patcher, task, *args, **kwargs)
     forward = partial(run, getattr(autoencoder, _HALVES[task]), patcher, task)
-    result = getattr(with_forwards(autoencoder, {_HALVES[task]: forward}), task)(*args, **kwargs)
-    if not compiled.status.calls:
-        compiled.stay_on_host(_RUN_BY_ANOTHER)
+    result = getattr(with_methods(autoencoder, "forward", {_HALVES[task]: forward}), task)(*args, **kwargs)
+    if not compiled.status.routes:
+        compiled.stay_plain(_RUN_BY_ANOTHER)
     return result
 
 
 def _video(compiled: Compiled, kind: VideoKind, module: Any, patcher: Any, task: str, *args: Any, **kwargs: Any) -> Any:
-    usual = is_usual_call(module, args, kwargs)
+    usual = is_usual_call(args, kwargs)
     if not usual or (args[0].shape[2] == 1 and not kind.gains_on_one_frame):
-        compiled.stay_on_host("this VAE gains nothing on a single frame" if usual else _RUN_BY_ANOTHER)
+        compiled.stay_plain("this VAE gains nothing on a single frame" if usual else _RUN_BY_ANOTHER)
         return getattr(module, kind.method(task))(*args, **kwargs)
     if compiled.settings.backend not in ("auto", "fused"):
         compiled.status.note(f"the {compiled.settings.backend} back end is for image VAEs, so fused runs")
-    with Run() as run:
-        return make_call(video_call(kind, module, patcher, task, args[0], kwargs), compiled, run)
+    return make_call(video_call(kind, module, patcher, task, args[0], kwargs), compiled)
 
 
 def _image(compiled: Compiled, module: Any, patcher: Any, task: str, image: Tensor, *args: Any, **kwargs: Any) -> Any:
     if args or kwargs or image.ndim != 4:
-        compiled.stay_on_host("the VAE is called with options that only its own code knows")
+        compiled.stay_plain("the VAE is called with options that only its own code knows")
         return module.forward(image, *args, **kwargs)
     call = Call(
         module=module,
-        family=_VAE,
+        part=_VAE,
         patcher=patcher,
         dtype=image.dtype,
         device=image.device,
-        working_bytes=0,  # It needs less than the host's forward, which the host has made room for.
         inputs=image,
-        on_host=module.forward,
+        on_plain=module.forward,
         on_twin=lambda twin, image: twin(image).contiguous(),
         fall_back=partial(module.forward, image),
-        graph_obstacle="",  # A graph would hold gigabytes, to save a call that the GPU bounds anyway.
         least_magnitude=_DIM_PICTURE if task == "decode" else 0.0,
     )
-    with Run() as run:
-        return make_call(call, compiled, run)
+    return make_call(call, compiled)
 
 
 def _rewrite(twin: Any, kit: Toolkit) -> Any:
@@ -125,8 +122,9 @@ def _attention(kit: Toolkit, attend: Any, *images: Tensor) -> Tensor:
     return kit.arrange(attend(*(image.contiguous() for image in images)))
 
 
-_VAE = Family(
-    classes=(host.Encoder, host.Decoder, host.ResnetBlock, host.AttnBlock, host.Upsample, host.Downsample),
+# Its calls need less memory than the host's, which the host has made room for. A graph would hold gigabytes.
+_VAE = Part(
+    Family((host.Encoder, host.Decoder, host.ResnetBlock, host.AttnBlock, host.Upsample, host.Downsample), _rewrite),
     functions=((host, "nonlinearity"), (host, "conv_carry_causal_3d")),
-    rewrite=_rewrite,
+    replays=False,
 )

@@ -1,4 +1,4 @@
-"""The back end of ONNX Runtime. One export serves every size and every LoRA."""
+"""ONNX Runtime. One export serves every size and every LoRA."""
 
 import importlib.metadata
 import shutil
@@ -12,13 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...config.target import Target
 from ...core.agreement import disagreement
 from ...core.nested import fresh_containers, map_tensors
+from ...core.outcome import BackendError, Route, is_out_of_memory
 from ...core.status import Status, summary
 from ...model.layers import Layer
+from ...model.toolkit import Block
 from ...ops.attention import Attention
 from ...ops.kernels import reference
-from ..base import Backend, BackendError, Block, Forward, Target
+from ...ops.operations import Operations
+from ..base import Compiler, Forward
 from . import export as onnx_export
 from .providers import PROVIDERS, choose_provider, open_session
 from .store import stored
@@ -84,14 +88,20 @@ class _Export:
     """By the digest of the weights that are baked in."""
 
 
-class OnnxRuntimeBackend(Backend):
-    name = "onnxruntime"
+class _ExportedOperations(Operations):
+    def attention(self, usual: Attention, name: str, replaceable: bool) -> Attention:
+        return reference.attention
+
+
+class OnnxRuntime(Compiler):
+    route = Route("onnxruntime", "ONNX Runtime")
+    operations = _ExportedOperations
     first_call_activity = "Preparing ONNX Runtime"
     whole_model = True
 
     def __init__(self, target: Target) -> None:
         # An export reads each weight as the host has it, and ONNX Runtime picks its own layouts.
-        unpacked = replace(target.settings.fusions, packed_qkv=False, packed_timestep=False)
+        unpacked = replace(target.settings.fusions, packed_qkv=False, packed_timestep=False, skip_concat=False)
         super().__init__(replace(target, settings=replace(target.settings, channels_last=False, fusions=unpacked)))
         self._provider = choose_provider(target.settings.provider, target.device)
         self._bakes = target.settings.optimize_unet and self._provider != "cpu"
@@ -101,11 +111,8 @@ class OnnxRuntimeBackend(Backend):
         self._digest: str | None = None
         self._status = Status()
 
-    def attention(self, usual: Attention, name: str, replaceable: bool) -> Attention:
-        return reference.attention
-
-    def compile(self, block: Block, kind: Hashable, repeats: int) -> Block:
-        self._kinds.append(kind)
+    def compile(self, block: Block, repeats: int) -> Forward:
+        self._kinds.append(block.kind)
         return block
 
     def compile_model(self, forward: Forward, layers: Sequence[Layer]) -> Forward:
@@ -186,9 +193,9 @@ class OnnxRuntimeBackend(Backend):
             try:
                 folder, found = stored(cache, shelf, key, write, status)
                 session = open_session(folder / onnx_export.MODEL_FILE, self._provider, target.device, target.dtype)
-            except (BackendError, torch.OutOfMemoryError):
-                raise
             except Exception as error:
+                if isinstance(error, BackendError) or is_out_of_memory(error):
+                    raise
                 problem = error
                 if not found:
                     break

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from ...core.outcome import BackendError
 from ...core.status import summary
-from ..base import BackendError
 
 INSTALL = "pip install onnx onnxscript onnxruntime (onnxruntime-gpu for NVIDIA)"
 

@@ -1,14 +1,12 @@
-"""What a compiled transformer block is given: steady options, our attention and marked sizes."""
+"""What a compiled transformer block is given: steady options, and our attention."""
 
 import dataclasses
-from collections.abc import Collection
-from itertools import combinations
+from collections.abc import Hashable
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ....core.outcome import Obstacle
+from ....core.outcome import Cause, Obstacle
 from ....ops.operators import tuned_attention
 from ..unet.patches import OVERRIDE
 
@@ -20,15 +18,13 @@ _BOOKKEEPING = {
 }
 
 
-def steady_options(
-    options: dict[str, Any], block_words: Collection[str], model_words: Collection[str]
-) -> dict[str, Any]:
-    """`options` without what the block never reads. Raises `Obstacle` if a patch would run in it."""
+def steady_options(options: dict[str, Any], read: frozenset[str], read_by_model: frozenset[str]) -> dict[str, Any]:
+    """`options` without what the block's code never names. Raises `Obstacle` if a patch would run in it."""
     patches = [name for kind in ("patches", "patches_replace") for name, each in options.get(kind, {}).items() if each]
-    inside = [name for name in patches if name in block_words or name not in model_words]
+    inside = [name for name in patches if name in read or name not in read_by_model]
     if inside or OVERRIDE in options:
-        raise Obstacle(f"{[*inside, OVERRIDE][0]} runs inside the blocks, so they are not compiled")
-    unread = {name for name in _BOOKKEEPING if name not in block_words} | {"patches", "patches_replace", "img_slice"}
+        raise Obstacle(f"{[*inside, OVERRIDE][0]} runs inside the blocks, so they are not compiled", Cause.FOREIGN_CODE)
+    unread = (_BOOKKEEPING - read) | {"patches", "patches_replace", "img_slice"}
     return {name: value for name, value in options.items() if name not in unread}
 
 
@@ -44,24 +40,14 @@ def attend(usual: Any, query: Tensor, key: Tensor, value: Tensor, heads: int, *r
     return tuned_attention(flat[0], flat[1], flat[2], heads)
 
 
-def block_tensors(nest: Any) -> list[Tensor]:
-    """The tensors among a block's arguments. Raises `Obstacle` on an object that could hold state."""
+def shapes_of(nest: Any) -> Hashable:
+    """Of the tensors among a block's arguments. Raises `Obstacle` on an object that could hold state."""
     if isinstance(nest, Tensor):
-        return [nest]
+        return nest.shape, nest.dtype
     if nest is None or isinstance(nest, bool | int | float | str):
-        return []
+        return nest is None
     if dataclasses.is_dataclass(nest):
         nest = vars(nest)
     if not isinstance(nest, list | tuple | dict):
         raise Obstacle(f"a block is given a {type(nest).__name__}, which cannot be compiled")
-    return [tensor for item in (nest.values() if isinstance(nest, dict) else nest) for tensor in block_tensors(item)]
-
-
-def mark_token_counts(tensors: list[Tensor]) -> None:
-    """Make batch and all token counts dynamic at once, so that only the first change compiles."""
-    streams = [tensor.shape[1] for tensor in tensors if tensor.ndim == 3]
-    counts = {*streams, *(first + second for first, second in combinations(streams, 2))}
-    for tensor in tensors:
-        for axis, size in enumerate(tensor.shape[:-1][:3]):
-            if size > 1 and (axis == 0 or size in counts):
-                torch._dynamo.maybe_mark_dynamic(tensor, axis)
+    return tuple(map(shapes_of, nest.values() if isinstance(nest, dict) else nest))

@@ -9,7 +9,7 @@ from comfy.ldm.modules.diffusionmodules import openaimodel
 from torch import Tensor
 
 from ....core.nested import fresh_containers
-from ....core.outcome import Obstacle
+from ....core.outcome import Cause, Obstacle
 from ....runtime.call import Call, Patches
 from ...attention import attention_obstacle
 from .patches import ATTENTION_PATCHES, BLOCK_PATCHES, OVERRIDE, REPLACEMENTS
@@ -44,13 +44,13 @@ def unet_call(base_model: Any, module: Any, fall_back: Callable[[], Any], *args:
 
     return Call(
         module=module,
-        family=UNET,
+        part=UNET,
         patcher=base_model.current_patcher,
         dtype=image.dtype,
         device=image.device,
         working_bytes=base_model.memory_required(image.shape),
         inputs=fresh_containers(inputs),
-        on_host=lambda fresh: module._forward(**fresh, transformer_options={}),
+        on_plain=lambda fresh: module._forward(**fresh, transformer_options={}),
         on_twin=_without_patches,
         fall_back=fall_back,
         patches=Patches(patches, with_patches) if patches else None,
@@ -72,7 +72,7 @@ def _patches_in(options: dict[str, Any]) -> list[str]:
         *(name for name in options if name in _words_the_host_reads() and name not in _KNOWN_OPTIONS),
     ]
     if unknown:
-        raise Obstacle(f"a node added {unknown[0]}, which only ComfyUI's own code can run")
+        raise Obstacle(f"a node added {unknown[0]}, which only ComfyUI's own code can run", Cause.FOREIGN_CODE)
     return patches + replaced + [OVERRIDE] * (OVERRIDE in options)
 
 

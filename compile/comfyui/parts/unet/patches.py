@@ -57,7 +57,7 @@ class PatchedBlock:
         if self._is_touched_earlier():
             tokens, normed = with_norm(self._attend_to_self(stream.finish(), extra))
         else:
-            tokens, normed = block.kit.pieces.run(
+            tokens, normed = block.kit.run_piece(
                 (unfinished, block),
                 lambda inputs: with_norm(block.attend_to_self(Stream(inputs[0], inputs[1], unfinished).finish())),
                 (stream.tokens, stream.update),

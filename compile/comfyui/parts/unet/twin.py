@@ -17,6 +17,7 @@ from ....model.blocks import AttentionLayers, ResidualBlock, SharedProjection, T
 from ....model.layers import Conv
 from ....model.toolkit import Toolkit, as_image, as_pixels
 from ....model.upsample import FoldedUpsample
+from ....runtime.call import Part
 from ... import attention as attention_policy
 from ...twin import Family
 from .patches import BLOCK_PATCHES, PatchedBlock, Stream
@@ -59,7 +60,7 @@ class UNetTwin:
     def plain_options(self) -> dict[str, Any]:
         """The `transformer_options` of a forward that no other node has patched."""
         kit = self._kit
-        wanted = kit.channels_last and kit.fusions.skip_concat and not kit.backend.whole_model
+        wanted = kit.channels_last and kit.fusions.skip_concat
         return {"patches": {"output_block_patch": [_join]}} if wanted and _host_takes_a_joined_skip() else {}
 
     @contextmanager
@@ -116,7 +117,7 @@ class UNetTwin:
     def _transformer_block(self, host: Any) -> TransformerBlock:
         precision = host.attn_precision
         if precision not in self._attentions:
-            self._attentions[precision] = attention_policy.attention_for(self._kit.backend, precision)
+            self._attentions[precision] = attention_policy.attention_for(self._kit.ops, precision)
         own, cross = (
             AttentionLayers(norm, part.to_q, part.to_k, part.to_v, part.to_out[0], part.heads)
             for norm, part in ((host.norm1, host.attn1), (host.norm2, host.attn2))
@@ -145,7 +146,7 @@ def _checked(block: Any) -> Any:
     return block
 
 
-UNET = Family(
+FAMILY = Family(
     classes=(
         openaimodel.UNetModel,
         openaimodel.TimestepEmbedSequential,
@@ -158,9 +159,7 @@ UNET = Family(
         attention.FeedForward,
         attention.GEGLU,
     ),
-    functions=(
-        *((openaimodel, name) for name in ("forward_timestep_embed", "apply_control", "timestep_embedding")),
-        *attention_policy.FUNCTIONS,
-    ),
     rewrite=UNetTwin,
 )
+_FUNCTIONS = [(openaimodel, name) for name in ("forward_timestep_embed", "apply_control", "timestep_embedding")]
+UNET = Part(FAMILY, functions=(*_FUNCTIONS, *attention_policy.FUNCTIONS))

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ....runtime.call import Call
 from .hunyuan import HUNYUAN
@@ -28,15 +28,9 @@ def video_kind(autoencoder: Any) -> VideoKind | None:
     return next((kind for kind in (WAN, HUNYUAN, LTX) if decoder in kind.decoders), None)
 
 
-def is_usual_call(module: nn.Module, args: tuple[Any, ...], options: dict[str, Any]) -> bool:
-    """`Watch` notices a replaced forward, but these VAEs have further methods, which a twin would not copy."""
-    replaced = any(
-        name != "forward" and callable(getattr(type(each), name, None))
-        for each in (module, *module.children())
-        for name in vars(each)
-    )
+def is_usual_call(args: tuple[Any, ...], options: dict[str, Any]) -> bool:
     known = options.keys() <= _KNOWN_OPTIONS and not isinstance(options.get("timestep"), Tensor)
-    return not replaced and known and len(args) == 1 and getattr(args[0], "ndim", 0) == 5
+    return known and len(args) == 1 and getattr(args[0], "ndim", 0) == 5
 
 
 def video_call(kind: VideoKind, module: Any, patcher: Any, task: str, video: Tensor, options: dict[str, Any]) -> Call:
@@ -46,17 +40,15 @@ def video_call(kind: VideoKind, module: Any, patcher: Any, task: str, video: Ten
     unbuffered = {name: value for name, value in options.items() if name != _OUTPUT_BUFFER}
     return Call(
         module=module,
-        family=kind.family,
+        part=kind.part,
         patcher=patcher,
         dtype=video.dtype,
         device=options.get("device") or video.device,
-        working_bytes=0,
         inputs=(method, video, options),
-        on_host=partial(_run, module),
+        on_plain=partial(_run, module),
         on_twin=lambda twin, inputs: _run(twin, inputs).contiguous(),
         fall_back=partial(_run, module, (method, video, options)),
-        graph_obstacle="",
-        task=task,
+        admit=lambda _: task,
         rehearsal=lambda: (method, _noise(video, kind.rehearsed[task]), unbuffered),
     )
 

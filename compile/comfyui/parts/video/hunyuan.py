@@ -7,13 +7,13 @@ from typing import Any
 import comfy.ops
 from torch import Tensor, nn
 
-from ....compilers import FusedBackend
 from ....core.outcome import Obstacle
 from ....model.layers import GroupNorm
 from ....model.toolkit import Toolkit
+from ....ops.fused import FusedOperations
 from ...twin import Family
 from .frames import enlarged, joined
-from .kind import HostCode, VideoKind, backends, forward_with, require_channels_last
+from .kind import HostCode, VideoKind, forward_with, require_channels_last
 from .layers import CONVOLUTIONS, RMSNorm, around_shared, arranged, arranging
 
 _HOST = HostCode("modules.diffusionmodules.model", "hunyuan_video.vae_refiner")
@@ -36,8 +36,8 @@ def _rewrite(twin: Any, kit: Toolkit) -> Any:
 
 def _norm(kit: Toolkit, norm: Any, silu: bool) -> nn.Module:
     if not isinstance(norm, GroupNorm):
-        return RMSNorm(kit.backend, norm, silu)
-    has_kernel = isinstance(kit.backend, FusedBackend) and kit.fusions.group_norm
+        return RMSNorm(kit.ops, norm, silu)
+    has_kernel = isinstance(kit.ops, FusedOperations) and kit.fusions.group_norm
     if not has_kernel and kit.buffers.device.type == "cuda":
         raise Obstacle("this VAE gains only from the group_norm kernel, which is off or has no Triton")
     vars(norm)["forward"] = partial(_group_norm, kit, norm, silu)
@@ -77,9 +77,7 @@ def _enlarge(video: Tensor, scale_factor: Sequence[float]) -> Tensor:
 HUNYUAN = VideoKind(
     Family(
         classes=(*_BLOCKS, *_CARRIED),
-        functions=_HOST.places("nonlinearity", "conv_carry_causal_3d", "interpolate_up", "torch_cat_if_needed"),
         rewrite=_rewrite,
-        backends=backends,
         shared=(
             *_HOST.classes("AttnBlock", "RMS_norm"),
             *HostCode("models.autoencoder").classes("DiagonalGaussianRegularizer"),
@@ -87,6 +85,7 @@ HUNYUAN = VideoKind(
         ),
         around_shared=around_shared,
     ),
+    functions=_HOST.places("nonlinearity", "conv_carry_causal_3d", "interpolate_up", "torch_cat_if_needed"),
     decoders=_HOST.classes("Decoder"),
     rehearsed={"encode": (8, 32, 32), "decode": (3, 2, 3)},
 )

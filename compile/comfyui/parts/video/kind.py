@@ -9,16 +9,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from ....compilers import Backend, FusedBackend, ladder
+from ....compilers import Compiler, Fused, ladder
 from ....config.settings import Settings
 from ....core.outcome import Obstacle
 from ....model.toolkit import Toolkit
+from ....runtime.call import Part
 from ...twin import Family
 
 
 @dataclass(frozen=True)
 class VideoKind:
     family: Family
+    functions: tuple[tuple[ModuleType, str], ...]
     decoders: tuple[type, ...]
     """The classes by which it is recognised."""
     rehearsed: Mapping[str, tuple[int, int, int]]
@@ -26,6 +28,10 @@ class VideoKind:
     runs_whole: bool = False
     """Whether the loop over frames lies outside the encoder and the decoder."""
     gains_on_one_frame: bool = True
+
+    @property
+    def part(self) -> Part:
+        return Part(self.family, _compilers, self.functions, replays=False)
 
     def method(self, task: str) -> str:
         return task if self.runs_whole else "forward"
@@ -49,8 +55,8 @@ class HostCode:
         return tuple(getattr(home, name) for home, name in self.places(*names))
 
 
-def backends(settings: Settings, device: torch.device) -> list[type[Backend]]:
-    return [backend for backend in ladder(settings, device) if backend in (FusedBackend, Backend)]
+def _compilers(settings: Settings, device: torch.device) -> list[type[Compiler]]:
+    return [compiler for compiler in ladder(settings, device) if compiler in (Fused, Compiler)]
 
 
 def require_channels_last(kit: Toolkit) -> None:

@@ -8,8 +8,8 @@ import comfy.ops
 import torch
 from torch import Tensor, nn
 
-from ....compilers import Backend
 from ....model.toolkit import NARROWEST_FOR_KERNELS, Toolkit
+from ....ops.operations import Operations
 from ...views import view
 from .frames import BORDER_SOURCES, joined
 
@@ -32,14 +32,14 @@ def around_shared(module: Any, kit: Toolkit) -> Any:
     """A view of one of the host's own modules, which loads its weights as it always does."""
     if isinstance(module, CONVOLUTIONS):
         unpadded = view(module, padding_mode="zeros", padding=(0, 0, 0))
-        return view(module, _conv_forward=partial(_convolve, kit.backend, module, unpadded))
+        return view(module, _conv_forward=partial(_convolve, kit.ops, module, unpadded))
     if hasattr(module, "optimized_attention"):  # It slices its work when memory runs out, in the host's layout.
         return view(module, forward=lambda video, *args, **kwargs: module.forward(video.contiguous(), *args, **kwargs))
     return module
 
 
 def _convolve(
-    backend: Backend, conv: Any, unpadded: Any, video: Tensor, weight: Tensor, bias: Tensor | None, **options: Any
+    ops: Operations, conv: Any, unpadded: Any, video: Tensor, weight: Tensor, bias: Tensor | None, **options: Any
 ) -> Tensor:
     """The host's convolution, with its ways around cuDNN's faults. Its addition of the bias is slow in this layout."""
     layer, video = (unpadded, joined([video], conv.padding_mode)) if _we_pad(conv, video) else (conv, arranged(video))
@@ -47,7 +47,7 @@ def _convolve(
     if bias is None or len(bias) < NARROWEST_FOR_KERNELS:
         result: Tensor = convolve(bias)
         return result
-    return backend.bias_residual(convolve(None).movedim(1, -1), bias, in_place=True).movedim(-1, 1)
+    return ops.bias_residual(convolve(None).movedim(1, -1), bias, in_place=True).movedim(-1, 1)
 
 
 def _we_pad(conv: Any, video: Tensor) -> bool:
@@ -60,12 +60,12 @@ def _we_pad(conv: Any, video: Tensor) -> bool:
 class RMSNorm(nn.Module):
     """For a host's norm that brings each pixel to the length `scale` and multiplies it by `gamma`."""
 
-    def __init__(self, backend: Backend, norm: Any, silu: bool) -> None:
+    def __init__(self, ops: Operations, norm: Any, silu: bool) -> None:
         super().__init__()
-        self._backend, self._norm, self._silu = backend, norm, silu
-        backend.shapes.unit_norms.add(len(norm.gamma))
+        self._ops, self._norm, self._silu = ops, norm, silu
+        ops.shapes.unit_norms.add(len(norm.gamma))
 
     def forward(self, video: Tensor) -> Tensor:
         weight = self._norm.gamma.to(video).flatten()
         pixels = video.movedim(1, -1).contiguous()
-        return self._backend.unit_norm(pixels, weight, self._norm.scale, _NORMALIZE_EPS, self._silu).movedim(-1, 1)
+        return self._ops.unit_norm(pixels, weight, self._norm.scale, _NORMALIZE_EPS, self._silu).movedim(-1, 1)

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ....compilers import Backend
 from ....core.outcome import Obstacle
 from ....model.toolkit import Toolkit
+from ....ops.operations import Operations
 from ...twin import Family
 from .frames import cat
-from .kind import HostCode, VideoKind, backends, forward_with, require_channels_last
+from .kind import HostCode, VideoKind, forward_with, require_channels_last
 from .layers import CONVOLUTIONS, around_shared, arranging
 
 _HOST = HostCode("lightricks.vae.causal_video_autoencoder")
@@ -20,15 +20,15 @@ _TORCH = SimpleNamespace(**{**vars(torch), "cat": cat})
 
 
 class _PixelNorm(nn.Module):
-    def __init__(self, backend: Backend, norm: Any, channels: int, silu: bool) -> None:
+    def __init__(self, ops: Operations, norm: Any, channels: int, silu: bool) -> None:
         super().__init__()
-        self._backend, self._silu = backend, silu
+        self._ops, self._silu = ops, silu
         self._scale, self._eps = channels**0.5, channels * norm.eps
-        backend.shapes.unit_norms.add(channels)
+        ops.shapes.unit_norms.add(channels)
 
     def forward(self, video: Tensor) -> Tensor:
         pixels = video.movedim(1, -1).contiguous()
-        return self._backend.unit_norm(pixels, None, self._scale, self._eps, self._silu).movedim(-1, 1)
+        return self._ops.unit_norm(pixels, None, self._scale, self._eps, self._silu).movedim(-1, 1)
 
 
 def _rewrite(twin: Any, kit: Toolkit) -> Any:
@@ -41,19 +41,19 @@ def _rewrite(twin: Any, kit: Toolkit) -> Any:
                 raise Obstacle("this version of LTX's VAE draws noise in its layers, so its result cannot be checked")
             module.forward = arranging(module.forward)
             widths = {"norm1": module.in_channels, "norm2": module.out_channels}
-            _fuse_norms(kit.backend, module, widths, "non_linearity")
-    _fuse_norms(kit.backend, twin, {"conv_norm_out": twin.conv_out.in_channels}, "conv_act")
+            _fuse_norms(kit.ops, module, widths, "non_linearity")
+    _fuse_norms(kit.ops, twin, {"conv_norm_out": twin.conv_out.in_channels}, "conv_act")
     return twin
 
 
-def _fuse_norms(backend: Backend, block: Any, widths: dict[str, int], activation: str) -> None:
+def _fuse_norms(ops: Operations, block: Any, widths: dict[str, int], activation: str) -> None:
     """Where the block reads a timestep, that scales and shifts the pixels between the norm and the SiLU."""
     norms = {name: getattr(block, name) for name in widths}
     if not all(type(norm) in _HOST.classes("PixelNorm") and norm.dim == 1 for norm in norms.values()):
         return
     silu = type(getattr(block, activation)) is nn.SiLU and not getattr(block, "timestep_conditioning", False)
     for name, norm in norms.items():
-        setattr(block, name, _PixelNorm(backend, norm, widths[name], silu))
+        setattr(block, name, _PixelNorm(ops, norm, widths[name], silu))
     if silu:
         setattr(block, activation, nn.Identity())
 
@@ -64,13 +64,12 @@ LTX = VideoKind(
             *_HOST.classes("Encoder", "Decoder", "UNetMidBlock3D", "ResnetBlock3D", "CausalConv3d"),
             *_HOST.classes("SpaceToDepthDownsample", "DepthToSpaceUpsample"),
         ),
-        functions=(),
         rewrite=_rewrite,
-        backends=backends,
         shared=(*_HOST.classes("PixelNorm", "LayerNorm", "PixArtAlphaCombinedTimestepSizeEmbeddings"), *CONVOLUTIONS),
         around_shared=around_shared,
         shares_tables=True,
     ),
+    functions=(),
     decoders=_HOST.classes("Decoder"),
     rehearsed={"encode": (9, 64, 64), "decode": (2, 2, 2)},
     gains_on_one_frame=False,  # The CPU bounds it, and our padding takes more launches.

@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ....compilers import Backend
 from ....model.toolkit import Toolkit
+from ....ops.operations import Operations
 from ...twin import Family
 from ...views import view
 from .frames import cat, enlarged
-from .kind import HostCode, VideoKind, backends, forward_with, require_channels_last
+from .kind import HostCode, VideoKind, forward_with, require_channels_last
 from .layers import CONVOLUTIONS, RMSNorm, around_shared, arranging
 
 _HOST = HostCode("wan.vae", "wan.vae2_2")
@@ -21,7 +21,7 @@ def _rewrite(twin: Any, kit: Toolkit) -> Any:
     require_channels_last(kit)
     for module in list(twin.modules()):
         if type(module) is nn.Sequential:
-            _fuse_norms(module, kit.backend)
+            _fuse_norms(module, kit.ops)
         elif type(module) in _HOST.classes("ResidualBlock"):
             module.forward = arranging(module.forward)
         elif type(module) is nn.Upsample and (module.mode, module.scale_factor) == ("nearest-exact", (2, 2)):
@@ -29,11 +29,11 @@ def _rewrite(twin: Any, kit: Toolkit) -> Any:
     return twin
 
 
-def _fuse_norms(layers: nn.Sequential, backend: Backend) -> None:
+def _fuse_norms(layers: nn.Sequential, ops: Operations) -> None:
     norms = _HOST.classes("RMS_norm")
     for place, (norm, after) in enumerate(zip(list(layers), list(layers)[1:], strict=False)):
         if type(after) is nn.SiLU and type(norm) in norms and norm.channel_first and norm.bias is None:
-            layers[place], layers[place + 1] = RMSNorm(backend, norm, silu=True), nn.Identity()
+            layers[place], layers[place + 1] = RMSNorm(ops, norm, silu=True), nn.Identity()
 
 
 def _around_shared(module: Any, kit: Toolkit) -> Any:
@@ -56,12 +56,11 @@ WAN = VideoKind(
             *_HOST.classes("AvgDown3D", "DupUp3D", "Down_ResidualBlock", "Up_ResidualBlock"),
             *(nn.Upsample, nn.ZeroPad2d),
         ),
-        functions=_HOST.places("torch_cat_if_needed"),
         rewrite=_rewrite,
-        backends=backends,
         shared=(*_HOST.classes("CausalConv3d", "RMS_norm", "AttentionBlock"), *CONVOLUTIONS),
         around_shared=_around_shared,
     ),
+    functions=_HOST.places("torch_cat_if_needed"),
     decoders=_HOST.classes("Decoder3d"),
     rehearsed={"encode": (5, 64, 64), "decode": (3, 6, 6)},
     runs_whole=True,

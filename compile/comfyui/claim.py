@@ -1,6 +1,5 @@
-"""Decides how much memory speed may cost, and lets ComfyUI take it back."""
+"""Lets ComfyUI take back the memory that we hold."""
 
-import enum
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -8,43 +7,6 @@ import comfy.model_management as management
 import torch
 from comfy.model_patcher import ModelPatcher
 from torch import nn
-
-
-class Tier(enum.IntEnum):
-    """What fits. Each adds to the one before."""
-
-    HOST = enum.auto()
-    KERNELS = enum.auto()
-    GRAPHS = enum.auto()
-    DERIVED_WEIGHTS = enum.auto()
-
-
-def spare_bytes(patcher: Any, paged_bytes: int, device: torch.device) -> float:
-    """The memory left once this model and its companions in the job have all their weights loaded."""
-    companions = [other for other in management.loaded_models(only_currently_used=True) if other is not None]
-    needed = [patcher, *companions]
-    idle = sum(
-        other.loaded_size()
-        for other in management.loaded_models()
-        if other is not None and other.is_dynamic() and other.load_device == device
-        if not any(other.model is each.model for each in needed)
-    )
-    missing = max(0, paged_bytes - patcher.loaded_size()) + sum(
-        max(0, other.model_size() - other.loaded_size())
-        for other in companions
-        if other.is_dynamic() and other.load_device == device and other.model is not patcher.model
-    )
-    return float(management.get_free_memory(device) + idle - missing - management.extra_reserved_memory())
-
-
-def best_tier(spare: float, working: float, required: int, derived: int) -> Tier:
-    """`working` is one call's activations. A graph keeps a second set of them to itself."""
-    costs = {
-        Tier.DERIVED_WEIGHTS: derived + 2.5 * working,
-        Tier.GRAPHS: required + 2.5 * working,
-        Tier.KERNELS: required + 1.5 * working,
-    }
-    return next((tier for tier, cost in costs.items() if cost <= spare), Tier.HOST)
 
 
 class QuickstepBuffers(nn.Module):

@@ -1,28 +1,23 @@
 """The kinds of model in a pipeline, and how each is called."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
-from ..compilers import Backend, ladder
-from ..compilers.inductor import InductorBackend
-from ..compilers.nexfort import NexfortBackend
+from ..compilers import Compiler, Inductor, Nexfort
 from ..config.settings import Settings
 from ..core.outcome import Obstacle
-from ..model.toolkit import Toolkit
+from ..runtime.call import Part
 from .rewrite import rewrite_transformer, rewrite_unet, rewrite_vae
+from .twin import twin_of
 
 
-@dataclass(frozen=True)
-class Family:
-    rewrite: Callable[[Any, Toolkit], None]
-    backends: Callable[[Settings, torch.device], list[type[Backend]]] = ladder
+class Component(NamedTuple):
+    part: Part
     prepare: Callable[[dict[str, Any]], dict[str, Any]] = dict
     """The named inputs of a call, in the form that the twin takes. Raises `Obstacle`."""
-    plain_layers: bool = True
-    graphs: bool = True
 
 
 def _unet_inputs(inputs: dict[str, Any]) -> dict[str, Any]:
@@ -38,14 +33,14 @@ def _unet_inputs(inputs: dict[str, Any]) -> dict[str, Any]:
     return {**inputs, "timestep": timesteps.contiguous(), "cross_attention_kwargs": None}
 
 
-def _transformer_backends(settings: Settings, device: torch.device) -> list[type[Backend]]:
+def _transformer_compilers(settings: Settings, device: torch.device) -> list[type[Compiler]]:
     """On a CPU, compiling rarely repays the wait, so it must be asked for."""
-    rungs: list[type[Backend]] = [NexfortBackend] if settings.backend == "nexfort" else []
+    rungs: list[type[Compiler]] = [Nexfort] if settings.backend == "nexfort" else []
     if device.type == "cuda" or settings.wants_inductor:
-        rungs.append(InductorBackend)
-    return [*rungs, Backend]
+        rungs.append(Inductor)
+    return [*rungs, Compiler]
 
 
-UNET = Family(rewrite_unet, prepare=_unet_inputs)
-VAE = Family(rewrite_vae, graphs=False)  # A graph would hold gigabytes, for a single call.
-TRANSFORMER = Family(rewrite_transformer, _transformer_backends, plain_layers=False)
+UNET = Component(Part(partial(twin_of, rewrite_unet, True)), _unet_inputs)
+VAE = Component(Part(partial(twin_of, rewrite_vae, True), replays=False))  # A graph would hold gigabytes.
+TRANSFORMER = Component(Part(partial(twin_of, rewrite_transformer, False), _transformer_compilers))

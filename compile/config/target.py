@@ -1,0 +1,21 @@
+"""What a back end is made for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from ..core.cache import Cache
+from .settings import Settings
+
+
+@dataclass(frozen=True)
+class Target:
+    settings: Settings
+    dtype: torch.dtype
+    device: torch.device
+    cache: Cache
+    poll_cancel: Callable[[], None]
+    """Raises if the user has cancelled. Called between the units of a build."""
+    cancellations: tuple[type[BaseException], ...] = ()
+    """What it raises. In older hosts that is an ordinary `Exception`."""

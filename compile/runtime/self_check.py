@@ -1,0 +1,48 @@
+"""Compares one call of a twin with the host's own."""
+
+from typing import Any
+
+import torch
+
+from ..core.agreement import comparable, disagreement
+from ..core.nested import fresh_containers, map_tensors, tensors_in
+from ..core.outcome import Obstacle
+from .call import Call
+
+
+class SavedInputs:
+    """Copies of a call's tensors, which can be written back."""
+
+    def __init__(self, inputs: Any, device: torch.device | None = None) -> None:
+        # A broadcast tensor cannot be written to, by the call either.
+        self._tensors = [each for each in tensors_in(inputs) if not _is_broadcast(each)]
+        self.copies = [each.to(device or each.device, copy=True) for each in self._tensors]
+
+    def restore(self) -> None:
+        for tensor, saved in zip(self._tensors, self.copies, strict=True):
+            tensor.copy_(saved)
+
+
+def _is_broadcast(tensor: torch.Tensor) -> bool:
+    return any(stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
+
+
+class SelfCheck:
+    def __init__(self, call: Call) -> None:
+        """Makes the host's call. A block's tensors wait on the CPU, since a video's are large."""
+        cpu = torch.device("cpu")
+        self._call, self.inputs = call, SavedInputs(call.inputs if call.part.in_place else (), cpu)
+        try:
+            expected = call.on_plain(fresh_containers(call.inputs))
+            is_blind = not comparable(expected)
+            self._expected = (
+                map_tensors(lambda each: each.to(cpu, copy=True), expected) if self.inputs.copies else expected
+            )
+        finally:
+            self.inputs.restore()
+        if is_blind:
+            raise Obstacle("the plain result is empty or not finite, so the fast one cannot be checked")
+
+    def fault_in(self, result: Any, tolerance: float) -> str | None:
+        call = self._call
+        return disagreement(result, self._expected, call.dtype, call.least_magnitude, tolerance, self.inputs.copies)
