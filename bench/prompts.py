@@ -39,6 +39,8 @@ class Model:
     """A user's checkpoint."""
     budgets: tuple[float, ...] = (4, 6, 8)
     """The GiB of small cards to try."""
+    frames: int = 0
+    """Set for video models."""
 
     @property
     def random_weights(self) -> list[str]:
@@ -54,8 +56,13 @@ MODELS = {
         Model("sdxl", 1024),
         Model("flux", 1024, (512, 4096), budgets=(16,)),
         Model("z-image", 1024, (128, 2560), budgets=(8,)),
+        Model("flux.fp8", 1024, (512, 4096), budgets=(8,)),
+        Model("qwen-image.int8", 1024, (128, 3584)),
+        Model("krea2.fp8", 1024, (128, 12 * 2560)),
+        Model("wan14b.fp8", 640, (512, 4096), frames=81),
         Model("small-sd15", 128),
         Model("small-flux", 192, (20, 4096)),
+        Model("small-flux.int8", 192, (20, 4096)),
     )
 }
 
@@ -117,13 +124,16 @@ class Job:
         if self.controlnet:
             positive, negative = self._control(prompt, positive, negative)
         empty = "EmptyLatentImage" if self.model.context_shape is None else "EmptySD3LatentImage"
+        size = {"width": self.width, "height": self.height, "batch_size": self.batch}
+        if self.model.frames:
+            empty, size = "EmptyHunyuanLatentVideo", {**size, "length": self.model.frames}
         samples = prompt.add(
             "sampler",
             "KSampler",
             model=self._speed_up(prompt, self._patch(prompt, model)),
             positive=positive,
             negative=negative,
-            latent_image=prompt.add("empty", empty, width=self.width, height=self.height, batch_size=self.batch),
+            latent_image=prompt.add("empty", empty, **size),
             seed=self.seed,
             steps=self.steps,
             cfg=self.cfg if self.model.context_shape is None else 1.0,

@@ -4,11 +4,13 @@ import functools
 import json
 import os
 import random
+import re
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .places import COMMAND, CommandError, work_folder
 
@@ -18,6 +20,25 @@ if TYPE_CHECKING:
 SUFFIX = ".safetensors"
 _POOL_SIZE = 2**23
 _LORA_SCALE = 0.05
+_FP8, _INT8 = {"format": "float8_e4m3fn"}, {"format": "int8_tensorwise"}
+FORMATS: dict[str, tuple[Any, ...]] = {
+    "": (),
+    "fp8": (_FP8,),
+    "fp8-unpacked": ({**_FP8, "full_precision_matrix_mult": True},),
+    "int8": ({**_INT8, "convrot": True},),
+    "int8-unrotated": (_INT8,),
+    "mixed": ({**_INT8, "convrot": True}, _FP8, None),
+}
+"""What a file says of the linear layers in its blocks, in turn."""
+_IN_BF16 = ("flux", "z-image", "qwen-image", "krea2")
+_TYPE_NAMES = {
+    "bfloat16": "BF16",
+    "float16": "F16",
+    "float32": "F32",
+    "float8_e4m3fn": "F8_E4M3",
+    "int8": "I8",
+    "uint8": "U8",
+}
 
 
 def models_folder() -> Path:
@@ -32,7 +53,8 @@ def file_name(model: str) -> str:
 def ensure_models(host: Path, models: Iterable[str]) -> Path:
     """Write those of `models` that are missing, and return their models folder.
 
-    A model is named FOLDER/ARCHITECTURE, such as "checkpoints/sd15". Add "@2" for other weights.
+    A model is named FOLDER/ARCHITECTURE, such as "checkpoints/sd15". Add ".fp8" or another of `FORMATS` for
+    quantised blocks, and then "@2" for other weights.
     """
     missing = sorted({model for model in models if not (models_folder() / (model + SUFFIX)).exists()})
     if missing:
@@ -54,18 +76,20 @@ def write_models(host: Path, models: Iterable[str]) -> None:
 
     for model in models:
         folder, _, name = model.partition("/")
+        architecture, _, form = name.partition("@")[0].partition(".")
         try:
-            shapes = shapes_for(folder, name.partition("@")[0])
+            shapes = shapes_for(folder, architecture)
+            formats = FORMATS[form] if folder == "diffusion_models" else ()
         except KeyError:
             raise CommandError(f"There is no random-weight model {model}.") from None
         file = models_folder() / (model + SUFFIX)
         file.parent.mkdir(parents=True, exist_ok=True)
         draft = file.with_suffix(f".{os.getpid()}.part")
-        _write(draft, shapes, seed=model)
+        _write(draft, shapes, formats, seed=model)
         draft.replace(file)
 
 
-def _write(file: Path, shapes: "dict[str, torch.Size]", seed: str) -> None:
+def _write(file: Path, shapes: "dict[str, torch.Size]", formats: Sequence[Any], seed: str) -> None:
     """Streams the file. The safetensors library would need all of it in memory: 24 GB for Flux.
 
     Weights are scaled by fan-in, so that activations keep their size, and cut from one pool.
@@ -74,28 +98,56 @@ def _write(file: Path, shapes: "dict[str, torch.Size]", seed: str) -> None:
 
     chooser = random.Random(seed)
     pool = torch.randn(_POOL_SIZE, generator=torch.Generator().manual_seed(chooser.getrandbits(32)))
-    dtype, dtype_name = (torch.bfloat16, "BF16") if "flux" in seed or "z-image" in seed else (torch.float16, "F16")
+    usual = torch.bfloat16 if any(word in seed for word in _IN_BF16) else torch.float16
 
     @functools.lru_cache(maxsize=12)
-    def scaled_pool(scale: float, mean: int) -> torch.Tensor:
-        return (pool * scale + mean).to(dtype).view(torch.int16)
+    def scaled_pool(scale: float, mean: int, dtype: torch.dtype) -> torch.Tensor:
+        values = pool * scale + mean
+        return (values.round().clamp(-127, 127) if dtype == torch.int8 else values).to(dtype)
+
+    gains = ("weight",) if "krea2" in seed else ("weight", "scale")  # Krea 2 adds the 1 itself.
+    sources: dict[str, Any] = {}
+    """Each tensor itself, or the arguments of its pool."""
+    turns: Counter[str] = Counter()
+    for name, shape in list(shapes.items()):
+        spread = (
+            (shape[0] / shape.numel()) ** 0.5 * (_LORA_SCALE if "lora_up" in name else 1) if len(shape) > 1 else 0.1
+        )
+        sources[name] = (spread, int(len(shape) < 2 and name.endswith(gains)), usual)
+        block = re.match(r"\w*(blocks|layers)\.\d+", name)
+        if formats and block and name.endswith("weight") and len(shape) == 2 and shape[1] % 256 == 0:
+            turns[block[0]] += 1
+            if described := formats[turns[block[0]] % len(formats)]:
+                is_int8 = described["format"] == _INT8["format"]
+                steps = 30.0 if is_int8 else 80.0
+                sources[name] = (steps, 0, torch.int8 if is_int8 else torch.float8_e4m3fn)
+                sources[f"{name}_scale"] = torch.full((shape[0], 1) if is_int8 else (), spread / steps)
+                tag = torch.tensor(list(json.dumps(described).encode()), dtype=torch.uint8)
+                sources[name.removesuffix("weight") + "comfy_quant"] = tag
+
+    def type_of(name: str) -> torch.dtype:
+        dtype: torch.dtype = sources[name][-1] if name in shapes else sources[name].dtype
+        return dtype
 
     entries, end = {}, 0
-    for name, shape in shapes.items():
+    names = sorted(sources, key=lambda name: -type_of(name).itemsize)  # So that each tensor is aligned.
+    for name in names:
+        shape, dtype = shapes[name] if name in shapes else sources[name].shape, type_of(name)
+        span = [end, end := end + dtype.itemsize * shape.numel()]
         entries[name] = {
-            "dtype": dtype_name,
+            "dtype": _TYPE_NAMES[str(dtype).removeprefix("torch.")],
             "shape": list(shape),
-            "data_offsets": [end, end := end + 2 * shape.numel()],
+            "data_offsets": span,
         }
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)
     with file.open("wb") as output:
         output.write(len(header).to_bytes(8, "little") + header)
-        for name, shape in shapes.items():
-            if len(shape) > 1:
-                values = scaled_pool((shape[0] / shape.numel()) ** 0.5 * (_LORA_SCALE if "lora_up" in name else 1), 0)
-            else:
-                values = scaled_pool(0.1, int(name.endswith(("weight", "scale"))))
-            for done in range(0, shape.numel(), _POOL_SIZE // 2):
+        for name in names:
+            if name not in shapes:
+                output.write(sources[name].numpy().tobytes())
+                continue
+            values, count = scaled_pool(*sources[name]), shapes[name].numel()
+            for done in range(0, count, _POOL_SIZE // 2):
                 start = chooser.randrange(_POOL_SIZE // 2)
-                output.write(values[start : start + min(_POOL_SIZE // 2, shape.numel() - done)].numpy().data)
+                output.write(values[start : start + min(_POOL_SIZE // 2, count - done)].view(torch.uint8).numpy().data)

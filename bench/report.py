@@ -9,7 +9,7 @@ from typing import Any
 
 from .places import CommandError
 from .results import FORMAT_VERSION, Figures, cell, markdown, table
-from .targets import FLOOR_MS, OURS, STEP, against_targets
+from .targets import FLOOR_MS, GPU_TIME, OURS, STEP, against_targets
 
 BEGIN, END = "<!-- Written by `python run.py report`. -->", "<!-- End of the written part. -->"
 CHART = "images/steps.svg"
@@ -61,7 +61,13 @@ def _merged(races: Sequence[Race]) -> Figures:
 def section(races: Sequence[Race]) -> str:
     figures = _merged(races)
     steps = [
-        (model, name, lane[STEP], f"{FLOOR_MS[model] / lane[STEP]:.0%}" if model in FLOOR_MS else None)
+        (
+            model,
+            name,
+            lane[STEP],
+            lane.get(GPU_TIME),
+            f"{FLOOR_MS[model] / lane[STEP]:.0%}" if model in FLOOR_MS else None,
+        )
         for model, lanes in figures.items()
         for name, lane in lanes.items()
         if STEP in lane
@@ -80,7 +86,7 @@ def section(races: Sequence[Race]) -> str:
     commands = "\n".join(dict.fromkeys(race["command"] for race in races))
     parts = (
         f"![Milliseconds a step, for each model and contestant]({CHART})",
-        table(("Model", "Contestant", "ms a step", "Share of the floor"), steps),
+        table(("Model", "Contestant", "ms a step", "GPU time, ms", "Share of the floor"), steps),
         "## Against the targets",
         table(("Figure", "Model", "Measured", "At most", ""), against_targets(figures)),
         *(("## The ladder", *ladders) if ladders else ()),

@@ -19,6 +19,7 @@ from .lane import Lane
 from .prompts import LONG_TEXT, Prompt
 from .random_weights import file_name
 from .server import Server
+from .targets import GPU_TIME
 
 _ACCURACY_STEPS = 4
 _VIDEO_VAES = {
@@ -32,8 +33,8 @@ _CONTEXT_BYTES = GIB // 2
 _SECONDS_TO_NOTICE = 2.0  # Dynamic VRAM reads the card's free memory no more often.
 _KINDS_OF_KERNEL = {
     "attention": r"flash|sdpa|fmha|^_attend",
-    "convolutions": r"fprop|conv|cudnn|^_unfold|^_weave",
-    "matmuls": r"nvjet|gemm|cublas|^_multiply",
+    "convolutions": r"^(?!.*(convrot|triton_|convert))(?:.*(fprop|conv|cudnn))|^_unfold|^_weave",
+    "matmuls": r"nvjet|gemm|Gemm|cublas|cutlass|^_multiply",
     "GroupNorm": r"^_measure|^_normalise",
     "LayerNorm": r"^_layer_norm",
     "GEGLU": r"^_gate",
@@ -130,6 +131,7 @@ def lora_change(lane: Lane) -> None:
 
 def lora(lane: Lane) -> None:
     lane.figures["step with a LoRA, ms"] = lane.step_ms(lora_strength=0.7)
+    lane.figures["path with a LoRA"] = lane.path
 
 
 def attention_patch(lane: Lane) -> None:
@@ -197,13 +199,14 @@ def video_vae(file: str, title: str, lane: Lane) -> None:
 
 def profile(lane: Lane) -> None:
     """Where a step's GPU time goes: the difference between a short and a longer run."""
-    if not torch.cuda.is_available() or lane.job.contestant.node is None:
+    if not torch.cuda.is_available():
         return
     runs = [lane.probe("RaceProfile", steps=steps) for steps in (2, 6)]
     kernels = {
         name: [(now - before) / 4 for now, before in zip(totals, runs[0].get(name, (0, 0)), strict=True)]
         for name, totals in runs[1].items()
     }
+    lane.figures[GPU_TIME] = sum(ms for name, (ms, _) in kernels.items() if not name.startswith("Memcpy"))
     for name, (milliseconds, _) in kernels.items():
         kind = next(kind for kind, pattern in _KINDS_OF_KERNEL.items() if re.search(pattern, name))
         lane.figures[f"profile: {kind}, ms"] = lane.figures.get(f"profile: {kind}, ms", 0.0) + milliseconds
@@ -242,10 +245,9 @@ SCENARIOS = {
     "changes": Scenario(changes, for_transformers=True, waits_on_the_cpu=True),
     "batch": Scenario(batch, for_slow_builders=True),
     "turbo": Scenario(turbo),
-    "profile": Scenario(profile, for_transformers=True),
     "accuracy": Scenario(accuracy, waits_on_the_cpu=True),
-    "lora-change": Scenario(lora_change, needs=("loras",), waits_on_the_cpu=True),
-    "lora": Scenario(lora, needs=("loras",)),
+    "lora-change": Scenario(lora_change, needs=("loras",), for_transformers=True, waits_on_the_cpu=True),
+    "lora": Scenario(lora, needs=("loras",), for_transformers=True),
     "controlnet": Scenario(controlnet, needs=("controlnet",)),
     "pipeline": Scenario(pipeline),
     **{
@@ -256,5 +258,8 @@ SCENARIOS = {
     "budgets": Scenario(budgets, for_transformers=True),
     "attention-patch": Scenario(attention_patch),
     "ablation": Scenario(ablation),
+    "profile": Scenario(
+        profile, for_slow_builders=True, for_transformers=True
+    ),  # It slows its server's later launches.
     "restart": Scenario(restart, for_transformers=True, waits_on_the_cpu=True),
 }

@@ -78,9 +78,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _add_race_flags(race: argparse._ArgumentGroup) -> None:
-    race.add_argument(
-        "--models", type=_words, default="sd15,sdxl", help="of sd15, sd21, sdxl, flux, z-image, small-sd15"
-    )
+    race.add_argument("--models", type=_words, default="sd15,sdxl", help="see docs/commands.md")
     race.add_argument("--checkpoint", type=typed_path, metavar="FILE", help="your own, in place of --models")
     race.add_argument("--contestants", type=_words, default="plain,built-in,quickstep", help="see docs/performance.md")
     race.add_argument(

@@ -14,6 +14,7 @@ from torch import Tensor
 from ..core.outcome import DoesNotFit, Outdated, Shortage
 from ..model.layers import Layer
 from ..runtime.call import Call, Lender
+from .formats.weight import storage_type
 from .pages import Pages
 
 
@@ -44,7 +45,7 @@ class Loans(Lender):
     def spare_bytes(self, call: Call) -> float:
         if self._paged_bytes is None:
             paged = [(host, layer) for host, layer in self._pairs if "_v" in vars(host)]
-            self._paged_bytes = sum(layer.elements * _storage(host.weight).itemsize for host, layer in paged)
+            self._paged_bytes = sum(layer.elements * storage_type(host.weight).itemsize for host, layer in paged)
         return _spare_bytes(call.patcher, self._paged_bytes, self._device)
 
     def hold(self, call: Call) -> set[Layer]:
@@ -158,7 +159,7 @@ class Loans(Lender):
     def _borrow_paged(self, host: Any, layer: Layer) -> None:
         if "_v" not in vars(host):
             raise DoesNotFit
-        types = {"dtype": _storage(host.weight), "bias_dtype": layer.dtype, "compute_dtype": layer.dtype}
+        types = {"dtype": storage_type(host.weight), "bias_dtype": layer.dtype, "compute_dtype": layer.dtype}
         lent = comfy.ops.cast_bias_weight(host, device=self._device, offloadable=True, **types)
         try:
             # A loan that is not resident lies in scratch memory, which the next but one overwrites.
@@ -168,10 +169,6 @@ class Loans(Lender):
             self._sources[layer] = weakref.ref(host._v_weight)
         finally:
             comfy.ops.uncast_bias_weight(host, *lent)
-
-
-def _storage(weight: Tensor) -> torch.dtype:
-    return getattr(weight, "_model_dtype", weight.dtype)
 
 
 def _copy(layer: Layer, weight: Tensor, bias: Tensor | None) -> None:

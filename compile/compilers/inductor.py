@@ -139,7 +139,9 @@ def _compiled_call(kind: Hashable, settings: Settings, dynamic: bool, edit: Grap
 def _build(graph: torch.fx.GraphModule, inputs: list[Any], options: dict[str, Any]) -> Any:
     from torch._inductor.compile_fx import compile_fx
 
-    return compile_fx(graph, inputs, config_patches=options)
+    from .shared_work import SharedWork
+
+    return compile_fx(graph, inputs, config_patches={**options, "post_grad_custom_pre_pass": SharedWork()})
 
 
 @functools.lru_cache(maxsize=64)

@@ -1,5 +1,6 @@
 """Whether two results are the same up to rounding."""
 
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,6 +13,8 @@ from .nested import layout_of, tensors_in
 # A few times the rounding error of a whole UNet. fp32 allows for TF32 convolutions.
 _TOLERANCE = {torch.float32: 5e-3, torch.float16: 2e-2, torch.bfloat16: 6e-2}
 _ELEMENTS_AT_ONCE = 2**22
+
+logger = logging.getLogger(__name__)
 
 
 def comparable(expected: Any) -> bool:
@@ -49,6 +52,7 @@ def disagreement(
         if not math.isfinite(difference):
             return "values that are not finite"
         error = difference / max(size, least_magnitude * wanted.numel() ** 0.5, 1e-12)
+        logger.debug("Quickstep: %.2g off, in a tensor of %s", error, tuple(wanted.shape))
         if error > max(_TOLERANCE[dtype], least_tolerance):
             return f"a result {error:.1%} off"
     return None

@@ -13,6 +13,7 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 MOST_BYTES = 2 * 1024**3
@@ -46,9 +47,9 @@ def _write(file: Path, text: str) -> None:
     draft.replace(file)
 
 
+@dataclass(frozen=True)
 class Cache:
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    root: Path
 
     @contextlib.contextmanager
     def in_use(self, even_over_users: bool = False) -> Iterator[None]:

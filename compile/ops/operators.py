@@ -7,7 +7,6 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +14,8 @@ from torch import Tensor
 
 from ..core.cache import Cache
 from .attention import FastestAttention, flash_first_attention
+from .kernels import reference
+from .tuning import Fastest, size_class
 
 
 def operator(name: str, schema: str, run: Callable[..., Tensor], empty: Callable[..., Tensor]) -> Any:
@@ -30,21 +31,30 @@ def operator(name: str, schema: str, run: Callable[..., Tensor], empty: Callable
 
 class _Contests:
     def __init__(self, cache: Cache) -> None:
+        self._cache = cache
         self.attention = FastestAttention(flash_first_attention, "flash", cache)
+
+    @functools.cached_property
+    def _int8_tiles(self) -> Fastest:
+        from .kernels import int8_matmul as kernel
+
+        tiles = {repr(tile): functools.partial(kernel.int8_matmul, tile=tile) for tile in kernel.TILES}
+        return Fastest("int8_matmul", tiles, self._cache)
+
+    def int8_matmul(self, rows: Tensor, row_scales: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+        if not rows.is_cuda:
+            return reference.int8_matmul(rows, row_scales, weight, *rest)
+        return self._int8_tiles((weight.shape, size_class(len(rows)), rest[-1]), rows, row_scales, weight, *rest)
 
 
 _contests: ContextVar[_Contests] = ContextVar("contests")
-
-
-@functools.cache
-def _contests_in(root: Path) -> _Contests:
-    return _Contests(Cache(root))
+_contests_in = functools.cache(_Contests)
 
 
 @contextmanager
 def timings_in(cache: Cache) -> Iterator[None]:
     """An operator takes no object, so it is called inside this block."""
-    before = _contests.set(_contests_in(cache.root))
+    before = _contests.set(_contests_in(cache))
     try:
         yield
     finally:
@@ -56,4 +66,10 @@ tuned_attention = operator(
     "(Tensor query, Tensor key, Tensor value, SymInt heads) -> Tensor",
     lambda *inputs: _contests.get().attention(*inputs).contiguous(),
     lambda query, *_: query.new_empty(query.shape),
+)
+tuned_int8_matmul = operator(
+    "int8_matmul",
+    "(Tensor rows, Tensor row_scales, Tensor weight, Tensor scales, Tensor? bias, ScalarType dtype) -> Tensor",
+    lambda *inputs: _contests.get().int8_matmul(*inputs),
+    lambda rows, _, weight, scales, bias, dtype: rows.new_empty((rows.shape[0], weight.shape[0]), dtype=dtype),
 )

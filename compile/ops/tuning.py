@@ -32,18 +32,21 @@ class Fastest:
     is clearly faster.
     """
 
-    def __init__(self, task: str, candidates: Mapping[str, Candidate], cache: Cache) -> None:
-        self._task = task
+    def __init__(self, task: str, candidates: Mapping[str, Candidate], cache: Cache, tolerance: float = 0.0) -> None:
+        self._task, self._tolerance = task, tolerance
         self._candidates = candidates
         self._cache = cache
         self._winners: dict[Hashable, Candidate] = {}
 
     def __call__(self, kind: Hashable, *inputs: Any, **named: Any) -> Tensor:
+        return (self._winners.get(kind) or self.winner(kind, *inputs, **named))(*inputs, **named)
+
+    def winner(self, kind: Hashable, *inputs: Any, **named: Any) -> Candidate:
         if kind not in self._winners:
             if (winner := self._choose(kind, inputs, named)) is None:
-                return next(iter(self._candidates.values()))(*inputs, **named)
+                return next(iter(self._candidates.values()))
             self._winners[kind] = self._candidates[winner]
-        return self._winners[kind](*inputs, **named)
+        return self._winners[kind]
 
     def _choose(self, kind: Hashable, inputs: tuple[Any, ...], named: dict[str, Any]) -> str | None:
         """None if these inputs cannot show whether a rival is right."""
@@ -61,10 +64,10 @@ class Fastest:
             times = {usual: _milliseconds(calls[usual]) / _GAIN_NEEDED}
             for name in others:
                 try:
-                    if wrong := disagreement(calls[name](), expected, expected.dtype):
+                    if wrong := disagreement(calls[name](), expected, expected.dtype, least_tolerance=self._tolerance):
                         raise RuntimeError(f"it gave {wrong}")
                     times[name] = _milliseconds(calls[name])
-                except RuntimeError as error:
+                except Exception as error:  # Triton has its own class for a card with too little shared memory.
                     if is_out_of_memory(error):
                         raise
                     logger.debug("%s is not available for %s: %s", name, self._task, error)

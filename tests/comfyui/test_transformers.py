@@ -2,97 +2,16 @@
 
 import itertools
 
-import comfy.model_patcher
 import comfy.ops
-import comfy.supported_models
 import pytest
 import torch
-from hosting import ON_GPU, Setup, assert_matches, conditioning, error, in_prompt, load_unet, loaded, node, noise
-
-TOLERANCE = 2e-2 if ON_GPU else 1e-4
-
-
-def from_config(kind, **config):
-    """For models that the loader knows only at full width."""
-
-    def build():
-        management = comfy.model_management
-        dtype = torch.bfloat16 if ON_GPU else torch.float32
-        description = kind({**kind.unet_config, **config})
-        description.set_inference_dtype(dtype, None)
-        model = description.get_model({})
-        weights = {
-            name: noise(*tensor.shape, seed=seed) * (tensor[0].numel() ** -0.5 if tensor.ndim > 1 else 0.1)
-            + (tensor.ndim == 1 and "weight" in name)
-            for seed, (name, tensor) in enumerate(shapes(description).items())
-        }
-        patcher = comfy.model_patcher.CoreModelPatcher(model, management.get_torch_device(), torch.device("cpu"))
-        model.load_model_weights(
-            {name: tensor.to(dtype) for name, tensor in weights.items()}, assign=patcher.is_dynamic()
-        )
-        return patcher
-
-    def shapes(description):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(comfy.memory_management, "aimdo_enabled", False)
-            return description.get_model({}).diffusion_model.state_dict()
-
-    return in_prompt(build)
-
-
-def z_image():
-    shape = {"dim": 256, "n_heads": 2, "n_kv_heads": 2, "n_layers": 9, "axes_dims": [32, 48, 48], "cap_feat_dim": 64}
-    rest = {"in_channels": 16, "qk_norm": True, "z_image_modulation": True, "pad_tokens_multiple": 32}
-    return from_config(comfy.supported_models.ZImage, **shape, **rest)
-
-
-def qwen_image():
-    return from_config(comfy.supported_models.QwenImage, num_layers=2, num_attention_heads=2, joint_attention_dim=64)
-
-
-MODELS = {
-    "flux": (lambda: load_unet("small-flux"), 4096, 768),
-    "sd3": (lambda: load_unet("small-sd3"), 4096, 2048),
-    "z-image": (z_image, 64, 768),
-    "qwen-image": (qwen_image, 64, 768),
-    "wan": (lambda: load_unet("small-wan"), 4096, 768),
-}
-
-
-def sized(setup, name, height=8, width=12, tokens=20):
-    _, context, pooled = MODELS[name]
-    frames = (2,) if name == "wan" else ()
-    text = conditioning(1, tokens, context, pooled)
-    return setup.but(positive=text, negative=text, latent_image={"samples": torch.zeros(1, 16, *frames, height, width)})
-
-
-def plain_setup(name):
-    return sized(Setup(MODELS[name][0](), None, None, None, steps=2, cfg=1.0), name)
-
-
-def with_lora(setup):
-    weights = setup.model.model.state_dict()
-    layers = [
-        key.removesuffix(".weight")
-        for key, each in weights.items()
-        if each.ndim == 2 and ".1." in key and key.endswith(".weight")
-    ]
-    lora = {}
-    for seed, layer in enumerate(layers):
-        rows, columns = weights[f"{layer}.weight"].shape
-        lora[f"{layer}.lora_up.weight"] = noise(rows, 4, seed=seed) / 2
-        lora[f"{layer}.lora_down.weight"] = noise(4, columns, seed=seed) / columns**0.5
-    return setup.but(model=in_prompt(lambda: comfy.sd.load_lora_for_models(setup.model, None, lora, 1.0, 0)[0]))
-
-
-def compiled(setup, **settings):
-    return setup.compiled(config='{"fullgraph": true}', backend="auto" if ON_GPU else "inductor", **settings)
+from hosting import assert_matches, error, load_unet, loaded, node
+from transformer_setups import MODELS, TOLERANCE, compiled, plain_setup, prepare, sized, with_lora
 
 
 @pytest.fixture(scope="module", autouse=True)
 def _files_and_compiler(models):
-    loaded("compile.ops.preload").preload(inductor=True).join()
-    models(*(f"diffusion_models/small-{name}" for name in ("flux", "sd3", "wan")))
+    prepare(models)
 
 
 @pytest.mark.parametrize(
@@ -100,7 +19,7 @@ def _files_and_compiler(models):
 )
 def test_compiled_blocks_match_with_and_without_a_lora(name):
     plain = plain_setup(name)
-    fast = compiled(plain)
+    fast = compiled(plain, build=True)
     bare = assert_matches(fast, plain, ["inductor"], TOLERANCE)
     assert fast.status.checks == (2 if name == "flux" else 1) and not fast.status.notes
     patched = assert_matches(with_lora(fast), with_lora(plain), ["inductor"], TOLERANCE)
@@ -112,7 +31,7 @@ def test_compiled_blocks_match_with_and_without_a_lora(name):
 @pytest.mark.parametrize("name", MODELS)
 def test_only_the_first_change_of_size_compiles(name):
     plain = plain_setup(name)
-    fast = compiled(plain)
+    fast = compiled(plain, build=True)
     fast.sample()
     sized(fast, name, 10, 14).sample()
     for size in ({"tokens": 37}, {"height": 16, "width": 6, "tokens": 70}, {}):

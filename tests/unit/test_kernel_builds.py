@@ -34,5 +34,6 @@ def test_every_kernel_builds(target, dtype, tmp_path):
     assert done.returncode == 0, done.stderr
     sizes = dict(line.split() for line in done.stdout.splitlines())
     matmuls = {"_multiply_and_gate", "_attend"} | ({"_multiply_and_gate_tiles"} if target == "sm_90" else set())
-    assert set(sizes) == KERNELS | (set() if dtype == "float32" or target == "sm_75" else matmuls)
+    int8 = set() if target == "sm_75" else {"_multiply_int8"}
+    assert set(sizes) == KERNELS | int8 | (set() if dtype == "float32" or target == "sm_75" else matmuls)
     assert all(int(size) > 1000 for size in sizes.values())

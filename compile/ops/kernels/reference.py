@@ -86,3 +86,11 @@ def weave(phases: Tensor, bias: Tensor) -> Tensor:
     shape = (pictures, height, 2, width, 2, channels)
     woven = phases.as_strided(shape, (picture, down, down + 2 * channels, across, across + channels, 1))
     return torch.add(woven, bias, out=phases.new_empty(shape)).view(pictures, 2 * height, 2 * width, channels)
+
+
+def int8_matmul(
+    rows: Tensor, row_scales: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    """`rows @ weight.T + bias`. Both are int8, with an fp32 scale for each of their rows."""
+    product = (rows.double() @ weight.double().T).float() * (row_scales[:, None] * scales)
+    return (product if bias is None else product + bias).to(dtype)

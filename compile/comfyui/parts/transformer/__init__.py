@@ -59,10 +59,11 @@ def call_transformer(
 ) -> Any:
     """`call(model)` makes the host's call on `base_model`, or on a view of it."""
     module, dtype = base_model.diffusion_model, base_model.manual_cast_dtype or base_model.get_dtype()
+    patcher = base_model.current_patcher
 
     def model(run_region: RunRegion) -> Any:
         def call_block(path: str, *args: Any, **kwargs: Any) -> Any:
-            return run_region(_block_call(module, path, dtype, device, args, kwargs))
+            return run_region(_block_call(module, path, patcher, dtype, device, args, kwargs))
 
         try:
             shown = with_methods(
@@ -74,10 +75,12 @@ def call_transformer(
             return call(base_model)
         return call(view(base_model, diffusion_model=shown))
 
-    return runner_of(module, device, base_model.current_patcher).step(model, compiled, repeatable)
+    return runner_of(module, device, patcher).step(model, compiled, repeatable)
 
 
-def _block_call(root: Any, path: str, dtype: torch.dtype, device: torch.device, args: Any, kwargs: Any) -> Call:
+def _block_call(
+    root: Any, path: str, patcher: Any, dtype: torch.dtype, device: torch.device, args: Any, kwargs: Any
+) -> Call:
     block = root
     for name in path.split("."):
         block = block._modules[name]
@@ -99,5 +102,6 @@ def _block_call(root: Any, path: str, dtype: torch.dtype, device: torch.device, 
         on_twin=lambda twin, inputs: twin(*inputs, options),
         fall_back=partial(block, *args, **kwargs),
         place=path,
+        patcher=patcher,
         admit=admit,
     )

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
+from itertools import chain, repeat
 from operator import is_
 from typing import Any
 
@@ -9,8 +11,9 @@ import comfy.ops
 import torch
 from torch import Tensor, nn
 
-from ....core.outcome import DoesNotFit, Obstacle, Shortage
+from ....core.outcome import DoesNotFit, Obstacle, Outdated, Shortage
 from ....runtime.call import Call, Lender
+from ...formats.weight import Weight
 from ...pages import Pages
 
 try:
@@ -22,80 +25,110 @@ except ImportError:
 class BlockLoans(Lender):
     def __init__(self, block: nn.Module, pairs: Sequence[tuple[Any, nn.Module]]) -> None:
         self._block, self._pairs = block, pairs
+        self._states = [vars(host) for host, _ in pairs]
+        self._tables = [state[name] for state in self._states for name in ("_parameters", "_buffers")]
+        self._lent: list[tuple[dict[str, Any], str]] = []
+        """Where the twin holds each borrowed tensor."""
         self._queue: tuple[Any, torch.device] | None = None
-        self._kept: tuple[Pages, list[Any]] | None = None
-        """Set while the twin holds views of resident pages, which can serve the next call too."""
+        self._pages: Pages | None = None
+        self._kept: tuple[list[Any], list[Tensor], list[int]] | None = None
+        """What the loans were made from, and their addresses, while they can serve the next call too."""
 
     def hold(self, call: Call) -> tuple[()]:
         if not self._still_holds():
             self.forget()
-            self._borrow(call.dtype, call.device)
+            self._borrow(call)
         return ()
 
     def let_go(self) -> None:
         if self._queue is not None:
             model_prefetch.prefetch_queue_pop(*self._queue, None)
             self._queue = None
-        if self._kept is not None:
-            self._kept[0].unpin()
-            return
-        for _, copy in self._pairs:
-            copy._parameters.update(dict.fromkeys(copy._parameters))
-            copy._buffers.clear()
+        if self._pages is not None:
+            self._pages.unpin()
+        while self._kept is None and self._lent:
+            table, name = self._lent.pop()
+            table[name] = None
+
+    def give_back(self) -> None:
+        """Views of pages hold no memory, so they are kept from run to run."""
+        if self._pages is None:
+            self.forget()
 
     def forget(self) -> None:
-        self.let_go()
         self._kept = None
+        self.let_go()
+        self._pages = None
 
     def _still_holds(self) -> bool:
-        with suppress(Shortage):
-            return self._kept is not None and all(map(is_, self._kept[1], self._sources())) and self._kept[0].pin()
+        if self._kept is None:
+            return False
+        (sources, on_device, addresses), now = self._kept, self._sources()
+        if len(sources) != len(now) or not all(map(is_, sources, now)):
+            return False
+        with suppress(Shortage):  # Other packs also assign to a parameter's `data`, which changes only its address.
+            return addresses == [each.data_ptr() for each in on_device] and (self._pages is None or self._pages.pin())
         return False
 
     def _sources(self) -> list[Any]:
         """The host replaces one of these objects whenever it changes or refills a weight."""
-        sources: list[Any] = []
-        for host, _ in self._pairs:
-            state = vars(host)
-            sources += (state.get("_v_signature"), state.get("_v_weight"), *state["_parameters"].values())
-            sources += state["_buffers"].values()
-        return sources
+        signatures = map(dict.get, self._states, repeat("_v_signature"))
+        return [*signatures, *chain.from_iterable(map(dict.values, self._tables))]
 
-    def _borrow(self, dtype: torch.dtype, device: torch.device) -> None:
+    def _borrow(self, call: Call) -> None:
         """Paged weights come in one transfer, so that all stay valid even if they do not fit."""
-        paged = [host for host, _ in self._pairs if "_v" in vars(host)]
+        device, paged = call.device, [state for state in self._states if "_v" in state]
         if paged:
             options = {"prefetch_dynamic_vbars": True}
             if not (queue := model_prefetch and model_prefetch.make_prefetch_queue([self._block], device, options)):
                 raise Obstacle("compiled blocks need ComfyUI's offload streams; remove --disable-async-offload")
-            model_prefetch.prefetch_queue_pop(queue, device, self._block)
             self._queue = (queue, device)
-        all_views = bool(paged)
+            model_prefetch.prefetch_queue_pop(queue, device, self._block)
         for host, copy in self._pairs:
-            tensors = {**host._parameters, **host._buffers}
-            if "_v" in vars(host):
-                types = {"dtype": dtype, "bias_dtype": dtype}
-                weight, bias, _ = comfy.ops.cast_bias_weight(host, device=device, offloadable=True, **types)
-                tensors |= {name: lent for name, lent in (("weight", weight), ("bias", bias)) if lent is not None}
-                views = weight is vars(host).get("_v_weight") and bias is vars(host).get("_v_bias")
-                all_views &= views and host._v_signature is not None
-            casts = getattr(host, "comfy_cast_weights", False)
-            for name, tensor in tensors.items():
-                table = copy._parameters if name in host._parameters else copy._buffers
-                table[name] = _usable(tensor, dtype if casts else None, device)
-        if all_views:
+            if not isinstance(copy, Weight):
+                self._lend_as_it_is(host, copy, call)
+            elif copy.reads(host):
+                self._lend(vars(copy), copy.lend(host, partial(_borrow_layer, host, call)), device)
+            else:
+                raise Outdated
+        # Hooks rewrite weights in place, which a cast copy would miss.
+        if not call.patcher.hook_patches and all(state["_prefetch"]["signature"] is not None for state in paged):
             with suppress(Shortage):
-                pages = Pages([host._v for host in paged])
-                pages.pin()
-                self._kept = (pages, self._sources())
+                self._pages = Pages([state["_v"] for state in paged]) if paged else None
+                if self._pages is not None:
+                    self._pages.pin()
+                sources = self._sources()
+                on_device = [each for each in sources if isinstance(each, Tensor) and each.device == device]
+                self._kept = (sources, on_device, [each.data_ptr() for each in on_device])
+
+    def _lend_as_it_is(self, host: Any, copy: nn.Module, call: Call) -> None:
+        """Casts happen here, because Triton cannot read fp8 on most cards."""
+        parameters = dict(host._parameters)
+        if "_v" in vars(host):
+            lent = zip(("weight", "bias"), _borrow_layer(host, call, dtype=call.dtype), strict=True)
+            parameters |= {name: each for name, each in lent if each is not None}
+        if getattr(host, "comfy_cast_weights", False):
+            parameters = {name: None if each is None else each.to(call.dtype) for name, each in parameters.items()}
+        self._lend(copy._parameters, parameters, call.device)
+        self._lend(copy._buffers, host._buffers, call.device)
+
+    def _lend(self, table: dict[str, Any], tensors: dict[str, Any], device: torch.device) -> None:
+        for name, tensor in tensors.items():
+            if tensor is not None and type(tensor) not in (Tensor, nn.Parameter):
+                raise Obstacle("the model has quantised weights outside its linear layers")
+            if tensor is not None and tensor.device != device:
+                raise DoesNotFit
+            # A parameter's type and its `requires_grad` change with a LoRA, and would compile the block again.
+            table[name] = tensor if tensor is None or type(tensor) is Tensor else tensor.detach()
+            self._lent.append((table, name))
 
 
-def _usable(tensor: Any, dtype: torch.dtype | None, device: torch.device) -> Any:
-    """Casts happen here, because Triton cannot read fp8 on most cards."""
-    if tensor is None:
-        return None
-    if type(tensor) not in (Tensor, nn.Parameter):
-        raise Obstacle("the model has quantised weights")
-    if tensor.device != device:
-        raise DoesNotFit
-    return (tensor if dtype is None else tensor.to(dtype)).detach()
+def _borrow_layer(layer: Any, call: Call, **options: Any) -> tuple[Any, Tensor | None]:
+    """A layer's weight, and its bias in the model's type. A page's own views are preferred to copies of them."""
+    weight, bias = layer.weight, getattr(layer, "bias", None)
+    if "_v" in vars(layer):
+        options = {"bias_dtype": call.dtype, "compute_dtype": call.dtype, **options}
+        weight, bias, _ = comfy.ops.cast_bias_weight(layer, device=call.device, offloadable=True, **options)
+        if layer._v_signature is not None:
+            weight, bias = layer._v_weight, layer._v_bias
+    return weight, None if bias is None else bias.to(call.dtype)

@@ -10,8 +10,10 @@ from ....model.repeated_blocks import WholeBlock
 from ....model.toolkit import Toolkit
 from ....runtime.call import Call, Twin
 from ...attention import attention_is_replaceable
+from ...formats import weight_for
+from ...formats.weight import Weight
 from ...host import BOOKKEEPING, RULES
-from ...twin import bare_copy, layer_class
+from ...twin import bare_copy
 from ..unet.patches import OVERRIDE
 from .graph_edits import edit_graph
 from .inputs import OPTIONS, attend
@@ -24,16 +26,18 @@ _NUMBERING = ("_id", "_idx", "index")
 
 
 class BlockTwin:
-    """Its modules keep the host's classes, without the paging state that a compiler cannot follow."""
+    """But for the linear layers its modules keep the host's classes, without the state of their paging."""
 
     def __init__(self, block: nn.Module, kit: Toolkit) -> None:
         self.pairs: list[tuple[Any, nn.Module]] = []
+        self._target = kit.ops.target
         self.words = frozenset().union(*map(words_in, block.modules()))
         module = self._copy(block)
         shapes = [each.shape for name, each in block.named_parameters() if name.endswith("weight")]
         self._block = WholeBlock(kit, (type(block), *shapes), module, edit_graph)
         self._replaces_attention = kit.fusions.attention and attention_is_replaceable(kit.ops.target)
-        self.kind = (self._block.kind, repr([(type(each), _settings(each)) for each in module.modules()]))
+        modules = [*block.modules(), *module.modules()]
+        self.kind = (self._block.kind, repr([(type(each), _settings(each)) for each in modules]))
 
     def __call__(self, args: Any, kwargs: Any, options: dict[str, Any]) -> Any:
         if options and self._replaces_attention:
@@ -42,8 +46,11 @@ class BlockTwin:
 
     def _copy(self, module: Any) -> nn.Module:
         is_layer = hasattr(module, "comfy_cast_weights")
-        if is_layer and (kind := layer_class(module)) not in _LAYER_CLASSES:
-            raise Obstacle(f"the model has a layer that cannot be compiled ({kind.__qualname__})")
+        if is_layer and _is_linear(module):
+            self.pairs.append((module, weight_for(module, self._target)))
+            return self.pairs[-1][1]
+        if is_layer and type(module) not in _LAYER_CLASSES:
+            raise Obstacle(f"the model has a layer that cannot be compiled ({type(module).__qualname__})")
         for name, value in vars(module).items():
             if callable(value) and f".{name}" in words_in(module) and not RULES.is_stock(value):
                 raise Obstacle(f"a block's {name} is another pack's code", Cause.FOREIGN_CODE)
@@ -58,12 +65,22 @@ class BlockTwin:
         return copy
 
 
+def _is_linear(layer: Any) -> bool:
+    """Not a subclass with a forward of its own, which may take further arguments."""
+    is_the_hosts = type(layer).forward.__module__ == comfy.ops.__name__
+    return is_the_hosts and hasattr(layer, "in_features") and getattr(layer.weight, "ndim", 0) == 2
+
+
 def _settings(module: nn.Module) -> dict[str, Any]:
     """Those that may make a block of one shape run other code. Its number in the stack is not among them."""
-    simple = {name: value for name, value in vars(module).items() if isinstance(value, bool | int | float | str | None)}
-    return {name: value for name, value in simple.items() if not name.endswith(_NUMBERING)}
+    simple = {name: value for name, value in vars(module).items() if isinstance(value, bool | int | float | str)}
+    kept = {
+        name: value for name, value in simple.items() if not (name.endswith(_NUMBERING) or BOOKKEEPING.search(name))
+    }
+    return kept | {"parameters": [name for name, each in module._parameters.items() if each is not None]}
 
 
 def block_twin(call: Call, kit: Toolkit) -> Twin:
     twin = BlockTwin(call.module, kit)
-    return Twin(twin, BlockLoans(call.module, twin.pairs), kind=twin.kind)
+    tolerance = max((each.tolerance for _, each in twin.pairs if isinstance(each, Weight)), default=0.0)
+    return Twin(twin, BlockLoans(call.module, twin.pairs), kind=twin.kind, tolerance=tolerance)

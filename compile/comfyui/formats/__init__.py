@@ -1,0 +1,17 @@
+"""The formats in which ComfyUI stores a linear layer's weight."""
+
+from typing import Any
+
+from ...config.target import Target
+from .dense import Dense
+from .fp8 import FastFp8, ScaledFp8
+from .int8 import Int8
+from .opaque import Opaque
+from .weight import Weight
+
+FORMATS: tuple[type[Weight], ...] = (Dense, ScaledFp8, FastFp8, Int8)
+
+
+def weight_for(layer: Any, target: Target) -> Weight:
+    """What stands in for `layer` in a compiled block. A format that is not listed stays with the host's code."""
+    return next((each for each in FORMATS if each.reads(layer) and each.pays(target)), Opaque)(layer, target)

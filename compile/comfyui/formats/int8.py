@@ -1,0 +1,84 @@
+"""int8 weights. Each row of the layer's input is rounded to int8 too, with ConvRot after a rotation."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...config.target import Target
+from ...core.cache import Cache
+from ...ops.operators import timings_in, tuned_int8_matmul
+from ...ops.tuning import Fastest
+from .weight import Borrow, Weight, quantised_matmul
+
+_TILE = 256
+_SAMPLE = (2048, 3072)
+
+
+@functools.cache
+def _rotation(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """ConvRot's Hadamard matrix, a Kronecker power of this one."""
+    matrix = smallest = 0.5 - torch.eye(4, dtype=torch.float32, device="cpu").flip(0).contiguous()
+    while len(matrix) < size:
+        matrix = torch.kron(matrix, smallest)
+    return matrix.to(device, dtype)
+
+
+def _rotated(rows: Tensor, rotation: Tensor) -> Tensor:
+    return (rows.reshape(-1, len(rotation)) @ rotation.to(rows.dtype)).view(rows.shape)
+
+
+def _quantised(rows: Tensor) -> tuple[Tensor, Tensor]:
+    exact = rows.float()
+    scales = (exact.abs().amax(-1) / 127).clamp(min=1e-30)
+    return (exact * (1 / scales)[:, None]).round().to(torch.int8).contiguous(), scales
+
+
+class Int8(Weight):
+    tolerance = 0.1
+    rotation: Tensor | None
+
+    @classmethod
+    def reads(cls, layer: Any) -> bool:
+        is_tiled = layer.in_features % _TILE == layer.out_features % _TILE == 0
+        return quantised_matmul(layer) == "int8_tensorwise" and is_tiled and not layer.weight._params.transposed
+
+    @classmethod
+    def pays(cls, target: Target) -> bool:
+        return target.device.type != "cuda" or _beats_the_host(target.dtype, target.device, target.cache)
+
+    def lend(self, layer: Any, borrow: Borrow) -> dict[str, Tensor | None]:
+        weight, bias = borrow(dtype=layer.weight.dtype, want_requant=True)
+        data, details = weight._qdata.contiguous(), weight._params
+        rotation = _rotation(details.convrot_groupsize, self.dtype, data.device) if details.convrot else None
+        scale = details.scale.float().flatten().expand(len(data)).contiguous()
+        return {"data": data, "scale": scale, "bias": bias, "rotation": rotation}
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        rows = tokens.reshape(-1, tokens.shape[-1])
+        rounded, scales = _quantised(rows if self.rotation is None else _rotated(rows, self.rotation))
+        product: Tensor = tuned_int8_matmul(rounded, scales, self.data, self.scale, self.bias, tokens.dtype)
+        return product.view(*tokens.shape[:-1], self.out_features)
+
+
+@functools.lru_cache(maxsize=8)
+def _beats_the_host(dtype: torch.dtype, device: torch.device, cache: Cache) -> bool:
+    """Rounding the input is left out of our time, since the compiler folds it into a neighbouring kernel."""
+    random = torch.Generator(device).manual_seed(0)
+    rows = torch.randn(_SAMPLE, generator=random, device=device, dtype=dtype)
+    weight = _quantised(torch.randn(_SAMPLE[1], _SAMPLE[1], generator=random, device=device))
+    rotation, type_code = _rotation(_TILE, dtype, device), (torch.float32, torch.float16, torch.bfloat16).index(dtype)
+    rounded = _quantised(_rotated(rows, rotation))
+
+    def ours(rows: Tensor) -> Any:
+        _rotated(rows, rotation)
+        return tuned_int8_matmul(*rounded, *weight, None, dtype)
+
+    def theirs(rows: Tensor) -> Any:
+        return torch.ops.comfy_kitchen.int8_linear(rows, *weight, None, type_code, True, _TILE)
+
+    with cache.in_use(), timings_in(cache):
+        return (
+            Fastest("int8 layer", {"host": theirs, "ours": ours}, cache, Int8.tolerance).winner(_SAMPLE, rows) is ours
+        )

@@ -1,0 +1,42 @@
+"""Any other format: the host's own layer, as one operation inside a block that is still compiled."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ...config.target import Target
+from ...ops.operators import operator
+from .weight import Borrow, Weight, quantised_matmul, storage_type
+
+_FOUR_BITS = ("nvfp4", "convrot_w4a4")
+
+_call_layer = operator(
+    "host_layer",
+    "(Tensor tokens, Tensor handle, int width) -> Tensor",
+    lambda tokens, handle, _: handle.layer.forward(tokens).to(tokens.dtype).contiguous(),
+    lambda tokens, _, width: tokens.new_empty((*tokens.shape[:-1], width)),
+)
+
+
+class Opaque(Weight):
+    def __init__(self, layer: Any, target: Target) -> None:
+        super().__init__(layer, target)
+        # An operator takes no object. As a tensor's attribute the layer is an input, so blocks share their build.
+        self.handle = self.weight.new_empty(1)
+        vars(self.handle)["layer"] = layer
+        rounds_to = quantised_matmul(layer)
+        self.tolerance = 0.4 if rounds_to in _FOUR_BITS else 0.15 if rounds_to or hasattr(layer, "scale_input") else 0.0
+
+    @classmethod
+    def reads(cls, layer: Any) -> bool:
+        return True
+
+    def lend(self, layer: Any, borrow: Borrow) -> dict[str, Tensor | None]:
+        """The layer loads its own weight. One that is to stay on the card gets its LoRA rounded in now."""
+        if vars(layer).get("_prefetch", {}).get("signature") is not None:
+            borrow(dtype=storage_type(layer.weight))
+        return {}
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        result: Tensor = _call_layer(tokens, self.handle, self.out_features)
+        return result
