@@ -206,7 +206,9 @@ def profile(lane: Lane) -> None:
         name: [(now - before) / 4 for now, before in zip(totals, runs[0].get(name, (0, 0)), strict=True)]
         for name, totals in runs[1].items()
     }
-    lane.figures[GPU_TIME] = sum(ms for name, (ms, _) in kernels.items() if not name.startswith("Memcpy"))
+    lane.figures[GPU_TIME] = sum(
+        ms for name, (ms, _) in kernels.items() if not name.startswith(("Memcpy HtoD", "Memcpy DtoH"))
+    )
     for name, (milliseconds, _) in kernels.items():
         kind = next(kind for kind, pattern in _KINDS_OF_KERNEL.items() if re.search(pattern, name))
         lane.figures[f"profile: {kind}, ms"] = lane.figures.get(f"profile: {kind}, ms", 0.0) + milliseconds

@@ -30,6 +30,9 @@ class Pages:
         self._pinned = True
         return before == self._serials
 
+    def holds(self, tensor: Any) -> bool:
+        return bool(0 <= tensor.data_ptr() - self._start < self._size)
+
     def lift_limit(self) -> None:
         """After any shortage the host keeps pages off the card until its next run: all of them, if they were pinned."""
         self._range.prioritize()

@@ -28,7 +28,7 @@ class Status:
     captures: int = 0
     checks: int = 0
     piece_replays: int = 0
-    """Replays of the small graphs between patches."""
+    """Replays of small graphs: of blocks, or between patches."""
     seconds: float = 0.0
     """Time spent getting ready: building, checking and capturing."""
     held_bytes: int = 0
@@ -113,7 +113,7 @@ class Status:
             return f"{self.activity}… {time.perf_counter() - self._activity_began:.0f} s"
         parts = [self.path() or "Ready. It speeds up at the first step"]
         if self.piece_replays:
-            parts.append("small graphs replay between the patches")
+            parts.append("small CUDA graphs replay")
         if self.seconds >= 0.05:
             parts.append(f"ready in {self.seconds:.1f} s")
         return " · ".join(parts + self.notes)

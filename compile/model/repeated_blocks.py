@@ -1,7 +1,8 @@
 """A transformer's repeated blocks, which are found by structure and compiled in their own code."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from types import CodeType
 from typing import Any
 
 from torch import fx, nn
@@ -11,14 +12,16 @@ from .toolkit import Block, Toolkit
 # A stack far shorter than the longest would take as long to compile, and save little.
 _SHORTEST_SHARE = 1 / 4
 
-GraphEdit = Callable[[fx.GraphModule], None]
+GraphEdit = Callable[[fx.GraphModule, Sequence[CodeType]], bool]
+"""Changes a traced graph before it is compiled. Returns whether the code that was traced is all known."""
 
 
 class WholeBlock(Block):
     def __init__(self, kit: Toolkit, kind: Hashable, module: nn.Module, edit: GraphEdit | None = None) -> None:
-        """`edit` changes its traced graph before that is compiled."""
         super().__init__(kit, kind)
         self.module, self.edit = module, edit
+        self.build: Hashable = None
+        """Names the compiled code of its latest call, if that call did nothing but run it."""
 
     def __call__(self, args: Any, kwargs: Any, options: Any) -> Any:  # type: ignore[override]
         """`options` are further keywords, whose tensors have nothing to do with the picture's size."""

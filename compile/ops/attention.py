@@ -15,8 +15,9 @@ Attention = Callable[[Tensor, Tensor, Tensor, int], Tensor]
 """Query, key and value as (batch, tokens, width), and the number of heads."""
 
 # cuDNN plans each new shape for some tenths of a second. Short keys never repay that, and leaving
-# them out makes a new prompt length free.
+# them out makes a new prompt length free. A video has queries enough to repay it anyway.
 _FEWEST_KEYS_FOR_CUDNN = 1024
+_FEWEST_SCORES_FOR_CUDNN = 2**23
 
 
 def cudnn_attention(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
@@ -49,7 +50,7 @@ class FastestAttention:
         inputs = (query, key, value, heads)
         if query.dtype == torch.float32:
             return self._usual(*inputs)
-        if key.shape[1] < _FEWEST_KEYS_FOR_CUDNN:
+        if key.shape[1] < _FEWEST_KEYS_FOR_CUDNN and query.shape[1] * key.shape[1] < _FEWEST_SCORES_FOR_CUDNN:
             return self._short(*inputs)
         # torch 2.4 cannot be asked, and another pack may switch cuDNN's attention off.
         if not hasattr(cuda, "can_use_cudnn_attention") or not cuda.cudnn_sdp_enabled():

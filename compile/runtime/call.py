@@ -13,6 +13,7 @@ from ..compilers import Compiler, ladder
 from ..config.settings import Settings
 from ..core.cache import Cache
 from ..model.layers import Layer
+from ..model.repeated_blocks import WholeBlock
 from ..model.toolkit import Toolkit
 from .watch import Rules
 
@@ -36,12 +37,17 @@ class Lender:
 
     moved = False
     """Set when a lent weight gets another address, which makes CUDA graphs invalid."""
+    is_steady = True
+    """Whether the weights are likely to be in the same place at the next call."""
     version: Hashable = None
     """Equal versions mean equal values. None is unknown."""
 
     def hold(self, call: "Call") -> Collection[Layer]:
         """Returns the layers that were given weights anew. Raises `DoesNotFit`, `Shortage` or `Outdated`."""
         return ()
+
+    def settle(self, call: "Call") -> None:
+        """Comes before a self-check, since the host rounds a LoRA into a weight only after its first use."""
 
     def let_go(self) -> None: ...
 
@@ -70,6 +76,8 @@ class Twin(NamedTuple):
     """Regions of one kind share their self-checks and their failures."""
     tolerance: float = 0.0
     """How far its weight formats let a right result stray, if further than its type does."""
+    block: WholeBlock | None = None
+    """Set if it is one of many blocks, and may be replayed as a small graph."""
 
 
 @dataclass(frozen=True)
@@ -111,6 +119,8 @@ class Call:
     """The same, on a twin's model."""
     fall_back: Callable[[], Any]
     """The call just as the host would have made it."""
+    constants: Any = None
+    """What else the region reads. It is part of a graph's key."""
     place: str = ""
     """Where the region lies in the model, if it is not all of it."""
     patcher: Any = None

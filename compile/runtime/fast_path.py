@@ -8,12 +8,12 @@ from functools import partial
 from typing import Any
 
 from ..compilers import Compiler
-from ..core.nested import fresh_containers, tensors_in
+from ..core.nested import fresh_containers, layout_of, tensors_in
 from ..core.outcome import BackendError, Cause, DoesNotFit, Reason, Route, Shortage
 from ..model.toolkit import Toolkit
 from .call import Call, Host
 from .engine import Engine
-from .graphs import can_replay
+from .graphs import can_replay, math_settings
 from .memory import Budget, Tier
 from .pieces import Pieces
 from .run import Step
@@ -37,6 +37,8 @@ class Record:
     sizes: set[Hashable] = field(default_factory=set)
     """Those that have run, and will compile nothing."""
     dropped: dict[Route, Reason] = field(default_factory=dict)
+    pieces: Pieces | None = None
+    """Those of all its blocks, which share their buffers and their memory pool."""
 
 
 class FastPath:
@@ -45,10 +47,14 @@ class FastPath:
     ) -> None:
         self.compiler, self._host, self._watch = compiler, host, watch
         self.kit = kit = Toolkit(compiler.operations(compiler.target))
-        self._engine, self._pieces = Engine(compiler), Pieces(call.device, call.dtype)
-        kit.run_piece = self._pieces.run
         self._twin = twin = call.part.twin(call, kit)
         self.lender, self.record = twin.lender, records(twin.kind)
+        self._engine, self._pieces = Engine(compiler), Pieces(call.device, call.dtype)
+        if twin.block is not None:
+            self._pieces = self.record.pieces = self.record.pieces or self._pieces
+        kit.run_piece = self._pieces.between_patches
+        self._place: Hashable = object()
+        """Stands for where the weights now lie."""
         repeats = Counter(block.kind for block in kit.blocks)
         for block in kit.blocks:
             block.compiled = compiler.compile(block, repeats[block.kind])
@@ -84,7 +90,7 @@ class FastPath:
     def end_run(self) -> None:
         self.lender.give_back()
         self._engine.graphs.end_run()
-        self._pieces.graphs.end_run()
+        self._pieces.end_run()
         self._budget.end_run()
         self._shortages = 0
 
@@ -103,7 +109,8 @@ class FastPath:
         if proof not in self.record.checked and call.rehearsal is not None:
             self._call(replace(call, inputs=call.rehearsal(), rehearsal=None), step)
         if proof not in self.record.checked:
-            self._borrow(call, derived, step)  # The host rounds a LoRA into a weight only after its first use.
+            self._borrow(call, derived, step)
+            self.lender.settle(call)
             self.lender.let_go()
             with status.working(f"Checking against plain {status.host_name}"):
                 check = SelfCheck(call)
@@ -127,8 +134,8 @@ class FastPath:
                 status.note(f"patches cannot run inside {route.name}")
                 route = Compiler.route
         if route.graph or len(self._pieces.graphs):
-            self._graph_bytes = max(self._graph_bytes, int(call.working_bytes or 0))
-        status.held_bytes = self.held_bytes
+            working = self._graph_bytes or _block_share(call) if call.part.in_place else int(call.working_bytes or 0)
+            self._graph_bytes = max(self._graph_bytes, working)
         return result, route
 
     def _fit(self, call: Call, step: Step) -> tuple[bool, bool]:
@@ -142,7 +149,8 @@ class FastPath:
             self._drop_graphs()
         graph = call.part.replays and step.settings.cuda_graphs and can_replay(call.device)
         if graph and (obstacle := self._host.graph_obstacle() or call.graph_obstacle):
-            step.status.note(f"no CUDA graph: {obstacle}")
+            if not call.part.in_place:  # Blocks seldom want one.
+                step.status.note(f"no CUDA graph: {obstacle}")
             graph = False
         elif graph and call.patches:
             step.status.note(
@@ -154,7 +162,8 @@ class FastPath:
     def _borrow(self, call: Call, derived: bool, step: Step) -> None:
         lender, buffers = self.lender, self.kit.buffers
         if buffers.derived != derived:
-            self._drop_graphs()
+            if buffers.derived is not None:
+                self._drop_graphs()
             lender.forget()
             buffers.allocate(derived)
         try:
@@ -164,7 +173,9 @@ class FastPath:
         except BaseException:
             lender.forget()
             raise
-        if lender.moved and len(self._engine.graphs) + len(self._pieces.graphs):
+        if lender.moved and self._twin.block is not None:
+            self._place = object()  # Its old graphs are never used again. The other blocks' stay.
+        elif lender.moved and len(self._engine.graphs) + len(self._pieces.graphs):
             step.status.note(f"captured again because {step.status.host_name} moved the weights")
             self._drop_graphs()
         lender.moved = False
@@ -172,23 +183,47 @@ class FastPath:
     def _run(
         self, function: Callable[[Any], Any], call: Call, task: Hashable, step: Step, graph: bool
     ) -> tuple[Any, Route]:
-        if graph and (replayed := self._engine.run(function, call.inputs, step)):
+        if graph and not call.part.in_place and (replayed := self._engine.run(function, call.inputs, step)):
             return replayed
         step.enter(self.compiler)
         route = self.compiler.route
         inputs = call.inputs if call.part.in_place else fresh_containers(call.inputs)
         size = (route, task, *(() if call.part.in_place else (each.shape for each in tensors_in(inputs))))
         if size in self.record.sizes:
-            return function(inputs), route
+            return self._as_a_piece(function, call, task, step) if graph and call.part.in_place else function(
+                inputs
+            ), route
         step.is_new_size |= bool(self.record.sizes)
         _remember(self.record.sizes, size)
         with step.status.working(self.compiler.first_call_activity):
             return function(inputs), route
 
+    def _as_a_piece(self, function: Callable[[Any], Any], call: Call, task: Hashable, step: Step) -> Any:
+        """A replay skips the compiler's guards. So in each step the first block of a kind runs under them, for all."""
+        block, kind = self._twin.block, (id(self.record), task)
+        if block is None or not step.repeatable or not self.lender.is_steady:
+            return function(call.inputs)
+        if kind not in step.builds:
+            result = function(call.inputs)
+            step.builds[kind] = block.build and (block.build, math_settings())
+            return result
+        try:
+            code = (step.builds[kind], self._place, layout_of(call.constants))
+        except TypeError:
+            return function(call.inputs)
+        if step.builds[kind] is None or tensors_in(call.constants):
+            return function(call.inputs)
+        return self._pieces.run(id(self), function, call.inputs, code, step.status, in_place=True)
+
     def _drop_graphs(self) -> None:
         self._engine.graphs.clear()
         self._pieces.graphs.clear()
         self._graph_bytes = 0
+
+
+def _block_share(call: Call) -> int:
+    """Roughly one block's part of the buffers and the pool that it shares with some dozens of others."""
+    return max(each.nbytes for each in tensors_in(call.inputs)) // 2
 
 
 def _remember(known: set[Hashable], new: Hashable) -> None:

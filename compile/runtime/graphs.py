@@ -9,7 +9,7 @@ import threading
 import traceback
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +37,8 @@ class _Recording:
     layout: Hashable
     inputs: Any
     outputs: Any
+    changed: Sequence[int]
+    """Which of the inputs' tensors the function changes. It may return them too."""
 
 
 class Graphs:
@@ -48,10 +50,10 @@ class Graphs:
     than its inputs, has moved.
     """
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, most: int = MOST_GRAPHS) -> None:
-        """`dtype` is what the function computes in."""
+    def __init__(self, device: torch.device, dtype: torch.dtype, most: int = MOST_GRAPHS, stride: int = 1) -> None:
+        """`dtype` is what the function computes in. The CPU stays at most two `stride`s of replays ahead."""
         self._device, self._dtype = device, dtype
-        self._most = most
+        self._most, self._stride, self._replays = most, stride, 0
         self._recordings: OrderedDict[Hashable, _Recording] = OrderedDict()
         self._in_use: set[Hashable] = set()
         self._pool: Any = None
@@ -74,13 +76,17 @@ class Graphs:
     def end_run(self) -> None:
         self._in_use.clear()
 
-    def record(self, key: Hashable, function: Callable[[Any], Any], inputs: Any, expected: Any) -> Any:
+    def record(
+        self, key: Hashable, function: Callable[[Any], Any], inputs: Any, expected: Any, used: Any = None
+    ) -> Any:
         """Capture `function(inputs)`, and return a replay that agrees with `expected`, which `warm_up` returned.
+
+        If `function` works in place, `used` is the copy of `inputs` that `warm_up` was given.
 
         Raises `CaptureError` after dropping every graph, or torch's error when memory runs out.
         """
         try:
-            self._capture(key, function, inputs, expected)
+            self._capture(key, function, inputs, expected, used)
             outputs = self.replay(key, inputs)
             if (wrong := disagreement(outputs, expected, self._dtype)) is None:
                 return outputs
@@ -104,15 +110,29 @@ class Graphs:
             stream.synchronize()
         return outputs
 
-    def _capture(self, key: Hashable, function: Callable[[Any], Any], inputs: Any, example: Any) -> None:
-        layout = (layout_of(inputs), *map(layout_of, tensors_in(example)))
+    def _capture(self, key: Hashable, function: Callable[[Any], Any], inputs: Any, example: Any, used: Any) -> None:
+        after = tensors_in(used)
+        returned = [
+            next((place for place, each in enumerate(after) if each is result), None) for result in tensors_in(example)
+        ]
+        pairs = enumerate(zip(tensors_in(inputs), after, strict=False))
+        changed = [place for place, (old, new) in pairs if place in returned or not old.equal(new)]
+        strides = [each.stride() for each in after]
+        layout = (layout_of(inputs), *map(layout_of, tensors_in(example)), *returned, *strides)
         alike = next((each for each in self._recordings.values() if each.layout == layout), None)
         # Results are copied out, so the graph frees all that it allocates and the next can reuse it.
         if alike is None:
-            static_inputs, static_outputs = map_tensors(torch.empty_like, (inputs, example))
+            static_inputs, places = (
+                map_tensors(torch.empty_like, inputs) if used is None else same_strides(used),
+                iter(returned),
+            )
+            slots = tensors_in(static_inputs)
+            static_outputs = map_tensors(
+                lambda each: torch.empty_like(each) if (at := next(places)) is None else slots[at], example
+            )
         else:
             static_inputs, static_outputs = alike.inputs, alike.outputs
-        recording = _Recording(torch.cuda.CUDAGraph(), layout, static_inputs, static_outputs)
+        recording = _Recording(torch.cuda.CUDAGraph(), layout, static_inputs, static_outputs, changed)
         if not self._recordings:
             self._pool = torch.cuda.graph_pool_handle()
         with _capturing, _without_garbage_collection():
@@ -152,16 +172,27 @@ class Graphs:
         recording = self._recordings[key]
         self._recordings.move_to_end(key)
         self._in_use.add(key)
-        _copy(tensors_in(recording.inputs), tensors_in(inputs))
+        slots, given = tensors_in(recording.inputs), tensors_in(inputs)
+        _copy(slots, given)
         recording.graph.replay()
-        outputs = map_tensors(torch.empty_like, recording.outputs)
-        _copy(tensors_in(outputs), tensors_in(recording.outputs))
-        # Python could queue a whole run at once. Staying one replay ahead keeps the GPU busy, the
+        owners = {id(slots[place]): given[place] for place in recording.changed}
+        outputs = map_tensors(
+            lambda each: owners[id(each)] if id(each) in owners else torch.empty_like(each), recording.outputs
+        )
+        results = [*(slots[place] for place in recording.changed), *tensors_in(recording.outputs)]
+        pairs = {
+            id(source): (target, source)
+            for target, source in zip([*owners.values(), *tensors_in(outputs)], results, strict=True)
+        }
+        _copy([target for target, _ in pairs.values()], [source for _, source in pairs.values()])
+        # Python could queue a whole run at once. Staying a little ahead keeps the GPU busy, the
         # progress bar true and Cancel prompt.
-        previous, self._previous_replay = self._previous_replay, torch.cuda.Event()
-        self._previous_replay.record(torch.cuda.current_stream(self._device))
-        if previous is not None:
-            previous.synchronize()
+        self._replays += 1
+        if self._replays % self._stride == 0:
+            previous, self._previous_replay = self._previous_replay, torch.cuda.Event()
+            self._previous_replay.record(torch.cuda.current_stream(self._device))
+            if previous is not None:
+                previous.synchronize()
         return outputs
 
     def clear(self) -> None:
@@ -171,6 +202,11 @@ class Graphs:
                 self._recordings.clear()
                 _return_graph_memory(self._device)
         self._in_use.clear()
+
+
+def same_strides(nest: Any) -> Any:
+    """A copy that a compiler cannot tell from `nest`."""
+    return map_tensors(lambda each: each.new_empty_strided(each.shape, each.stride()).copy_(each), nest)
 
 
 def can_replay(device: torch.device) -> bool:
@@ -198,7 +234,8 @@ def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
     """In one launch where all are alike, as a ControlNet's 13 results are."""
     by_type: dict[torch.dtype, list[tuple[Tensor, Tensor]]] = {}
     for target, source in zip(targets, sources, strict=True):
-        by_type.setdefault(target.dtype, []).append((target, source))
+        if target is not source:
+            by_type.setdefault(target.dtype, []).append((target, source))
     for pairs in by_type.values():
         if len(pairs) < _FEWEST_FOR_ONE_LAUNCH:
             for target, source in pairs:

@@ -1,10 +1,11 @@
-"""CUDA graphs over the stretches of a model that lie between other nodes' patches.
+"""Small CUDA graphs: over a transformer's blocks, and over the stretches of a UNet between other nodes' patches.
 
 Each replay copies its inputs and outputs, which pays only where the GPU would otherwise wait for
-Python. That is measured, once for each shape.
+Python. That is measured, in the first calls at each shape.
 """
 
 import time
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,72 +13,96 @@ from typing import Any
 import torch
 
 from ..core.agreement import comparable
-from ..core.nested import layout_of
+from ..core.nested import layout_of, tensors_in
 from ..core.status import Status
-from .graphs import CaptureError, Graphs, math_settings
+from .graphs import CaptureError, Graphs, math_settings, same_strides
+from .self_check import is_broadcast
 
 _MOST_PIECES = 256  # SDXL has 70 at each size.
+_MOST_CAPTURES_OF_ONE = 4
+"""In a run. Something in its key changes with every step."""
+_TRIALS = 3
+_REPLAYS_AHEAD = 16
 
 Piece = Callable[[Any], Any]
 
 
 class Pieces:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.graphs = Graphs(device, dtype, _MOST_PIECES)
+        self.graphs = Graphs(device, dtype, _MOST_PIECES, _REPLAYS_AHEAD)
         self._device = device
-        self._status: Status | None = None
-        self._math: Hashable = None
-        self._pays: dict[Hashable, bool] = {}
+        self._allowed: tuple[Hashable, Status] | None = None
+        self._trials: dict[Hashable, list[tuple[float, float]]] = defaultdict(list)
+        """At each layout, the seconds that Python took to queue the work, and that the GPU took after that."""
+        self._captures: Counter[Hashable] = Counter()
         self._failure: str | None = None
 
     @contextmanager
     def allowed(self, status: Status) -> Iterator[None]:
-        """Outside this block, pieces are simply called."""
-        self._status, self._math = status, math_settings()
+        """Outside this block, `between_patches` simply calls."""
+        self._allowed = math_settings(), status
         try:
             yield
         finally:
-            self._status = None
-        if self._failure is not None:
-            status.note(f"no graphs between the patches: {self._failure}")
+            self._allowed = None
 
-    def run(self, name: Hashable, piece: Piece, inputs: Any) -> Any:
-        """`piece(inputs)`. It must read only its inputs and steady weights, and change neither."""
-        if self._status is None or self._failure is not None:
-            return piece(inputs)
-        layout = layout_of(inputs)
-        key = (name, layout, self._math)
-        if key in self.graphs:
-            self._status.piece_replays += 1
-            return self.graphs.replay(key, inputs)
-        if layout not in self._pays:
-            if len(self._pays) >= _MOST_PIECES:
-                self._pays.clear()
-            self._pays[layout] = waits_for_python(piece, inputs, self._device)
-        return self._capture(key, piece, inputs) if self._pays[layout] and self.graphs.has_room() else piece(inputs)
+    def between_patches(self, name: Hashable, piece: Piece, inputs: Any) -> Any:
+        return piece(inputs) if self._allowed is None else self.run(name, piece, inputs, *self._allowed)
 
-    def _capture(self, key: Hashable, piece: Piece, inputs: Any) -> Any:
-        expected = self.graphs.warm_up(piece, inputs)
-        if not comparable(expected):
-            return expected
+    def run(
+        self, name: Hashable, piece: Piece, inputs: Any, code: Hashable, status: Status, in_place: bool = False
+    ) -> Any:
+        """`piece(inputs)`. It must read only its inputs, steady weights, and what `code` names."""
         try:
-            return self.graphs.record(key, piece, inputs, expected)
+            layout = layout_of(inputs)
+        except TypeError:
+            return piece(inputs)
+        key = (name, layout, code)
+        if key in self.graphs:
+            status.piece_replays += 1
+            return self.graphs.replay(key, inputs)
+        if self._failure is not None:
+            status.note(f"no small CUDA graphs: {self._failure}")
+            return piece(inputs)
+        if len(trials := self._trials[layout]) < _TRIALS:
+            return self._timed(piece, inputs, trials)
+        has_room = self.graphs.has_room() and self._captures[name] < _MOST_CAPTURES_OF_ONE
+        if not has_room or not waits_for_python(trials) or (in_place and any(map(is_broadcast, tensors_in(inputs)))):
+            return piece(inputs)
+        self._captures[name] += 1
+        return self._capture(key, piece, inputs, in_place)
+
+    def end_run(self) -> None:
+        self.graphs.end_run()
+        self._captures.clear()
+        if len(self._trials) > _MOST_PIECES:
+            self._trials.clear()
+
+    def _timed(self, piece: Piece, inputs: Any, trials: list[tuple[float, float]]) -> Any:
+        torch.cuda.synchronize(self._device)
+        began = time.perf_counter()
+        result = piece(inputs)
+        queued = time.perf_counter()
+        torch.cuda.synchronize(self._device)
+        trials.append((queued - began, time.perf_counter() - queued))
+        return result
+
+    def _capture(self, key: Hashable, piece: Piece, inputs: Any, in_place: bool) -> Any:
+        used, before = (same_strides(inputs), same_strides(inputs)) if in_place else (None, None)
+        expected = self.graphs.warm_up(piece, inputs if used is None else used)
+        try:
+            if comparable(expected):
+                return self.graphs.record(key, piece, inputs, expected, used)
         except CaptureError as problem:
             self._failure = str(problem)
         except torch.OutOfMemoryError:
-            self._pays[layout_of(inputs)] = False
-        return expected
+            self._trials[layout_of(inputs)] = [(0.0, 0.0)] * _TRIALS
+        for tensor, saved in zip(tensors_in(inputs), tensors_in(before), strict=False):
+            tensor.copy_(saved)
+        return piece(inputs)
 
 
-def waits_for_python(piece: Piece, inputs: Any, device: torch.device) -> bool:
-    """Whether the GPU is done soon after Python has queued the last of the work."""
-    queueing, waiting = [], []
-    for _ in range(3):
-        torch.cuda.synchronize(device)
-        began = time.perf_counter()
-        piece(inputs)
-        queued = time.perf_counter()
-        torch.cuda.synchronize(device)
-        queueing.append(queued - began)
-        waiting.append(time.perf_counter() - queued)
-    return min(waiting) < min(queueing) / 2
+def waits_for_python(trials: list[tuple[float, float]]) -> bool:
+    """Whether the GPU was done soon after Python had queued the last of the work."""
+    queueing, waiting = min(trials)
+    return waiting < queueing / 2

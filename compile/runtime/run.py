@@ -1,7 +1,7 @@
 """The spans that the Runner works in: a node's life, a run, and one call of a model."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -77,6 +77,8 @@ class Step:
         self.restore_inputs: Callable[[], None] | None = lambda: None
         """Undoes what the region at work has done to its inputs. None if that is impossible."""
         self.is_new_size = False
+        self.builds: dict[Hashable, Hashable] = {}
+        """For each kind of block and task, the compiled code that its guards have chosen in this step."""
         self._introduced: set[Route] = set()
         self._entered: set[Route] = set()
         self._stack = ExitStack()

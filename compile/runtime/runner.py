@@ -75,6 +75,7 @@ class Runner:
                 step.routes = Counter([PLAIN])
                 result = model(lambda call: call.fall_back())
                 record_failure()
+        step.status.held_bytes = self.held_bytes
         step.status.count(step.routes)
         return result
 

@@ -15,7 +15,7 @@ class SavedInputs:
 
     def __init__(self, inputs: Any, device: torch.device | None = None) -> None:
         # A broadcast tensor cannot be written to, by the call either.
-        self._tensors = [each for each in tensors_in(inputs) if not _is_broadcast(each)]
+        self._tensors = [each for each in tensors_in(inputs) if not is_broadcast(each)]
         self.copies = [each.to(device or each.device, copy=True) for each in self._tensors]
 
     def restore(self) -> None:
@@ -23,7 +23,7 @@ class SavedInputs:
             tensor.copy_(saved)
 
 
-def _is_broadcast(tensor: torch.Tensor) -> bool:
+def is_broadcast(tensor: torch.Tensor) -> bool:
     return any(stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
 
 

@@ -7,8 +7,7 @@ import torch
 from changes import image_adapter, lora
 from hosting import ON_GPU, Setup, assert_matches, load_unet
 
-NATIVE_ALLOCATOR = ON_GPU and torch.cuda.get_allocator_backend() == "native"
-INDUCTOR = "inductor+graph" if NATIVE_ALLOCATOR else "inductor"
+INDUCTOR = "inductor+graph" if ON_GPU else "inductor"
 
 
 def process_settings():

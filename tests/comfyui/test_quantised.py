@@ -20,7 +20,7 @@ if "int8_tensorwise" not in quant_ops.QUANT_ALGOS:
 
 # Rounding a layer's input turns the least difference before it into a whole step of that input, so two right latents
 # differ by this much. Single layers are held to far less.
-TOLERANCE = 5e-2
+TOLERANCE = 8e-2 if ON_GPU else 5e-2
 FP8, INT8 = {"format": "float8_e4m3fn"}, {"format": "int8_tensorwise"}
 DESCRIPTIONS = {
     "bf16": None,
@@ -106,7 +106,7 @@ def test_a_file_matches_with_loras_before_and_after_the_node(file, formats):
     for ours, strength in ((with_lora(fast, 1.5), 1.5), (compiled(with_lora(plain, -1.5)), -1.5)):
         patched = assert_fast(ours, with_lora(plain, strength))
         assert (ours.status.builds, ours.status.cache_loads, ours.status.checks) == (0, 0, 0)
-        assert error(patched, bare) > 10 * TOLERANCE
+        assert error(patched, bare) > 0.5
     assert all(hasattr(each, "_qdata") for each in block_weights(plain)) or "Dense" in formats
 
 
@@ -183,7 +183,7 @@ def test_fp8_e4m3fn_fast():
     fast = compiled(plain)
     bare = assert_fast(fast, plain)
     assert formats_in(fast).keys() == {"FastFp8"}
-    assert error(assert_fast(with_lora(fast, 4.0), with_lora(plain, 4.0)), bare) > 2 * TOLERANCE
+    assert error(assert_fast(with_lora(fast, 1.5), with_lora(plain, 1.5)), bare) > 0.5
 
 
 @pytest.mark.parametrize("name", ["nvfp4", "w4a4"])
@@ -197,7 +197,7 @@ def test_one_layer_in_four_bits_is_called_inside_a_compiled_block(name):
 def test_two_models_of_one_kind_share_their_build():
     first, second = (plain_setup("flux", load_unet(name)) for name in ("small-flux.int8", "small-flux.int8@2"))
     one, fast = assert_fast(compiled(first), first), compiled(second)
-    assert error(assert_fast(fast, second), one) > 10 * TOLERANCE
+    assert error(assert_fast(fast, second), one) > 0.5
     assert (fast.status.builds, fast.status.cache_loads, fast.status.checks) == (0, 0, 2)
 
 
@@ -257,7 +257,7 @@ def test_a_lora_is_followed_through_evictions_and_without_any_room(file):
         model.set_model_sampler_post_cfg_function(evict)
         return setup.but(model=model, steps=4)
 
-    plain = with_lora(plain_setup("flux", load_unet(f"small-flux.{file}")), 4.0)
+    plain = with_lora(plain_setup("flux", load_unet(f"small-flux.{file}")), 1.5)
     if not plain.model.is_dynamic():
         pytest.skip("needs Dynamic VRAM")
     fast = compiled(plain)

@@ -216,8 +216,6 @@ def test_past_two_billion_elements(random, dtype):
 @pytest.mark.parametrize("tile", int8_matmul.TILES, ids=str)
 @pytest.mark.parametrize(("rows", "has_bias"), [(1, True), (131, False)])
 def test_int8_matmul(random, dtype, tile, rows, has_bias):
-    if DEVICE == "cuda" and tile.columns > 128 and torch.cuda.get_device_capability()[0] not in (9, 10):
-        pytest.skip("needs 200 kB of shared memory")
     left, right = ((random(count, 256) * 40).clamp(-127, 127).char() for count in (rows, 512))
     inputs = left, random(rows).float() / 99, right, random(512).float() / 999, random(512) if has_bias else None, dtype
     tolerance = 2 * torch.finfo(dtype).eps

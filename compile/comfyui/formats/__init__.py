@@ -9,6 +9,8 @@ from .int8 import Int8
 from .opaque import Opaque
 from .weight import Weight
 
+__all__ = ["Opaque", "Weight", "weight_for"]
+
 FORMATS: tuple[type[Weight], ...] = (Dense, ScaledFp8, FastFp8, Int8)
 
 

@@ -8,6 +8,7 @@ import comfy.ops
 import torch
 from torch import Tensor
 
+from ...config.target import Target
 from .weight import Borrow, Weight, quantised_matmul
 
 _FP8 = torch.float8_e4m3fn
@@ -29,7 +30,10 @@ class ScaledFp8(Weight):
 
     tolerance = 0.15
     input_scale: Tensor | None
-    one: Tensor
+
+    def __init__(self, layer: Any, target: Target) -> None:
+        super().__init__(layer, target)
+        self.one = _one(target.device)
 
     @classmethod
     def reads(cls, layer: Any) -> bool:
@@ -42,7 +46,7 @@ class ScaledFp8(Weight):
         data, given = weight._qdata, getattr(layer, "input_scale", None)
         input_scale = None if given is None else given.to(data.device, torch.float32).reshape(())
         scale = weight._params.scale.reshape(())
-        return {"data": data, "scale": scale, "bias": bias, "input_scale": input_scale, "one": _one(data.device)}
+        return {"data": data, "scale": scale, "bias": bias, "input_scale": input_scale}
 
     def forward(self, tokens: Tensor) -> Tensor:
         rows, scale = tokens.reshape(-1, tokens.shape[-1]), self.input_scale
@@ -61,10 +65,14 @@ class FastFp8(ScaledFp8):
     def reads(cls, layer: Any) -> bool:
         return type(layer) is comfy.ops.fp8_ops.Linear and layer.weight.dtype == _FP8 and _is_tiled(layer)
 
+    def __init__(self, layer: Any, target: Target) -> None:
+        super().__init__(layer, target)
+        self.scale = self.one
+
     def lend(self, layer: Any, borrow: Borrow) -> dict[str, Tensor | None]:
         lora_type = management.lora_compute_dtype(self.weight.device)
         data, bias = borrow(dtype=_FP8, compute_dtype=lora_type, want_requant=True)
-        return {"data": data, "scale": _one(data.device), "bias": bias, "input_scale": None, "one": _one(data.device)}
+        return {"data": data, "bias": bias, "input_scale": None}
 
     def forward(self, tokens: Tensor) -> Tensor:
         if tokens.ndim not in (2, 3):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...config.target import Target
 from ...core.cache import Cache
+from ...core.outcome import Outdated
 from ...ops.operators import timings_in, tuned_int8_matmul
 from ...ops.tuning import Fastest
 from .weight import Borrow, Weight, quantised_matmul
@@ -35,9 +36,18 @@ def _quantised(rows: Tensor) -> tuple[Tensor, Tensor]:
     return (exact * (1 / scales)[:, None]).round().to(torch.int8).contiguous(), scales
 
 
+def _group(layer: Any) -> int:
+    details = layer.weight._params
+    return int(details.convrot_groupsize) if details.convrot else 0
+
+
 class Int8(Weight):
     tolerance = 0.1
-    rotation: Tensor | None
+
+    def __init__(self, layer: Any, target: Target) -> None:
+        super().__init__(layer, target)
+        self.group = _group(layer)
+        self.rotation = _rotation(self.group, target.dtype, target.device) if self.group else None
 
     @classmethod
     def reads(cls, layer: Any) -> bool:
@@ -50,10 +60,10 @@ class Int8(Weight):
 
     def lend(self, layer: Any, borrow: Borrow) -> dict[str, Tensor | None]:
         weight, bias = borrow(dtype=layer.weight.dtype, want_requant=True)
-        data, details = weight._qdata.contiguous(), weight._params
-        rotation = _rotation(details.convrot_groupsize, self.dtype, data.device) if details.convrot else None
-        scale = details.scale.float().flatten().expand(len(data)).contiguous()
-        return {"data": data, "scale": scale, "bias": bias, "rotation": rotation}
+        if _group(layer) != self.group:
+            raise Outdated
+        scale = weight._params.scale.float().flatten().expand(self.out_features).contiguous()
+        return {"data": weight._qdata.contiguous(), "scale": scale, "bias": bias}
 
     def forward(self, tokens: Tensor) -> Tensor:
         rows = tokens.reshape(-1, tokens.shape[-1])

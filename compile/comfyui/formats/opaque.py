@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ...config.target import Target
 from ...ops.operators import operator
-from .weight import Borrow, Weight, quantised_matmul, storage_type
+from .weight import Borrow, Weight, quantised_matmul
 
 _FOUR_BITS = ("nvfp4", "convrot_w4a4")
 
@@ -32,9 +32,6 @@ class Opaque(Weight):
         return True
 
     def lend(self, layer: Any, borrow: Borrow) -> dict[str, Tensor | None]:
-        """The layer loads its own weight. One that is to stay on the card gets its LoRA rounded in now."""
-        if vars(layer).get("_prefetch", {}).get("signature") is not None:
-            borrow(dtype=storage_type(layer.weight))
         return {}
 
     def forward(self, tokens: Tensor) -> Tensor:

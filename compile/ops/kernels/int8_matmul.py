@@ -20,8 +20,8 @@ class Tile(NamedTuple):
     stages: int
 
 
-TILES = (Tile(64, 64, 128, 4, 4), Tile(128, 128, 128, 4, 3), Tile(128, 256, 128, 8, 4))
-"""They are timed against each other. The first fits any card, and the last only those with 200 kB of shared memory."""
+TILES = (Tile(64, 64, 128, 4, 4), Tile(128, 128, 128, 4, 3), Tile(16, 64, 256, 4, 4))
+"""They are timed against each other. On an H200 they win for a prompt, for a picture, and for a single row."""
 
 
 @Kernel
@@ -76,7 +76,7 @@ def int8_matmul(
     tile: Tile = TILES[0],
 ) -> Tensor:
     """See `reference.int8_matmul`. Both sides of `weight` must be multiples of 256."""
-    count, (columns, depth) = len(rows), weight.shape
+    count, (columns, depth) = rows.shape[0], weight.shape
     output = rows.new_empty((count, columns), dtype=dtype)
     tensors = [each.contiguous() for each in (rows, row_scales, weight, scales, output if bias is None else bias)]
     if vector_width((), tensors) != WIDE_VECTOR:

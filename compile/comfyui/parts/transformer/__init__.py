@@ -16,14 +16,14 @@ from ....ops.preload import preload
 from ....runtime.call import Call, Part
 from ....runtime.run import Compiled
 from ....runtime.runner import RunRegion
-from ...attention import FUNCTIONS
+from ...attention import FUNCTIONS, attention_obstacle
 from ...host import runner_of
 from ...views import view, with_methods
 from .inputs import OPTIONS, shapes_of, steady_options
 from .twin import BlockTwin, block_twin
 from .words import words_in
 
-_BLOCK = Part(block_twin, lambda settings, device: [Inductor], FUNCTIONS, replays=False, in_place=True)
+_BLOCK = Part(block_twin, lambda settings, device: [Inductor], FUNCTIONS, in_place=True)
 
 _blocks: "weakref.WeakKeyDictionary[nn.Module, dict[str, Hashable]]" = weakref.WeakKeyDictionary()
 
@@ -101,7 +101,9 @@ def _block_call(
         on_plain=lambda inputs: block.forward(*inputs[0], **inputs[1], **options),
         on_twin=lambda twin, inputs: twin(*inputs, options),
         fall_back=partial(block, *args, **kwargs),
+        constants=options,
         place=path,
+        graph_obstacle=attention_obstacle(),
         patcher=patcher,
         admit=admit,
     )

@@ -1,6 +1,11 @@
 """What we change in a block's graph before Inductor compiles it."""
 
 import functools
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import torch
@@ -10,14 +15,19 @@ from torch import Tensor, fx
 from .rope import inline_rope
 
 _LONGEST_SHORT_SUM = 64
+_STOCK = [sys.modules.get(name) for name in ("comfy.ops", "comfy_kitchen", "einops", "torch", "os")]
+_HOMES = [Path(__file__).parents[3], *(Path(each.__file__).parent for each in _STOCK if each and each.__file__)]
+_KNOWN_CODE = ("<", *(f"{home}{os.sep}" for home in _HOMES))
 
 
-def edit_graph(module: fx.GraphModule) -> None:
+def edit_graph(module: fx.GraphModule, traced: Sequence[CodeType]) -> bool:
+    """Another pack's function may do more than compute, which a replay would leave out."""
     inline_rope(module)
     for node in module.graph.nodes:
         if node.op == "call_function" and node.target in (torch.rms_norm, F.rms_norm) and _normalises_heads(node):
             node.target = _rms_norm_in_parts
     module.recompile()
+    return all(code.co_filename.startswith(_KNOWN_CODE) for code in traced)
 
 
 def _normalises_heads(node: fx.Node) -> bool:

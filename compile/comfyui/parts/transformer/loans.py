@@ -13,13 +13,16 @@ from torch import Tensor, nn
 
 from ....core.outcome import DoesNotFit, Obstacle, Outdated, Shortage
 from ....runtime.call import Call, Lender
-from ...formats.weight import Weight
+from ...formats import Opaque, Weight
+from ...formats.weight import storage_type
 from ...pages import Pages
 
 try:
     from comfy import model_prefetch
 except ImportError:
     model_prefetch = None
+
+_SMALL = 64 * 1024
 
 
 class BlockLoans(Lender):
@@ -29,6 +32,8 @@ class BlockLoans(Lender):
         self._tables = [state[name] for state in self._states for name in ("_parameters", "_buffers")]
         self._lent: list[tuple[dict[str, Any], str]] = []
         """Where the twin holds each borrowed tensor."""
+        self._addresses: list[int] = []
+        self._copies: dict[int, Tensor] = {}
         self._queue: tuple[Any, torch.device] | None = None
         self._pages: Pages | None = None
         self._kept: tuple[list[Any], list[Tensor], list[int]] | None = None
@@ -39,6 +44,12 @@ class BlockLoans(Lender):
             self.forget()
             self._borrow(call)
         return ()
+
+    def settle(self, call: Call) -> None:
+        """An opaque layer loads its own weight, which a page that is to stay on the card does only once."""
+        for host, copy in self._pairs:
+            if isinstance(copy, Opaque) and vars(host).get("_prefetch", {}).get("signature") is not None:
+                _borrow_layer(host, call, dtype=storage_type(host.weight))
 
     def let_go(self) -> None:
         if self._queue is not None:
@@ -100,6 +111,18 @@ class BlockLoans(Lender):
                 sources = self._sources()
                 on_device = [each for each in sources if isinstance(each, Tensor) and each.device == device]
                 self._kept = (sources, on_device, [each.data_ptr() for each in on_device])
+                self._steady_small_tensors()
+        addresses = [table[name].data_ptr() for table, name in self._lent]
+        self.moved |= addresses != self._addresses
+        self.is_steady, self._addresses = self._kept is not None, addresses
+
+    def _steady_small_tensors(self) -> None:
+        """The host moves them on every load, which a CUDA graph cannot follow."""
+        for index, (table, name) in enumerate(self._lent):
+            tensor, own = table[name], self._copies.get(index)
+            if self._pages is not None and not self._pages.holds(tensor) and tensor.numel() <= _SMALL:
+                fits = own is not None and (own.shape, own.dtype) == (tensor.shape, tensor.dtype)
+                table[name] = self._copies[index] = own.copy_(tensor) if own is not None and fits else tensor.clone()
 
     def _lend_as_it_is(self, host: Any, copy: nn.Module, call: Call) -> None:
         """Casts happen here, because Triton cannot read fp8 on most cards."""
@@ -120,7 +143,7 @@ class BlockLoans(Lender):
                 raise DoesNotFit
             # A parameter's type and its `requires_grad` change with a LoRA, and would compile the block again.
             table[name] = tensor if tensor is None or type(tensor) is Tensor else tensor.detach()
-            self._lent.append((table, name))
+            self._lent += [] if tensor is None else [(table, name)]
 
 
 def _borrow_layer(layer: Any, call: Call, **options: Any) -> tuple[Any, Tensor | None]:

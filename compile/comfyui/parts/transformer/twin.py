@@ -10,8 +10,7 @@ from ....model.repeated_blocks import WholeBlock
 from ....model.toolkit import Toolkit
 from ....runtime.call import Call, Twin
 from ...attention import attention_is_replaceable
-from ...formats import weight_for
-from ...formats.weight import Weight
+from ...formats import Opaque, Weight, weight_for
 from ...host import BOOKKEEPING, RULES
 from ...twin import bare_copy
 from ..unet.patches import OVERRIDE
@@ -34,15 +33,15 @@ class BlockTwin:
         self.words = frozenset().union(*map(words_in, block.modules()))
         module = self._copy(block)
         shapes = [each.shape for name, each in block.named_parameters() if name.endswith("weight")]
-        self._block = WholeBlock(kit, (type(block), *shapes), module, edit_graph)
+        self.block = WholeBlock(kit, (type(block), *shapes), module, edit_graph)
         self._replaces_attention = kit.fusions.attention and attention_is_replaceable(kit.ops.target)
         modules = [*block.modules(), *module.modules()]
-        self.kind = (self._block.kind, repr([(type(each), _settings(each)) for each in modules]))
+        self.kind = (self.block.kind, repr([(type(each), _settings(each)) for each in modules]))
 
     def __call__(self, args: Any, kwargs: Any, options: dict[str, Any]) -> Any:
         if options and self._replaces_attention:
             options = {OPTIONS: {**options[OPTIONS], OVERRIDE: attend}}
-        return self._block.compiled(args, kwargs, options)
+        return self.block.compiled(args, kwargs, options)
 
     def _copy(self, module: Any) -> nn.Module:
         is_layer = hasattr(module, "comfy_cast_weights")
@@ -83,4 +82,6 @@ def _settings(module: nn.Module) -> dict[str, Any]:
 def block_twin(call: Call, kit: Toolkit) -> Twin:
     twin = BlockTwin(call.module, kit)
     tolerance = max((each.tolerance for _, each in twin.pairs if isinstance(each, Weight)), default=0.0)
-    return Twin(twin, BlockLoans(call.module, twin.pairs), kind=twin.kind, tolerance=tolerance)
+    # A replay would skip what an opaque layer does in Python.
+    replayable = None if any(isinstance(each, Opaque) for _, each in twin.pairs) else twin.block
+    return Twin(twin, BlockLoans(call.module, twin.pairs), kind=twin.kind, tolerance=tolerance, block=replayable)

@@ -4,29 +4,32 @@ import functools
 import types
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import combinations
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from ..config.settings import Settings
-from ..config.target import Target
-from ..core.nested import tensors_in
-from ..core.outcome import Route
-from ..core.status import Status, summary
-from ..model.repeated_blocks import GraphEdit, WholeBlock
-from ..model.toolkit import Block
-from ..ops.attention import Attention
-from ..ops.kernels import reference
-from ..ops.operations import Operations
-from ..ops.operators import timings_in, tuned_attention
-from ..ops.preload import preload
-from ..ops.triton_support import require_triton
-from .base import MOST_SHAPES, Compiler, Forward, listed
+from ...config.settings import Settings
+from ...config.target import Target
+from ...core.nested import tensors_in
+from ...core.outcome import Route
+from ...core.status import Status, summary
+from ...model.repeated_blocks import GraphEdit, WholeBlock
+from ...model.toolkit import Block
+from ...ops.attention import Attention
+from ...ops.kernels import reference
+from ...ops.operations import Operations
+from ...ops.operators import timings_in, tuned_attention
+from ...ops.preload import preload
+from ...ops.triton_support import require_triton
+from ..base import MOST_SHAPES, Compiler, Forward, listed
 
 # Graphs are ours to capture, and frozen weights would miss a LoRA change.
 _FIXED_OPTIONS = {"triton.cudagraphs": False, "freezing": False}
+
+_latest_build: ContextVar[Hashable] = ContextVar("latest_build")
 
 
 class _TracedOperations(Operations):
@@ -87,11 +90,6 @@ class Inductor(Compiler):
         ignored = [name for name, value in self.target.settings.options if name in _FIXED_OPTIONS and value]
         return listed("ignored", ignored) + self.foreign_notes()
 
-    def graph_obstacle(self) -> str | None:
-        if torch.cuda.get_allocator_backend() == "cudaMallocAsync":
-            return "Inductor's kernels cannot be captured under this allocator; use the fused back end"
-        return None
-
 
 @contextmanager
 def counting_builds(target: Target, status: Status) -> Iterator[None]:
@@ -128,20 +126,33 @@ def _compiled_call(kind: Hashable, settings: Settings, dynamic: bool, edit: Grap
     options = {**list_mode_options(settings.mode), **dict(settings.options), **_FIXED_OPTIONS}
 
     def backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
-        if edit is not None:
-            edit(graph)
-        return _build(graph, inputs, options)
+        if edit is None:
+            return _build(graph, inputs, options)
+        traced = getattr(torch._guards.TracingContext.get(), "traced_code", None)
+        is_whole = traced and traced[0].co_name == name and not graph.compile_subgraph_reason.graph_break  # type: ignore[union-attr]
+        stands_for_the_block = edit(graph, traced or ()) and is_whole
+        built = _build(graph, inputs, options)
 
-    function = own_call(f"block_{abs(hash((kind, settings, dynamic))):x}")
-    return torch.compile(function, backend=backend, dynamic=None if dynamic else False, fullgraph=settings.fullgraph)
+        def run(*inputs: Any) -> Any:
+            _latest_build.set(built if stands_for_the_block else None)
+            return built(*inputs)
+
+        return run
+
+    name = f"block_{abs(hash((kind, settings, dynamic))):x}"
+    return torch.compile(
+        own_call(name), backend=backend, dynamic=None if dynamic else False, fullgraph=settings.fullgraph
+    )
 
 
 def _build(graph: torch.fx.GraphModule, inputs: list[Any], options: dict[str, Any]) -> Any:
     from torch._inductor.compile_fx import compile_fx
 
+    from .capturable import capturable
     from .shared_work import SharedWork
 
-    return compile_fx(graph, inputs, config_patches={**options, "post_grad_custom_pre_pass": SharedWork()})
+    with capturable():
+        return compile_fx(graph, inputs, config_patches={**options, "post_grad_custom_pre_pass": SharedWork()})
 
 
 @functools.lru_cache(maxsize=64)
@@ -154,10 +165,15 @@ def _for_all_sizes(kind: Hashable, settings: Settings, edit: GraphEdit | None) -
         tensors = tensors_in((args, kwargs))
         shapes = [tensor.shape for tensor in tensors]
         first[:] = first or shapes
-        if settings.dynamic == "off" or (settings.dynamic == "auto" and shapes == first):
-            return fixed(block, args, kwargs, options)
-        _mark_token_counts(tensors)
-        return flexible(block, args, kwargs, options)
+        is_fixed = settings.dynamic == "off" or (settings.dynamic == "auto" and shapes == first)
+        if not is_fixed:
+            _mark_token_counts(tensors)
+        before = _latest_build.set(None)
+        try:
+            return (fixed if is_fixed else flexible)(block, args, kwargs, options)
+        finally:
+            block.build = _latest_build.get()
+            _latest_build.reset(before)
 
     return run
 
