@@ -82,3 +82,20 @@ def host_folder():
 def models():
     """Call with names such as "loras/small-sd15". Returns the models folder that then holds them."""
     return lambda *names: ensure_models(HOST, names)
+
+
+@pytest.fixture
+def preparations(monkeypatch):
+    """Makes graphs count on a CPU too, and lists the twins that are built. Both are otherwise zero there, always."""
+    from cpu_graphs import replay_on_the_cpu
+    from hosting import ON_GPU, loaded
+
+    path, built = loaded("compile.runtime.fast_path").FastPath, []
+    build = path.__init__
+    monkeypatch.setattr(path, "__init__", lambda *details: built.append(None) or build(*details))
+    if ON_GPU:
+        yield built
+        return
+    monkeypatch.setattr(loaded("compile.comfyui.attention"), "_is_fused", lambda: True)
+    with replay_on_the_cpu(monkeypatch, path.__module__.partition(".")[0]):
+        yield built

@@ -129,6 +129,8 @@ class Call:
     """The host's estimate of the call's activations, if it has one."""
     admit: Callable[[Any], Hashable] = lambda model: None
     """Raises `Obstacle` if a twin's model cannot make this call. Returns the task: each gets a self-check."""
+    task: Hashable = None
+    """What `admit` has returned."""
     patches: Patches | None = None
     graph_obstacle: str | None = None
     rehearsal: Callable[[], Any] | None = None

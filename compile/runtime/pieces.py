@@ -34,7 +34,9 @@ class Pieces:
         self._allowed: tuple[Hashable, Status] | None = None
         self._trials: dict[Hashable, list[tuple[float, float]]] = defaultdict(list)
         """At each layout, the seconds that Python took to queue the work, and that the GPU took after that."""
+        self._timed_in_this_run: set[Hashable] = set()
         self._captures: Counter[Hashable] = Counter()
+        self._is_short = False
         self._failure: str | None = None
 
     @contextmanager
@@ -64,9 +66,12 @@ class Pieces:
         if self._failure is not None:
             status.note(f"no small CUDA graphs: {self._failure}")
             return piece(inputs)
-        if len(trials := self._trials[layout]) < _TRIALS:
+        # Another program may have had the GPU at the time, so a verdict against graphs is tried again in each run.
+        trials = self._trials[layout]
+        if len(trials) < _TRIALS or (layout not in self._timed_in_this_run and not waits_for_python(trials)):
+            self._timed_in_this_run.add(layout)
             return self._timed(piece, inputs, trials)
-        has_room = self.graphs.has_room() and self._captures[name] < _MOST_CAPTURES_OF_ONE
+        has_room = not self._is_short and self.graphs.has_room() and self._captures[name] < _MOST_CAPTURES_OF_ONE
         if not has_room or not waits_for_python(trials) or (in_place and any(map(is_broadcast, tensors_in(inputs)))):
             return piece(inputs)
         self._captures[name] += 1
@@ -75,6 +80,8 @@ class Pieces:
     def end_run(self) -> None:
         self.graphs.end_run()
         self._captures.clear()
+        self._timed_in_this_run.clear()
+        self._is_short = False
         if len(self._trials) > _MOST_PIECES:
             self._trials.clear()
 
@@ -84,7 +91,7 @@ class Pieces:
         result = piece(inputs)
         queued = time.perf_counter()
         torch.cuda.synchronize(self._device)
-        trials.append((queued - began, time.perf_counter() - queued))
+        trials[:] = [*trials[-_TRIALS:], (queued - began, time.perf_counter() - queued)]
         return result
 
     def _capture(self, key: Hashable, piece: Piece, inputs: Any, in_place: bool) -> Any:
@@ -96,7 +103,7 @@ class Pieces:
         except CaptureError as problem:
             self._failure = str(problem)
         except torch.OutOfMemoryError:
-            self._trials[layout_of(inputs)] = [(0.0, 0.0)] * _TRIALS
+            self._is_short = True
         for tensor, saved in zip(tensors_in(inputs), tensors_in(before), strict=False):
             tensor.copy_(saved)
         return piece(inputs)
@@ -104,5 +111,5 @@ class Pieces:
 
 def waits_for_python(trials: list[tuple[float, float]]) -> bool:
     """Whether the GPU was done soon after Python had queued the last of the work."""
-    queueing, waiting = min(trials)
-    return waiting < queueing / 2
+    queueing, waiting = map(min, zip(*trials, strict=True))
+    return bool(waiting < queueing / 2)

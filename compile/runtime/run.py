@@ -74,7 +74,7 @@ class Step:
         """It is `repeatable` if it runs no foreign code, which may keep state."""
         self.settings, self.status, self.repeatable = compiled.settings, compiled.status, repeatable
         self.routes: Counter[Route] = Counter()
-        self.restore_inputs: Callable[[], None] | None = lambda: None
+        self.restore_inputs: Callable[[], None] | None = None
         """Undoes what the region at work has done to its inputs. None if that is impossible."""
         self.is_new_size = False
         self.builds: dict[Hashable, Hashable] = {}
@@ -98,6 +98,7 @@ class Step:
     def leave_compilers(self) -> None:
         builds = self.status.builds
         self._entered.clear()
+        self.builds.clear()
         self._stack.close()
         if self.is_new_size and self.status.builds > builds:
             self.status.note("compiled again for a new size or prompt length")

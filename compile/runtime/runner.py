@@ -203,7 +203,8 @@ class Runner:
             self._purpose = purpose
         if region.watch.has_changed(call.module) and (region.path or region.unsupported):
             self._discard(region, step, "the model's layers changed")
-            self._records[purpose].clear()
+            for record in self._records[purpose].values():  # What failed before may work now.
+                record.dropped.clear()
 
     def _path(self, step: Step, call: Call, region: _Region) -> FastPath:
         records = self._records[self._purpose]

@@ -143,7 +143,7 @@ def test_a_model_that_has_run_can_be_pickled(fast):
 def test_a_size_that_runs_out_of_memory_loses_its_graph_and_then_stays_plain(fast, monkeypatch):
     graphs = []
 
-    def run_out(path, function, call, task, step, graph):
+    def run_out(path, function, call, step, graph):
         graphs.append(graph)
         raise torch.OutOfMemoryError
 

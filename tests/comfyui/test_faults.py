@@ -9,7 +9,7 @@ import comfy.sample
 import pytest
 import torch
 from changes import controlnet, lora
-from hosting import ON_GPU, TOLERANCE, Setup, assert_matches, error, in_prompt, load_unet, loaded, node
+from hosting import ON_GPU, REPLAYED, TOLERANCE, Setup, assert_matches, error, in_prompt, load_unet, loaded, node
 from safetensors.torch import load_file
 
 WITHOUT_KERNELS = "torch+graph" if ON_GPU else "torch"
@@ -244,22 +244,22 @@ def test_options_can_be_deep_copied_and_a_loader_needs_no_reload_factory(plain):
     assert_matches(fast, plain)
 
 
-def test_a_newer_hosts_switch_for_cuda_graphs(plain, monkeypatch):
+def test_a_newer_hosts_switch_for_cuda_graphs(plain, monkeypatch, preparations):
     monkeypatch.setattr(comfy.cli_args.args, "disable_cuda_graphs", True, raising=False)
     fast = plain.compiled()
     assert_matches(fast, plain, ["fused"])
-    assert ("--disable-cuda-graphs" in fast.status.line()) == ON_GPU
+    assert "--disable-cuda-graphs" in fast.status.line()
 
 
-def test_each_running_module_has_its_own_state(plain):
+def test_each_running_module_has_its_own_state(plain, preparations):
     """As the host's multi-GPU split does, run one node's wrappers over a second copy of the model."""
     fast, other = plain.compiled(), Setup.of(load_unet("small-sd15@2"))
     twin = other.model.clone()
     twin.wrappers, twin.attachments = fast.model.wrappers, fast.model.attachments
     for _ in range(2):
-        assert_matches(fast, plain)
-        assert_matches(other.but(model=twin), other)
-    assert (fast.status.checks, fast.status.captures) == (0, 0)
+        assert_matches(fast, plain, [REPLAYED])
+        assert_matches(other.but(model=twin), other, [REPLAYED])
+    assert (fast.status.checks, fast.status.captures, len(preparations)) == (0, 0, 2)
 
 
 @pytest.mark.gpu

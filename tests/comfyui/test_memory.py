@@ -13,6 +13,7 @@ from changes import lora
 from hosting import (
     FASTEST,
     ON_GPU,
+    REPLAYED,
     TOLERANCE,
     Setup,
     assert_matches,
@@ -47,7 +48,7 @@ def settled_memory():
     return torch.cuda.memory_reserved() + graphs.value if ON_GPU else 0, psutil.Process().memory_info().rss
 
 
-def test_copies_then_graphs_then_the_speed_up_are_given_up(monkeypatch):
+def test_copies_then_graphs_then_the_speed_up_are_given_up(monkeypatch, preparations):
     plain = Setup.of(load_unet())
     fast = plain.compiled()
     fast.sample()
@@ -56,7 +57,7 @@ def test_copies_then_graphs_then_the_speed_up_are_given_up(monkeypatch):
     monkeypatch.setattr(memory, "best_tier", lambda _, *needs: best_tier(sizes["spare"](*needs), *needs))
     held = [held_bytes(fast)]
     for spare, path, words in (
-        (lambda working, required, derived: derived + 2 * working, FASTEST, "used as they lie"),
+        (lambda working, required, derived: derived + 2 * working, REPLAYED, "used as they lie"),
         (lambda working, required, derived: required + 2 * working, "fused", "no CUDA graph"),
         (lambda working, required, derived: working, "host", "does not fit"),
     ):
@@ -64,9 +65,9 @@ def test_copies_then_graphs_then_the_speed_up_are_given_up(monkeypatch):
         assert_matches(lora(fast), lora(plain), [path])
         assert words in fast.status.line()
         held.append(held_bytes(fast))
-    assert held == sorted(held, reverse=True) and held[0] > held[1] > held[3] == 0
-    monkeypatch.undo()
-    assert_matches(fast, plain)
+    assert held == sorted(held, reverse=True) and held[0] > held[1] > held[2] > held[3] == 0
+    sizes["spare"] = lambda *_: 2**60
+    assert_matches(fast, plain, [REPLAYED])
 
 
 @pytest.mark.parametrize(
@@ -170,7 +171,7 @@ def test_graphs_are_capped_in_number():
     for side in range(8, 20):
         fast.but(latent_image={"samples": torch.zeros(1, 4, side, 8)}).sample()
         assert (fast.paths, fast.status.captures) == ({FASTEST}, 1)
-    assert len(runner_of(fast.model.model.diffusion_model)._regions[""].path._engine.graphs) == 8
+    assert len(runner_of(fast.model.model.diffusion_model)._regions[""].path._replays._graphs) == 8
 
 
 @pytest.mark.slow

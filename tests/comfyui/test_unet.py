@@ -7,7 +7,19 @@ import pytest
 import torch
 from changes import lora
 from comfyui_quickstep.compile.config.settings import FUSION_NAMES
-from hosting import FASTEST, ON_GPU, QUICK, Setup, assert_matches, compile_unet, error, load_unet, loaded, node
+from hosting import (
+    FASTEST,
+    ON_GPU,
+    QUICK,
+    REPLAYED,
+    Setup,
+    assert_matches,
+    compile_unet,
+    error,
+    load_unet,
+    loaded,
+    node,
+)
 from safetensors.torch import load_file
 
 
@@ -71,17 +83,19 @@ def test_each_fusion_has_an_off_switch(plain, fusion):
     assert_matches(plain.compiled(config=json.dumps({"fusions": switches})), plain)
 
 
-def test_without_channels_last_or_graphs(plain):
+def test_without_channels_last_or_graphs(plain, preparations):
     plain = brief(plain)
     assert_matches(plain.compiled(config="", channels_last=False, cuda_graphs=False), plain, ["fused"])
 
 
-def test_a_second_run_prepares_nothing(plain):
+def test_a_second_run_prepares_nothing(plain, preparations):
     fast = plain.compiled()
     fast.sample()
+    assert (len(preparations), fast.status.captures, fast.status.checks) == (1, 1, 1)
     second = fast.sample()
     status = fast.status
-    assert (status.builds, status.captures, status.checks, status.calls) == (0, 0, 0, {FASTEST: 3})
+    assert (status.builds, status.captures, status.checks, status.calls) == (0, 0, 0, {REPLAYED: 3})
+    assert len(preparations) == 1
     assert torch.equal(fast.sample(), second)
 
 
@@ -103,30 +117,30 @@ def test_no_page_stays_pinned_between_steps_and_evicted_weights_come_back(plain)
     assert not pinned and fast.status.captures == 1
 
 
-def test_running_the_node_again_keeps_what_was_prepared(plain):
+def test_running_the_node_again_keeps_what_was_prepared(plain, preparations):
     plain.compiled().sample()
     again = plain.compiled()
-    assert_matches(again, plain)
-    assert (again.status.captures, again.status.checks) == (0, 0)
+    assert_matches(again, plain, [REPLAYED])
+    assert (len(preparations), again.status.captures, again.status.checks) == (1, 0, 0)
 
 
-def test_a_new_size_builds_nothing(plain):
+def test_a_new_size_builds_nothing(plain, preparations):
     fast = plain.compiled()
     fast.sample()
     latent = {"samples": torch.zeros(3, 4, 9, 13)}
-    assert_matches(fast.but(latent_image=latent), plain.but(latent_image=latent))
-    assert (fast.status.builds, fast.status.cache_loads, fast.status.captures) == (0, 0, int(ON_GPU))
+    assert_matches(fast.but(latent_image=latent), plain.but(latent_image=latent), [REPLAYED])
+    assert (fast.status.builds, fast.status.cache_loads, fast.status.captures, len(preparations)) == (0, 0, 1, 1)
 
 
-def test_lora_changes_need_no_rebuild(plain):
+def test_lora_changes_need_no_rebuild(plain, preparations):
     fast = plain.compiled()
     fast.sample()
     results = []
     for strength in (1.0, 0.5, 0.0, 1.0):
         results.append(lora(fast, strength).sample())
-        assert (fast.paths, fast.status.builds, fast.status.checks) == ({FASTEST}, 0, 0)
+        assert (fast.paths, fast.status.builds, fast.status.checks, len(preparations)) == ({REPLAYED}, 0, 0, 1)
     for result, strength in zip(results, (1.0, 0.5, 0.0, 1.0), strict=True):
-        assert_matches(lora(fast, strength), lora(plain, strength))
+        assert_matches(lora(fast, strength), lora(plain, strength), [REPLAYED])
         assert error(result, lora(plain, strength).sample()) < 0.1 * error(results[0], results[1])
 
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 from changes import CHANGES, HOST, image_adapter
-from hosting import FASTEST, ON_GPU, TOLERANCE, Setup, assert_matches, error, load_unet
+from hosting import FASTEST, ON_GPU, REPLAYED, TOLERANCE, Setup, assert_matches, error, load_unet
 
 
 def tolerance(*names):
@@ -44,13 +44,13 @@ def test_an_adapters_weight_is_never_frozen(plain):
         assert_matches(image_adapter(fast, weight), image_adapter(plain, weight), ["fused"])
 
 
-def test_another_checkpoint_and_back(plain):
-    other = Setup.of(load_unet("small-sd15@2"))
-    assert_matches(plain.compiled(), plain)
+def test_another_checkpoint_and_back(preparations):
+    plain, other = Setup.of(load_unet()), Setup.of(load_unet("small-sd15@2"))
+    assert_matches(plain.compiled(), plain, [REPLAYED])
     for setup in (other, plain):
         fast = setup.compiled()
-        assert_matches(fast, setup)
-        assert fast.status.builds == 0
+        assert_matches(fast, setup, [REPLAYED])
+        assert (fast.status.builds, len(preparations)) == (0, 2)
 
 
 # Pairs that plain ComfyUI itself cannot run together.

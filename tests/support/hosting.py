@@ -24,6 +24,7 @@ SIZE = 256 if ON_GPU else 64
 # On the CPU, Triton's interpreter is slow. Tests of other things run the same blocks without it.
 NO_KERNELS = '{"fusions": {"group_norm": false, "layer_norm": false, "geglu": false, "bias_residual": false}}'
 QUICK = "" if ON_GPU else NO_KERNELS
+REPLAYED = "fused+graph"
 FASTEST = "fused+graph" if ON_GPU else "fused"
 # Written together, since starting the writer takes longer than writing.
 COMMON_MODELS = (

@@ -4,6 +4,7 @@ import errno
 import os
 import sysconfig
 import threading
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -66,6 +67,14 @@ def test_the_driver_running_out_of_memory_is_not_blamed_on_triton(builds, first)
     errors = iter([first])
     with pytest.raises(RuntimeError, match="out of memory"):
         builds([unit]).run()
+
+
+def test_an_optional_kernel_that_ran_out_of_memory_is_not_given_up(builds):
+    def unit():
+        raise RuntimeError("Triton Error [CUDA]: out of memory")
+
+    with pytest.raises(RuntimeError, match="out of memory"):
+        replace(builds([]), optional={("attention", 64): unit}).run()
 
 
 @pytest.mark.parametrize(

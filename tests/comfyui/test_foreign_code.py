@@ -1,0 +1,158 @@
+"""Ways in which other packs change a model that no patch table shows. The picture is always plain ComfyUI's."""
+
+import pytest
+import torch
+from comfy.ldm.modules.attention import BasicTransformerBlock
+from hosting import FASTEST, TOLERANCE, Setup, assert_matches, compile_part, error, in_prompt, load_unet, loaded
+from transformer_setups import TOLERANCE as BLOCK_TOLERANCE
+from transformer_setups import compiled, plain_setup, prepare
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _files_and_compiler(models):
+    prepare(models)
+
+
+def edited(setup, edit):
+    model = setup.model.clone()
+    edit(model)
+    return setup.but(model=model)
+
+
+def assert_follows(change, fast, plain, paths, usual_paths, tolerance):
+    """With the change and after it, on a model that has run fast before."""
+    before = assert_matches(fast, plain, usual_paths, tolerance)
+    assert error(assert_matches(change(fast), change(plain), paths, tolerance), before) > 10 * tolerance
+    line = fast.status.line()
+    assert_matches(fast, plain, usual_paths, tolerance)
+    assert not fast.status.checks, "nothing is rebuilt"
+    return line
+
+
+def swapping_classes(wrapper, blocks_of, method, base=lambda block: block.__class__):
+    def subclass(kind):
+        def louder(self, *args, **kwargs):
+            result = getattr(kind, method)(self, *args, **kwargs)
+            return result * -2 if isinstance(result, torch.Tensor) else tuple(each * -2 for each in result)
+
+        return type("Louder", (kind,), {method: louder})
+
+    def change(setup):
+        def around(executor, *args, **kwargs):
+            root = executor.class_obj if wrapper == "diffusion_model" else setup.model.model.diffusion_model
+            usual = {block: block.__class__ for block in blocks_of(root)}
+            for block in usual:
+                block.__class__ = subclass(base(block))
+            try:
+                return executor(*args, **kwargs)
+            finally:
+                for block, kind in usual.items():
+                    block.__class__ = kind
+
+        return edited(setup, lambda model: model.add_wrapper_with_key(wrapper, "test", around))
+
+    return change
+
+
+@pytest.mark.parametrize("wrapper", ["sampler_sample", "apply_model", "diffusion_model"])
+def test_a_unets_blocks_get_another_class_for_a_while(wrapper):
+    def blocks(unet):
+        return [each for each in unet.modules() if isinstance(each, BasicTransformerBlock)]
+
+    plain = Setup.of(load_unet())
+    change = swapping_classes(wrapper, blocks, "forward")
+    assert "Louder" in assert_follows(change, plain.compiled(), plain, ["host"], [FASTEST], TOLERANCE)
+
+
+@pytest.mark.parametrize("wrapper", ["sampler_sample", "diffusion_model"])
+@pytest.mark.parametrize("method", ["forward", "_apply_gate"])
+@pytest.mark.parametrize("derives_from", ["its class", "the stock class"])
+def test_a_transformers_blocks_get_another_class_for_a_while(wrapper, method, derives_from):
+    plain = plain_setup("qwen-image")
+    stock = type(plain.model.model.diffusion_model.transformer_blocks[0])
+    base = type if derives_from == "its class" else lambda _: stock
+    change = swapping_classes(wrapper, lambda model: model.transformer_blocks, method, base)
+    assert_follows(change, compiled(plain), plain, ["host"], ["inductor"], BLOCK_TOLERANCE)
+
+
+def test_an_object_patch_on_a_blocks_helper():
+    def change(setup):
+        def edit(model):
+            for index in range(3):
+                path = f"diffusion_model.joint_blocks.{index}.x_block"
+                block = model.get_model_object(path)
+                model.add_object_patch(
+                    f"{path}.post_attention", lambda *inputs, block=block: -type(block).post_attention(block, *inputs)
+                )
+
+        return edited(setup, edit)
+
+    plain = plain_setup("sd3")
+    line = assert_follows(change, compiled(plain), plain, ["host"], ["inductor"], BLOCK_TOLERANCE)
+    assert "post_attention is replaced" in line
+
+
+def test_an_attention_patch_that_calls_the_whole_model():
+    def change(setup):
+        def around(apply_model, call):
+            calls[:] = [lambda: apply_model(call["input"] * 0.5, call["timestep"], **call["c"])]
+            return apply_model(call["input"], call["timestep"], **call["c"])
+
+        def patch(output, options):
+            return output * 3 + (calls.pop()().mean() if calls else 0)
+
+        def edit(model):
+            model.set_model_unet_function_wrapper(around)
+            model.set_model_attn1_output_patch(patch)
+
+        calls = []
+        return edited(setup, edit)
+
+    plain = Setup.of(load_unet())
+    line = assert_follows(change, plain.compiled(), plain, ["fused", "host"], [FASTEST], TOLERANCE)
+    assert "called again while it runs" in line
+
+
+def test_a_model_that_is_no_module_passes_through():
+    class Engine:
+        """As a TensorRT loader's."""
+
+        dtype = torch.float32
+
+        def __call__(self, image, timestep, **_):
+            return image.flip(-1)
+
+    def replace():
+        del plain.model.model.diffusion_model
+        plain.model.model.diffusion_model = Engine()
+
+    plain = Setup.of(load_unet())
+    in_prompt(replace)
+    for backend in ("auto", "inductor"):
+        fast = plain.compiled(backend=backend)
+        assert_matches(fast, plain, ["host"], 1e-6)
+        assert "the model is a Engine" in fast.status.line()
+
+
+def test_a_text_encoder_that_is_no_module_passes_through():
+    class Clip:
+        cond_stage_model = print
+
+        def clone(self):
+            return self
+
+    assert compile_part("CLIP", clip=Clip()).cond_stage_model is print
+
+
+def test_the_status_counts_the_blocks_that_ran_plain_and_each_is_refused_once(monkeypatch):
+    plain, watch = plain_setup("krea2").but(steps=4), loaded("compile.runtime.watch")
+    for block in plain.model.model.diffusion_model.blocks[2:]:
+        block.mlp.register_forward_hook(lambda _, __, result: -result)
+    fast = compiled(plain)
+    assert_matches(fast, plain, ["host", "inductor"], BLOCK_TOLERANCE)
+    assert fast.status.path() == "Plain ComfyUI, partly Inductor"
+    assert fast.status.notes[0] == "7 of 9 blocks plain" and "hook" in fast.status.notes[1]
+    assert (fast.status.as_dict()["fallbacks"], fast.status.as_dict()["plain_blocks"]) == (4, 7)
+    fast.sample()
+    monkeypatch.setattr(watch, "_Snapshot", None)
+    assert_matches(fast, plain, ["host", "inductor"], BLOCK_TOLERANCE)

@@ -1,0 +1,36 @@
+"""Lets a CPU take the Runner's decisions about CUDA graphs. A replay calls the function that was recorded."""
+
+import importlib
+from contextlib import contextmanager
+
+import torch
+
+
+@contextmanager
+def replay_on_the_cpu(monkeypatch, package):
+    """`package` is the name under which the pack was imported."""
+    graphs, fast_path = (
+        importlib.import_module(f"{package}.compile.runtime.{name}") for name in ("graphs", "fast_path")
+    )
+    made = []
+
+    def capture(self, key, function, *_):
+        self._recordings[key] = function
+        made.append(self)
+
+    def replay(self, key, inputs):
+        self._in_use.add(key)
+        return self._recordings[key](graphs.fresh_containers(inputs))
+
+    def clear(self):
+        self._recordings.clear()
+        self._in_use.clear()
+
+    monkeypatch.setattr(fast_path, "can_replay", lambda _: True)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda *_: None)
+    members = {"_capture": capture, "replay": replay, "clear": clear, "warm_up": lambda _, run, inputs: run(inputs)}
+    for name, member in members.items():
+        monkeypatch.setattr(graphs.Graphs, name, member)
+    yield
+    for each in made:  # The real `clear` would call the driver.
+        clear(each)
