@@ -258,7 +258,7 @@ SCENARIOS = {
     },
     "large": Scenario(large),
     "budgets": Scenario(budgets, for_transformers=True),
-    "attention-patch": Scenario(attention_patch),
+    "attention-patch": Scenario(attention_patch, for_transformers=True),
     "ablation": Scenario(ablation),
     "profile": Scenario(
         profile, for_slow_builders=True, for_transformers=True

@@ -74,6 +74,7 @@ _TARGETS = (
     Target("step with a LoRA, ms", {_SDXL: 1.03}, per=STEP),
     Target("step with an attention patch, ms", {_SDXL: 1 / 1.5}, _SHARE),
     Target("step with an attention patch over plain's, by turns", {_SDXL: 1 / 1.5}),
+    Target("step with an attention patch over plain's, by turns", dict.fromkeys(_QUANTISED, 1.02)),
     Target("step in 3.25 GiB, ms", {_SD15: 1.03}, _SHARE),
     *(Target(f"step in {size} GiB, ms", {_SDXL: 1.03}, _SHARE) for size in (4, 6, 8)),
     *(Target(f"step in {size} GiB over plain's, by turns", {_SDXL: 1.03}) for size in (4, 6, 8)),
