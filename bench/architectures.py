@@ -101,7 +101,9 @@ _TRANSFORMERS: dict[str, Callable[[], torch.nn.Module]] = {
     "qwen-image": _transformer("qwen_image.model", "QwenImageTransformer2DModel", num_layers=20),
     "krea2": _transformer("krea2.model", "SingleStreamDiT", layers=14),
     "wan14b": _transformer("wan.model", "WanModel", dim=5120, ffn_dim=13824, num_heads=40, num_layers=8),
-    "small-krea2": _transformer("krea2.model", "SingleStreamDiT", layers=9, features=768, heads=6, kvheads=2),
+    "small-krea2": _transformer(
+        "krea2.model", "SingleStreamDiT", layers=9, features=768, heads=6, kvheads=2, txtdim=320
+    ),
     "small-sd3": _transformer("modules.diffusionmodules.mmdit", "MMDiT", depth=4, **_SD3),
     "small-wan": _transformer("wan.model", "WanModel", dim=256, ffn_dim=512, num_heads=2, num_layers=2),
 }

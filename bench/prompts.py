@@ -86,6 +86,7 @@ CONTESTANTS = {
         Contestant("quickstep", "quickstep"),
         # Without a C compiler Triton builds nothing, so this runs the path of an install without Triton.
         Contestant("quickstep-no-triton", "quickstep", speed_only=True, environment={"CC": "no-such-compiler"}),
+        Contestant("quickstep-no-graphs", "quickstep", {"cuda_graphs": False}),
         Contestant("quickstep-inductor", "quickstep", {"backend": "inductor"}, slow_to_build=True),
         Contestant("built-in", "TorchCompileModel", {"backend": "inductor"}, slow_to_build=True),
         Contestant("expert", "RaceExpertRecipe", flags=("--disable-cuda-malloc",), slow_to_build=True),

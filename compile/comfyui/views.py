@@ -53,7 +53,7 @@ def _view_class(kind: Any, names: tuple[str, ...]) -> type:
             value = value if issubclass(value, _slots(names)) else _view_class(value, names)
             if "quickstep_kind" in vars(value):  # Otherwise it is a subclass of a view's, which only a view can have.
                 self.quickstep_real.__class__ = value.quickstep_kind
-        kind.__setattr__(self, name, value)
+        kind.__setattr__(self, name, real(value) if isinstance(value, nn.Module) else value)  # No view may stay behind.
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         is_subclassed = type(self) is not shown

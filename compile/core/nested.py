@@ -40,6 +40,12 @@ def tensors_in(nest: Any) -> list[Tensor]:
     return [tensor for _, item in _items(nest) or () if item is not None for tensor in tensors_in(item)]
 
 
+def mutable_containers(nest: Any) -> list[Any]:
+    """The lists and dicts in `nest`, itself included."""
+    inner = [each for _, item in _items(nest) or () for each in mutable_containers(item)]
+    return [nest, *inner] if isinstance(nest, list | dict) else inner
+
+
 def layout_of(nest: Any) -> Hashable:
     """All of `nest` but its tensors' values. Raises TypeError if it holds an unknown object."""
     if type(nest) is Tensor:

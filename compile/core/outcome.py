@@ -48,6 +48,11 @@ class Shortage(DoesNotFit):
     """The host has refused to keep a weight on the card. It may agree if it is asked again."""
 
 
+class Unchecked(Obstacle):
+    def __init__(self) -> None:
+        super().__init__("the plain result is empty or not finite, so the fast one cannot be checked")
+
+
 class Outdated(Exception):
     """A weight has another shape or format than the twin was built for."""
 

@@ -8,6 +8,7 @@ from ..core.nested import tensors_in
 from .call import Call
 
 _CAUTION_KEPT = 0.9
+_RUNS_TO_FORGET = 100
 
 
 class Tier(enum.IntEnum):
@@ -40,6 +41,7 @@ class Budget:
         """Multiplies the estimate of a call's memory. Grows when that proves too low, and fades run by run."""
         self._shortfalls: Counter[Hashable] = Counter()
         """Where there is no estimate: how often memory ran out at each size."""
+        self._runs_since_a_shortfall = 0
 
     def tier(self, call: Call, spare_bytes: Callable[[], float]) -> Tier:
         if (working := call.working_bytes) is None:
@@ -51,10 +53,14 @@ class Budget:
     def ran_short(self, call: Call, by_our_estimate: bool) -> None:
         self._caution *= 2 if by_our_estimate else 1
         self._shortfalls[_size(call)] += call.working_bytes is None
+        self._runs_since_a_shortfall = 0
         self.tiers.clear()
 
     def end_run(self) -> None:
         self._caution = max(1.0, self._caution * _CAUTION_KEPT)
+        self._runs_since_a_shortfall += 1
+        if self._runs_since_a_shortfall > _RUNS_TO_FORGET:
+            self._shortfalls.clear()
         self.tiers.clear()
 
 

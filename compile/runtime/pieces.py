@@ -22,6 +22,8 @@ _MOST_PIECES = 256  # SDXL has 70 at each size.
 _MOST_CAPTURES_OF_ONE = 4
 """In a run. Something in its key changes with every step."""
 _TRIALS = 3
+_ROOM_FOR_BLOCKS = 64
+"""Times their largest input. Their buffers and their pool take about a third of that."""
 _REPLAYS_AHEAD = 16
 
 Piece = Callable[[Any], Any]
@@ -74,6 +76,9 @@ class Pieces:
         has_room = not self._is_short and self.graphs.has_room() and self._captures[name] < _MOST_CAPTURES_OF_ONE
         if not has_room or not waits_for_python(trials) or (in_place and any(map(is_broadcast, tensors_in(inputs)))):
             return piece(inputs)
+        if in_place and not len(self.graphs) and _free_bytes(self._device) < _ROOM_FOR_BLOCKS * _largest(inputs):
+            self._is_short = True
+            return piece(inputs)
         self._captures[name] += 1
         return self._capture(key, piece, inputs, in_place)
 
@@ -107,6 +112,14 @@ class Pieces:
         for tensor, saved in zip(tensors_in(inputs), tensors_in(before), strict=False):
             tensor.copy_(saved)
         return piece(inputs)
+
+
+def _free_bytes(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0]
+
+
+def _largest(inputs: Any) -> int:
+    return max(each.nbytes for each in tensors_in(inputs))
 
 
 def waits_for_python(trials: list[tuple[float, float]]) -> bool:

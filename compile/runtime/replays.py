@@ -6,7 +6,7 @@ from typing import Any
 
 from ..compilers import Compiler
 from ..core.agreement import comparable
-from ..core.nested import fresh_containers, layout_of, tensors_in
+from ..core.nested import fresh_containers, layout_of, mutable_containers, tensors_in
 from ..core.outcome import Route
 from .call import Call, Twin
 from .graphs import MOST_GRAPHS, CaptureError, Graphs, math_settings
@@ -113,7 +113,9 @@ class BlockReplays(ModelReplays):
             return launch(), False
         if kind not in step.builds:
             result = launch()
-            step.builds[kind] = block.build and (block.build, math_settings())
+            # A replay could not write to a list or a dict that the block is given, such as a cache.
+            has_state = len(mutable_containers(call.inputs)) > 1  # One is that of its keywords.
+            step.builds[kind] = (block.build, math_settings()) if block.build and not has_state else None
             return result, False
         try:
             code = (step.builds[kind], layout_of(call.constants))

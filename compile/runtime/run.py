@@ -79,6 +79,7 @@ class Step:
         self.is_new_size = False
         self.builds: dict[Hashable, Hashable] = {}
         """For each kind of block and task, the compiled code that its guards have chosen in this step."""
+        self.checked_anew: set[int] = set()
         self._introduced: set[Route] = set()
         self._entered: set[Route] = set()
         self._stack = ExitStack()

@@ -12,7 +12,17 @@ from typing import Any
 import torch
 
 from ..config.target import Target
-from ..core.outcome import PLAIN, BackendError, Cause, DoesNotFit, Obstacle, Outdated, Reason, is_out_of_memory
+from ..core.outcome import (
+    PLAIN,
+    BackendError,
+    Cause,
+    DoesNotFit,
+    Obstacle,
+    Outdated,
+    Reason,
+    Unchecked,
+    is_out_of_memory,
+)
 from ..core.status import summary
 from .call import Call, Host
 from .fast_path import FastPath, Record
@@ -20,6 +30,7 @@ from .run import Compiled, Run, Step
 from .watch import Watch
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_MOST_CHANGES = 3
 _OUT_OF_MEMORY = Reason("memory ran out, so this run went on without the speed-up", Cause.MEMORY)
 
 logger = logging.getLogger(__name__)
@@ -35,6 +46,8 @@ class _Region:
     """Why it has no path, until it changes."""
     given_up: Reason | None = None
     """Why it stays plain for the rest of this run."""
+    changes: int = 0
+    """In this run."""
 
 
 class _InputsSpoiled(BaseException):
@@ -88,7 +101,7 @@ class Runner:
         with self._idle_paths() as paths:
             self._given_up = None
             for region in self._regions.values():
-                region.given_up = None
+                region.given_up, region.changes = None, 0
             for path in paths:
                 path.end_run()
         if paths:
@@ -130,15 +143,19 @@ class Runner:
                 return self._fast(step, call, region)
             except Obstacle as obstacle:
                 step.status.note(*obstacle.reason)
-                if is_short := isinstance(obstacle, DoesNotFit):
+                to_release = [region] if isinstance(obstacle, DoesNotFit) else []
+                if isinstance(obstacle, DoesNotFit | Unchecked):
                     region.given_up = obstacle.reason
             except self._host.cancellations:
                 raise
             except Exception as error:
-                failure, is_short = self._diagnose(error, call, region), True
+                failure = self._diagnose(error, call, region)
+                to_release = list(self._regions.values()) if failure.cause is Cause.MEMORY else [region]
             # Outside the handler, so that the failed attempt's tensors are freed first.
+            for path in filter(None, (each.path for each in to_release)):
+                path.release()
             if region.path is not None:
-                (region.path.release if is_short else region.path.lender.give_back)()
+                region.path.lender.give_back()
         finally:
             self._at_work = None
             self._lock.release()
@@ -205,6 +222,10 @@ class Runner:
             self._discard(region, step, "the model's layers changed")
             for record in self._records[purpose].values():  # What failed before may work now.
                 record.dropped.clear()
+            region.changes += 1
+            if region.changes > _MOST_CHANGES:
+                region.given_up = Reason("another node changes the model's settings at every step", Cause.FOREIGN_CODE)
+                raise Obstacle(*region.given_up)
 
     def _path(self, step: Step, call: Call, region: _Region) -> FastPath:
         records = self._records[self._purpose]
@@ -247,7 +268,9 @@ class Runner:
     def _discard(self, region: _Region, step: Step, why: str) -> None:
         if region.path is not None:
             region.path.release()
-            region.path.record.checked.clear()
+            if id(region.path.record) not in step.checked_anew:  # Once for all the blocks of a kind.
+                step.checked_anew.add(id(region.path.record))
+                region.path.record.checked.clear()
             step.status.note(f"rebuilt because {why}")
         region.path = region.unsupported = None
 

@@ -5,20 +5,24 @@ from typing import Any
 import torch
 
 from ..core.agreement import comparable, disagreement
-from ..core.nested import fresh_containers, map_tensors, tensors_in
-from ..core.outcome import Obstacle
+from ..core.nested import fresh_containers, map_tensors, mutable_containers, tensors_in
+from ..core.outcome import Unchecked
 from .call import Call
 
 
 class SavedInputs:
-    """Copies of a call's tensors, which can be written back."""
+    """Copies of a call's tensors and containers, which can be written back."""
 
     def __init__(self, inputs: Any, device: torch.device | None = None) -> None:
         # A broadcast tensor cannot be written to, by the call either.
         self._tensors = [each for each in tensors_in(inputs) if not is_broadcast(each)]
         self.copies = [each.to(device or each.device, copy=True) for each in self._tensors]
+        self._containers = [(each, each.copy()) for each in mutable_containers(inputs)]
 
     def restore(self) -> None:
+        for container, items in self._containers:
+            container.clear()
+            (container.update if isinstance(container, dict) else container.extend)(items)
         for tensor, saved in zip(self._tensors, self.copies, strict=True):
             tensor.copy_(saved)
 
@@ -41,7 +45,7 @@ class SelfCheck:
         finally:
             self.inputs.restore()
         if is_blind:
-            raise Obstacle("the plain result is empty or not finite, so the fast one cannot be checked")
+            raise Unchecked
 
     def fault_in(self, result: Any, tolerance: float) -> str | None:
         call = self._call

@@ -5,7 +5,9 @@ attributes, and a look is a few passes of `map` over each group.
 """
 
 import copy
+import functools
 import inspect
+import re
 import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -107,12 +109,17 @@ def _equal(first: Any, second: Any) -> bool:
         return False
 
 
-def _was_added(kind: type, name: str) -> bool:
-    """Libraries add helpers to classes, even to `nn.Module`. The class's own code cannot call what it never names."""
+@functools.lru_cache(maxsize=256)
+def _words_in(home: str) -> frozenset[str] | None:
     try:
-        return name not in inspect.getsource(sys.modules[kind.__module__]) and not hasattr(kind.__base__, name)
-    except OSError:
-        return False
+        return frozenset(re.findall(r"\w+", inspect.getsource(sys.modules[home])))
+    except (OSError, KeyError, TypeError):
+        return None
+
+
+def _is_named(name: str, homes: Iterable[str]) -> bool:
+    """Packs keep state on modules and add helpers to classes. Code cannot read what its source never names."""
+    return any(words is None or name in words for words in map(_words_in, homes))
 
 
 class _Snapshot:
@@ -125,6 +132,7 @@ class _Snapshot:
         for module, state in zip(modules, self._states, strict=True):
             groups[(type(module), module is root, *state)].append(state)
         self._classes = list(dict.fromkeys(base for kind, *_ in groups for base in kind.__mro__[:-1]))
+        self._homes = {kind.__module__ for kind in self._classes}
         self._getters: list[tuple[Any, list[State]]] = []
         self._seen: list[Any] = []
         settings: dict[int, State] = {}
@@ -146,7 +154,10 @@ class _Snapshot:
         shape = self._shape(root)
         self._seen.append([*shape[:-1], list(map(_kept, shape[-1]))])
         self.intrusion = next(iter(intrusions), None)
-        members = [{name: each for name, each in vars(kind).items() if name[:2] != "__"} for kind in self._classes]
+        members = [
+            {name: each for name, each in vars(kind).items() if name[:2] != "__" and _is_named(name, self._homes)}
+            for kind in self._classes
+        ]
         self.identity = (shape[0], [settings[id(state)] for state in self._states], members)
 
     def is_current(self, root: nn.Module) -> bool:
@@ -168,7 +179,8 @@ class _Snapshot:
         ]
 
     def _is_setting(self, name: str, states: list[State]) -> bool:
-        return name == "_modules" or any(self._rules.is_setting(name, state[name]) for state in states)
+        could_matter = any(self._rules.is_setting(name, state[name]) for state in states)
+        return name == "_modules" or (could_matter and _is_named(name, self._homes))
 
     def _foreign_in_classes(self) -> Iterator[str]:
         for kind in self._classes:
@@ -177,7 +189,7 @@ class _Snapshot:
                 if runs and name not in _NOT_RUN_IN_A_CALL and not self._rules.is_stock(member):
                     if not f"{kind.__module__}.".startswith((*self._rules.homes, "torch.")):
                         yield f"the model has another pack's layers ({kind.__name__}), which cannot be sped up"
-                    elif not _was_added(kind, name):
+                    elif _is_named(name, (base.__module__ for base in kind.__mro__[:-1])):
                         yield f"{kind.__name__}.{name} is replaced; {_REMEDY}"
         if any(starmap(getattr, _GLOBAL_HOOKS)):
             yield f"a layer has a hook; {_REMEDY}"

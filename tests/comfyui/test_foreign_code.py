@@ -156,3 +156,41 @@ def test_the_status_counts_the_blocks_that_ran_plain_and_each_is_refused_once(mo
     fast.sample()
     monkeypatch.setattr(watch, "_Snapshot", None)
     assert_matches(fast, plain, ["host", "inductor"], BLOCK_TOLERANCE)
+
+
+def test_state_that_a_pack_keeps_on_the_model_rebuilds_nothing():
+    def around(apply_model, call):
+        unet.last_sigma, unet._steps_seen = call["timestep"].clone(), getattr(unet, "_steps_seen", 0) + 1
+        return apply_model(call["input"], call["timestep"], **call["c"])
+
+    plain = Setup.of(load_unet(), steps=6)
+    unet, fast = plain.model.model.diffusion_model, plain.compiled()
+    fast.model.set_model_unet_function_wrapper(around)
+    assert_matches(fast, plain)
+    assert fast.status.checks == 1
+
+
+def test_a_wrapper_puts_a_module_of_its_own_around_a_block():
+    class Louder(torch.nn.Module):
+        def __init__(self, block):
+            super().__init__()
+            self.block = block
+
+        def forward(self, *args, **kwargs):
+            return self.block(*args, **kwargs) * -2
+
+    def around(executor, *args, **kwargs):
+        blocks = executor.class_obj.single_blocks
+        usual, blocks[0] = blocks[0], Louder(blocks[0])
+        try:
+            return executor(*args, **kwargs)
+        finally:
+            blocks[0] = usual
+
+    def change(setup):
+        return edited(setup, lambda model: model.add_wrapper_with_key("diffusion_model", "test", around))
+
+    plain = plain_setup("flux")
+    block = plain.model.model.diffusion_model.single_blocks[0]
+    assert_follows(change, compiled(plain), plain, ["inductor", "host"], ["inductor"], BLOCK_TOLERANCE)
+    assert plain.model.model.diffusion_model.single_blocks[0] is block

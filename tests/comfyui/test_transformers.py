@@ -135,3 +135,15 @@ def test_a_model_that_drives_the_hosts_prefetch_queue_is_recognised():
     pages_its_own_blocks = transformer._pages_its_own_blocks
     assert not pages_its_own_blocks(type(plain.model.model.diffusion_model))
     assert pages_its_own_blocks(LTXAVModel)
+
+
+@pytest.mark.parametrize(("name", "kinds"), [("wan", 1), ("krea2", 1), ("flux", 2)])
+def test_each_kind_of_block_is_built_once(name, kinds, monkeypatch):
+    """Wan's first block is given other strides, and Krea 2's are told their number."""
+    twin, seen = loaded("compile.comfyui.parts.transformer.twin").BlockTwin, set()
+    usual = twin.__call__
+    monkeypatch.setattr(twin, "__call__", lambda *call: seen.add(repr(call[-1])) or usual(*call))
+    plain = plain_setup(name)
+    fast = compiled(plain, dynamic="off", channels_last=False)  # Settings that no other test has built for.
+    assert_matches(fast, plain, ["inductor"], TOLERANCE)
+    assert (fast.status.builds + fast.status.cache_loads, len(seen)) == (kinds, 1)

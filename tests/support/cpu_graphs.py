@@ -28,6 +28,7 @@ def replay_on_the_cpu(monkeypatch, package):
 
     monkeypatch.setattr(fast_path, "can_replay", lambda _: True)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda *_: None)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda *_: (2**40, 2**40))
     members = {"_capture": capture, "replay": replay, "clear": clear, "warm_up": lambda _, run, inputs: run(inputs)}
     for name, member in members.items():
         monkeypatch.setattr(graphs.Graphs, name, member)

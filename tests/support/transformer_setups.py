@@ -54,7 +54,7 @@ MODELS = {
     "sd3": (lambda: load_unet("small-sd3"), 4096, 2048),
     "z-image": (z_image, 64, 768),
     "qwen-image": (qwen_image, 64, 768),
-    "krea2": (lambda: load_unet("small-krea2"), 12 * 2560, 768),
+    "krea2": (lambda: load_unet("small-krea2"), 12 * 320, 768),
     "wan": (lambda: load_unet("small-wan"), 4096, 768),
 }
 

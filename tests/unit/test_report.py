@@ -28,7 +28,7 @@ def test_a_target_is_met_missed_or_left_out():
     text = section([race(lanes)])
     assert f"| {memory}, over plain | sd15 512x512 | 1 | 1.3 | met |" in text
     assert "| step, ms | sd15 512x512 | 8 | 5.3 | **missed** |" in text
-    assert "restart, s, over plain" not in text and "| 8 | 25% |" in text
+    assert "restart, s, over plain" not in text and "| 8 |  | 25% |" in text
 
 
 def test_races_are_merged_and_launch_flags_kept_apart():
@@ -36,7 +36,7 @@ def test_races_are_merged_and_launch_flags_kept_apart():
     ours = {"step, ms": 5.0, batch: 30.0, "ladder at batch 1: + geglu, ms": 7.0, "ladder at batch 8: + geglu, GiB": 3.5}
     flagged = race({"plain": {"step, ms": 44.0}, "quickstep": {"step, ms": 6.0}}, flags=["--fast"])
     text = section([flagged, race({"quickstep": ours}), race({"expert": {batch: 40.0}, "quickstep": {batch: 1.0}})])
-    assert "| sd15 512x512 | quickstep | 5 | 40% |" in text and "| `--fast` | sd15 512x512 | 44 | 6 |" in text
+    assert "| sd15 512x512 | quickstep | 5 |  | 40% |" in text and "| `--fast` | sd15 512x512 | 44 | 6 |" in text
     assert f"| {batch}, as a share of expert | sd15 512x512 | 0.75 | 0.909 | met |" in text
     assert "| + geglu | 7 | 3.5 |" in text and "ladder at" not in text
 

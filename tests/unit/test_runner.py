@@ -235,6 +235,11 @@ def test_a_changed_setting_is_followed_and_checked(either):
     assert either.status.checks == 2
 
 
+def test_a_setting_that_changes_at_every_step_ends_the_rebuilding_for_that_run(whole):
+    assert whole.run(9, between=lambda step: setattr(whole.module[2], "gain", step)) == {GRAPH: 4, PLAIN: 5}
+    assert whole.twins == 4 and whole.run() == {GRAPH: 3}
+
+
 def foreign(source):
     """A function of another pack's."""
     return eval(source, {"__name__": "another_pack"})
@@ -313,6 +318,32 @@ def test_blocks_replay_neither_among_patches_nor_over_unsteady_weights(blocks, r
     assert replaying(repeatable=False) == 0
     blocks.pager.is_steady = False
     assert replaying() == 0
+
+
+def test_blocks_that_are_given_a_cache_never_replay(blocks, monkeypatch):
+    def with_a_cache(module, tokens, place):
+        call = Model.call(blocks, module, tokens, place)
+        on_twin, on_plain = (lambda twin, each: call.on_twin(twin, each[0])), (lambda each: call.on_plain(each[0]))
+        return replace(call, inputs=(tokens, {"cache": {}}), on_twin=on_twin, on_plain=on_plain)
+
+    monkeypatch.setattr(pieces, "waits_for_python", lambda _: True)
+    blocks.call = with_a_cache
+    assert blocks.run(8) == {KERNELS: 8} and not blocks.status.piece_replays
+
+
+def test_block_graphs_need_room_and_all_go_when_memory_runs_out(blocks, replaying, monkeypatch):
+    assert replaying() and blocks.runner.held_bytes
+    blocks.faults = [DRIVER_FULL]
+    assert blocks.run() == {PLAIN: 3} and not blocks.runner.held_bytes
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (1000, 2**40))
+    assert replaying() == 0
+
+
+def test_without_an_estimate_a_size_that_ran_out_is_tried_again_later(whole):
+    whole.call = lambda *details: replace(Model.call(whole, *details), working_bytes=None)
+    whole.faults = [DRIVER_FULL] * 2
+    routes = [next(iter(whole.run(1))) for _ in range(104)]
+    assert set(routes[:100]) == {PLAIN} and routes[-1] == GRAPH
 
 
 def test_blocks_that_keep_the_gpu_busy_get_no_graphs(blocks, monkeypatch):

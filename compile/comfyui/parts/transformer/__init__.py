@@ -62,14 +62,21 @@ def call_transformer(
     patcher = base_model.current_patcher
 
     def model(run_region: RunRegion) -> Any:
+        entered: set[str] = set()
+
         def call_block(path: str, *args: Any, **kwargs: Any) -> Any:
-            return run_region(_block_call(module, path, patcher, dtype, device, args, kwargs))
+            if path in entered:  # A wrapper has put a module of its own there, which calls the block in turn.
+                return blocks[path](*args, **kwargs)
+            entered.add(path)
+            try:
+                return run_region(_block_call(module, path, patcher, dtype, device, args, kwargs))
+            finally:
+                entered.remove(path)
 
         try:
-            shown = with_methods(
-                module, "quickstep_call", {path: partial(call_block, path) for path in _blocks[module]}
-            )
-        except (KeyError, TypeError):
+            blocks = {path: _at(module, path) for path in _blocks[module]}
+            shown = with_methods(module, "quickstep_call", {path: partial(call_block, path) for path in blocks})
+        except (KeyError, TypeError, AttributeError):
             del _blocks[module]
             compiled.stay_plain("the model's blocks were rearranged")
             return call(base_model)
@@ -78,12 +85,16 @@ def call_transformer(
     return runner_of(module, device, patcher).step(model, compiled, repeatable)
 
 
+def _at(module: Any, path: str) -> Any:
+    for name in path.split("."):
+        module = module._modules[name]
+    return module
+
+
 def _block_call(
     root: Any, path: str, patcher: Any, dtype: torch.dtype, device: torch.device, args: Any, kwargs: Any
 ) -> Call:
-    block = root
-    for name in path.split("."):
-        block = block._modules[name]
+    block = _at(root, path)
     inputs = args, {name: value for name, value in kwargs.items() if name != OPTIONS}
     options: dict[str, Any] = {}
 

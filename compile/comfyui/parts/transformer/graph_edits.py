@@ -15,7 +15,7 @@ from torch import Tensor, fx
 from .rope import inline_rope
 
 _LONGEST_SHORT_SUM = 64
-_STOCK = [sys.modules.get(name) for name in ("comfy.ops", "comfy_kitchen", "einops", "torch", "os")]
+_STOCK = [sys.modules.get(name) for name in ("comfy.ops", "comfy_kitchen", "einops", "torch")]
 _HOMES = [Path(__file__).parents[3], *(Path(each.__file__).parent for each in _STOCK if each and each.__file__)]
 _KNOWN_CODE = ("<", *(f"{home}{os.sep}" for home in _HOMES))
 
@@ -27,7 +27,11 @@ def edit_graph(module: fx.GraphModule, traced: Sequence[CodeType]) -> bool:
         if node.op == "call_function" and node.target in (torch.rms_norm, F.rms_norm) and _normalises_heads(node):
             node.target = _rms_norm_in_parts
     module.recompile()
-    return all(code.co_filename.startswith(_KNOWN_CODE) for code in traced)
+    return all(map(_is_known, (code.co_filename for code in traced)))
+
+
+def _is_known(file: str) -> bool:
+    return file.startswith(_KNOWN_CODE) or (file.startswith(str(Path(os.__file__).parent)) and "-packages" not in file)
 
 
 def _normalises_heads(node: fx.Node) -> bool:

@@ -25,7 +25,9 @@ def steady_options(options: dict[str, Any], read: frozenset[str], read_by_model:
     if inside or OVERRIDE in options:
         raise Obstacle(f"{[*inside, OVERRIDE][0]} runs inside the blocks, so they are not compiled", Cause.FOREIGN_CODE)
     unread = (_BOOKKEEPING - read) | {"patches", "patches_replace", "img_slice"}
-    return {name: value for name, value in options.items() if name not in unread}
+    steady = {name: value for name, value in options.items() if name not in unread}
+    # Krea 2 only asks whether it is there. Some versions of Dynamo would compile the block for each value.
+    return steady | {name: 0 for name in _BOOKKEEPING if name in steady and f"[{name}]" not in read}
 
 
 def attend(usual: Any, query: Tensor, key: Tensor, value: Tensor, heads: int, *rest: Any, **options: Any) -> Any:

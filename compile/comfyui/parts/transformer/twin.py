@@ -3,8 +3,9 @@
 from typing import Any
 
 import comfy.ops
-from torch import nn
+from torch import Tensor, nn
 
+from ....core.nested import map_tensors
 from ....core.outcome import Cause, Obstacle
 from ....model.repeated_blocks import WholeBlock
 from ....model.toolkit import Toolkit
@@ -41,7 +42,16 @@ class BlockTwin:
     def __call__(self, args: Any, kwargs: Any, options: dict[str, Any]) -> Any:
         if options and self._replaces_attention:
             options = {OPTIONS: {**options[OPTIONS], OVERRIDE: attend}}
-        return self.block.compiled(args, kwargs, options)
+        stream = args[0] if args else next(iter(kwargs.values()), None)
+        if not isinstance(stream, Tensor) or stream.is_contiguous() or 0 in stream.stride():
+            return self.block.compiled(args, kwargs, options)
+        # Only the first block is given such a stream, and its strides would cost a build of their own.
+        packed = stream.contiguous()
+        args = tuple(packed if each is stream else each for each in args)
+        kwargs = {name: packed if each is stream else each for name, each in kwargs.items()}
+        result = self.block.compiled(args, kwargs, options)
+        stream.copy_(packed)
+        return map_tensors(lambda each: stream if each is packed else each, result)
 
     def _copy(self, module: Any) -> nn.Module:
         is_layer = hasattr(module, "comfy_cast_weights")

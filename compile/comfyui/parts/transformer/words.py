@@ -1,14 +1,19 @@
 """Reads what a module's code depends on."""
 
+import dis
 import functools
 from collections.abc import Iterator
+from itertools import zip_longest
 from types import CodeType
 
 from torch import nn
 
 
 def words_in(module: nn.Module) -> frozenset[str]:
-    """Every text in a module's methods, such as the options that it reads, and every attribute, after a dot."""
+    """Every text in a module's methods, such as the options that it reads.
+
+    One that is used other than by `in` is listed in brackets too. Attributes are listed after a dot.
+    """
     kind: type = type(module)
     return _words_in_class(kind)
 
@@ -27,3 +32,11 @@ def _texts(code: CodeType) -> Iterator[str]:
             yield from _texts(constant)
         elif isinstance(constant, str):
             yield constant
+    steps = list(dis.get_instructions(code))
+    for step, later in zip_longest(steps, steps[2:]):
+        if (
+            step.opname == "LOAD_CONST"
+            and isinstance(step.argval, str)
+            and getattr(later, "opname", "") != "CONTAINS_OP"
+        ):
+            yield f"[{step.argval}]"
