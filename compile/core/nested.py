@@ -28,6 +28,8 @@ def map_tensors(change: Callable[[Tensor], Any], nest: Any) -> Any:
     changed = {key: map_tensors(change, item) for key, item in items}
     if isinstance(nest, list | tuple):
         return getattr(type(nest), "_make", type(nest))(changed.values())
+    if type(nest) is dict:  # The ONNX exporter traces this function, and cannot follow `copy`.
+        return changed
     fresh = copy.copy(nest)
     for key, item in changed.items():
         (type(nest).__setitem__ if isinstance(nest, dict) else object.__setattr__)(fresh, key, item)

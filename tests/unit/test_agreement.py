@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import pytest
 import torch
 from comfyui_quickstep.compile.core.agreement import comparable, disagreement
-from comfyui_quickstep.compile.core.nested import map_tensors
+from comfyui_quickstep.compile.core.nested import map_tensors, tensors_in
 from torch.overrides import TorchFunctionMode
 
 
@@ -51,6 +51,13 @@ def test_a_wrong_result_is_found_in_any_container_and_copied_with_it(wrap):
 def test_nothing_agrees_with_a_result_that_could_hide_a_fault(blind):
     assert not comparable(blind)
     assert disagreement(blind, blind, torch.float32) == "a result that cannot be checked"
+
+
+def test_the_exporter_can_trace_a_walk_over_plain_containers():
+    def doubled(tensor):
+        return tensors_in(map_tensors(lambda each: each * 2, ({"image": tensor, "scale": 1.0}, [tensor])))
+
+    assert [each.item() for each in torch.compile(doubled, backend="eager", fullgraph=True)(torch.ones(()))] == [2, 2]
 
 
 def test_nine_percent_is_no_rounding_in_bf16():
