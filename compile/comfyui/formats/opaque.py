@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ...config.target import Target
 from ...ops.operators import operator
+from .fp8 import ScaledFp8
 from .weight import Borrow, Weight, quantised_matmul
 
 _FOUR_BITS = ("nvfp4", "convrot_w4a4")
@@ -25,7 +26,10 @@ class Opaque(Weight):
         self.handle = self.weight.new_empty(1)
         vars(self.handle)["layer"] = layer
         rounds_to = quantised_matmul(layer)
-        self.tolerance = 0.4 if rounds_to in _FOUR_BITS else 0.15 if rounds_to or hasattr(layer, "scale_input") else 0.0
+        if rounds_to in _FOUR_BITS:
+            self.tolerance = 0.4
+        elif rounds_to or hasattr(layer, "scale_input"):
+            self.tolerance = ScaledFp8.tolerance
 
     @classmethod
     def reads(cls, layer: Any) -> bool:

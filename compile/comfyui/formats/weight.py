@@ -27,7 +27,7 @@ class Weight(nn.Module):
 
     def __init__(self, layer: Any, target: Target) -> None:
         super().__init__()
-        self.in_features, self.out_features, self.dtype = layer.in_features, layer.out_features, target.dtype
+        self.in_features, self.out_features = layer.in_features, layer.out_features
         self.weight = torch.empty(0, dtype=target.dtype, device=target.device)
         """For block code that asks its type. Code that computes with it fails, and its block runs plain."""
 

@@ -143,7 +143,8 @@ class BlockLoans(Lender):
                 raise DoesNotFit
             # A parameter's type and its `requires_grad` change with a LoRA, and would compile the block again.
             table[name] = tensor if tensor is None or type(tensor) is Tensor else tensor.detach()
-            self._lent += [] if tensor is None else [(table, name)]
+            if tensor is not None:
+                self._lent.append((table, name))
 
 
 def _borrow_layer(layer: Any, call: Call, **options: Any) -> tuple[Any, Tensor | None]:
