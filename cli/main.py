@@ -30,7 +30,7 @@ _DIFFUSERS = _pins("diffusers==0.43.0", "accelerate==1.16.0", "peft==0.22.0")
 _ONNX = _pins("onnx==1.24.0", "onnxscript==0.7.2", "onnxruntime==1.32.0")
 _ONNX_GPU = _pins(*_ONNX[:2], "onnxruntime-gpu==1.32.0")
 _PACKAGING = ("build==1.6.1", "hatchling==1.33.0")
-_TESTING = ("pytest==9.2.0", "pytest-xdist==3.8.0", "hypothesis==6.177.3", "playwright==1.66.1")
+_TESTING = ("gguf==0.19.0", "pytest==9.2.0", "pytest-xdist==3.8.0", "hypothesis==6.177.3", "playwright==1.66.1")
 _TOOLS = {"test": (*_TESTING, *_PACKAGING, *_DIFFUSERS, *_ONNX), "types": ("mypy==2.5.0",)}
 
 
