@@ -1,0 +1,87 @@
+"""Every family of transformer gives plain ComfyUI's latent, by the path that the docs give for it."""
+
+import os
+import re
+from pathlib import Path
+
+import comfy.model_base
+import comfy.supported_models
+import pytest
+from comfyui_version import __version__ as host_version
+from families import FAMILIES, NOT_BUILT, family_setup, streams_of
+from hosting import error, loaded, noise
+from transformer_setups import TOLERANCE, compiled
+
+QUICK = ("MiniMax H3", "LTX-2", "Flux.2")
+# The families that stay plain, and words of the status's reason.
+PLAIN = {}
+DOC = Path(__file__).resolve().parents[2] / "docs" / "compatibility.md"
+
+
+def differences(actual, expected):
+    return [error(*pair) for pair in zip(streams_of(actual), streams_of(expected), strict=True)]
+
+
+def with_other_blocks(setup):
+    """`setup` with new random matrices in the blocks that are compiled."""
+    model = setup.model.clone()
+    root = model.model.diffusion_model
+    blocks = tuple(f"{path}." for path in loaded("compile.model.repeated_blocks").repeated_blocks(root))
+    patches = {
+        f"diffusion_model.{name}": (noise(*weight.shape, seed=10**6 + seed) / weight.shape[1] ** 0.5,)
+        for seed, (name, weight) in enumerate(root.named_parameters())
+        if name.startswith(blocks) and name.endswith("weight") and weight.ndim == 2
+    }
+    assert model.add_patches(patches, strength_patch=1.0, strength_model=0.0), "no blocks were found"
+    return setup.but(model=model)
+
+
+def is_a_unet(kind):
+    """The UNets are told apart by their shape. All others have a key that names them, but for SD3 and AuraFlow."""
+    return "model_channels" in kind.unet_config and "use_temporal_attention" in kind.unet_config
+
+
+@pytest.mark.skipif(host_version != "0.30.0", reason="the tables are of ComfyUI 0.30.0")
+def test_every_model_of_the_host_is_listed():
+    built = {name for family in FAMILIES.values() for name in family.classes}
+    assert built | NOT_BUILT.keys() == {kind.__name__ for kind in comfy.supported_models.models if not is_a_unet(kind)}
+    assert not built & NOT_BUILT.keys()
+    assert PLAIN.keys() <= FAMILIES.keys()
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in FAMILIES]
+)
+def test_a_family_matches_by_its_path(name):
+    plain = family_setup(name)
+    expected = plain.sample()
+    if name not in PLAIN:
+        assert all(each > 10 * TOLERANCE for each in differences(with_other_blocks(plain).sample(), expected))
+    fast = compiled(plain)
+    actual, line = fast.sample(), fast.status.line()
+    if name in PLAIN:
+        assert fast.paths == {"host"} and PLAIN[name] in line, line
+    else:
+        assert fast.paths == {"inductor"} and not fast.status.plain_blocks, line
+    assert all(each < TOLERANCE for each in differences(actual, expected))
+
+
+def table():
+    rows = {"Compiled": [name for name in FAMILIES if name not in PLAIN]}
+    for name, reason in PLAIN.items():
+        rows.setdefault(f"Plain ComfyUI: {reason}", []).append(name)
+    for name, reason in NOT_BUILT.items():
+        rows.setdefault(f"Not tested: {reason}", []).append(f"`{name}`")
+    lines = [f"| {outcome} | {', '.join(sorted(names, key=str.lower))} |" for outcome, names in rows.items()]
+    return "\n".join(["| Outcome | Families |", "|---|---|", *lines])
+
+
+def test_the_docs_list_the_families():
+    """Set QUICKSTEP_WRITE_DOCS to write the table."""
+    text = DOC.read_text(encoding="utf-8")
+    found = re.search(r"<!-- families -->\n(.*?)<!-- /families -->", text, re.DOTALL)
+    assert found, f"{DOC.name} has no markers for the table"
+    if os.environ.get("QUICKSTEP_WRITE_DOCS"):
+        DOC.write_text(f"{text[: found.start(1)]}\n{table()}\n\n{text[found.end(1) :]}", encoding="utf-8")
+    else:
+        assert found[1].strip() == table(), "run this test with QUICKSTEP_WRITE_DOCS=1"
