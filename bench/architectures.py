@@ -90,6 +90,7 @@ _Z_IMAGE = {
     **{"in_channels": 16, "cap_feat_dim": 2560, "qk_norm": True, "ffn_dim_multiplier": 8 / 3},
     **{"axes_dims": [32, 48, 48], "z_image_modulation": True, "pad_tokens_multiple": 32},
 }
+_H3 = {"adaln_curve_grid": 64, "time_embed_dim": 16, "token_refiner_num_layers": 1}
 _SD3 = {
     **{"input_size": None, "in_channels": 16, "adm_in_channels": 2048, "pos_embed_max_size": 32, "num_patches": 1024},
     "context_embedder_config": {"target": "torch.nn.Linear", "params": {"in_features": 4096, "out_features": 256}},
@@ -101,6 +102,17 @@ _TRANSFORMERS: dict[str, Callable[[], torch.nn.Module]] = {
     "qwen-image": _transformer("qwen_image.model", "QwenImageTransformer2DModel", num_layers=20),
     "krea2": _transformer("krea2.model", "SingleStreamDiT", layers=14),
     "wan14b": _transformer("wan.model", "WanModel", dim=5120, ffn_dim=13824, num_heads=40, num_layers=8),
+    "h3": _transformer("minimax.model", "MiniMaxH3Model", num_layers=10, **_H3),
+    "ltx2": _transformer("lightricks.av_model", "LTXAVModel", num_layers=12),
+    "small-h3": _transformer(
+        "minimax.model",
+        "MiniMaxH3Model",
+        num_layers=5,
+        hidden_size=256,
+        num_attention_heads=2,
+        ffn_hidden_size=512,
+        **_H3,
+    ),
     "small-krea2": _transformer(
         "krea2.model", "SingleStreamDiT", layers=9, features=768, heads=6, kvheads=2, txtdim=320
     ),

@@ -1,7 +1,7 @@
 """The prompts that contestants are timed on, in the server's API format."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -41,11 +41,33 @@ class Model:
     """The GiB of small cards to try."""
     frames: int = 0
     """Set for video models."""
+    height: int | None = None
+    streams: Callable[[int, int], list[tuple[int, ...]]] | None = None
+    """For models that make sound too: the shapes of their latents at a width and a height."""
+
+    @property
+    def architecture(self) -> str:
+        """With its format. After a plus, the name says that another pack's attention override is on the model."""
+        return self.name.removesuffix("+override")
+
+    def file_in(self, folder: str) -> str:
+        """The random-weight LoRA or ControlNet that fits it."""
+        return f"{folder}/{self.architecture.partition('.')[0]}"
 
     @property
     def random_weights(self) -> list[str]:
         folder = "checkpoints" if self.context_shape is None else "diffusion_models"
-        return [] if self.file else [f"{folder}/{self.name}"]
+        return [] if self.file else [f"{folder}/{self.architecture}"]
+
+
+def _h3_streams(width: int, height: int) -> list[tuple[int, ...]]:
+    """124 frames."""
+    return [(1, 24, 37, height // 16, width // 16), (1, 32, 2, 207)]
+
+
+def _ltx2_streams(width: int, height: int) -> list[tuple[int, ...]]:
+    """121 frames."""
+    return [(1, 128, 16, height // 32, width // 32), (1, 8, 126, 16)]
 
 
 MODELS = {
@@ -60,6 +82,11 @@ MODELS = {
         Model("qwen-image.int8", 1024, (128, 3584)),
         Model("krea2.fp8", 1024, (128, 12 * 2560)),
         Model("wan14b.fp8", 640, (512, 4096), frames=81),
+        Model("flux.fp8+override", 1024, (512, 4096)),
+        Model("flux.q4k", 1024, (512, 4096), budgets=(8,)),
+        Model("h3.int8", 864, (128, 5120), budgets=(8,), height=480, streams=_h3_streams),
+        Model("ltx2.fp8", 1280, (1024, 7680), budgets=(8,), height=704, streams=_ltx2_streams),
+        Model("small-h3.int8", 64, (20, 5120), streams=_h3_streams),
         Model("small-sd15", 128),
         Model("small-flux", 192, (20, 4096)),
         Model("small-flux.int8", 192, (20, 4096)),
@@ -125,9 +152,11 @@ class Job:
         if self.controlnet:
             positive, negative = self._control(prompt, positive, negative)
         empty = "EmptyLatentImage" if self.model.context_shape is None else "EmptySD3LatentImage"
-        size = {"width": self.width, "height": self.height, "batch_size": self.batch}
+        size: dict[str, Any] = {"width": self.width, "height": self.height, "batch_size": self.batch}
         if self.model.frames:
             empty, size = "EmptyHunyuanLatentVideo", {**size, "length": self.model.frames}
+        if self.model.streams:
+            empty, size = "RaceEmptyStreams", {"shapes": json.dumps(self.model.streams(self.width, self.height))}
         samples = prompt.add(
             "sampler",
             "KSampler",
@@ -142,6 +171,8 @@ class Job:
             scheduler=self.scheduler if self.model.context_shape is None else "simple",
             denoise=1.0,
         )
+        if self.model.streams:
+            samples = prompt.add("video", "RaceFirstStream", samples=samples)
         if self.decode:
             image = prompt.add("decode", "VAEDecode", samples=samples, vae=self.part(prompt, "VAE", ["loader", 2]))
             prompt.add("sink", "RaceSink", anything=image)
@@ -167,10 +198,12 @@ class Job:
         tokens, width = self.model.context_shape
         tokens += len(self.text) - len(SHORT_TEXT)
         random = prompt.add("positive", "RaceRandomConditioning", tokens=tokens, width=width)
+        if name.endswith(".gguf"):
+            return prompt.add("loader", "UnetLoaderGGUF", unet_name=name), random, random
         return prompt.add("loader", "UNETLoader", unet_name=name, weight_dtype="default"), random, random
 
     def _control(self, prompt: Prompt, positive: Link, negative: Link) -> tuple[Link, Link]:
-        loaded = prompt.add("control", "ControlNetLoader", control_net_name=file_name(f"controlnet/{self.model.name}"))
+        loaded = prompt.add("control", "ControlNetLoader", control_net_name=file_name(self.model.file_in("controlnet")))
         hint = prompt.add("hint", "EmptyImage", width=self.width, height=self.height, batch_size=1, color=0x4080C0)
         prompt.add(
             "apply",
@@ -187,12 +220,14 @@ class Job:
 
     def _patch(self, prompt: Prompt, model: Link) -> Link:
         if self.lora_strength:
-            name = file_name(f"loras/{self.model.name}")
+            name = file_name(self.model.file_in("loras"))
             model = prompt.add(
                 "lora", "LoraLoaderModelOnly", model=model, lora_name=name, strength_model=self.lora_strength
             )
         if self.probe:
             model = prompt.add("probe", self.probe, model=model)
+        if self.model.architecture != self.model.name:
+            model = prompt.add("override", "RaceAttentionOverride", model=model)
         if self.attention_patch:
             model = prompt.add("patch", "RaceAttentionPatch", model=model)
         return prompt.add("fp32", "ModelComputeDtype", model=model, dtype="fp32") if self.fp32 else model

@@ -32,10 +32,12 @@ class Race:
     flags: Sequence[str] = ()
     together: bool = False
     """Start all servers at once, and let them do at the same time what waits on the CPU."""
+    packs: Sequence[Path] = ()
+    """Other packs' folders."""
 
     def run(self) -> None:
         wanted = [name for job in self.jobs for name in job.model.random_weights]
-        wanted += [f"{folder}/{job.model.name}" for job in self.jobs for folder in self._needs(job)]
+        wanted += [job.model.file_in(folder) for job in self.jobs for folder in self._needs(job)]
         wanted += [file for job in self.jobs for name in self._scenarios_for(job) for file in SCENARIOS[name].files]
         self._references: dict[str, dict[str, Tensor]] = {}
         jobs = sorted(self.jobs, key=lambda job: job.contestant.node is not None)
@@ -70,7 +72,7 @@ class Race:
                 models_folder(),
                 flags=[*job.contestant.flags, *self.flags],
                 files=[job.model.file] if job.model.file else [],
-                packs=[RACE_NODES],
+                packs=[RACE_NODES, *self.packs],
                 environment={**caches, **job.contestant.environment},
             )
             servers.callback(server.stop)

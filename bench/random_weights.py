@@ -17,7 +17,7 @@ from .places import COMMAND, CommandError, work_folder
 if TYPE_CHECKING:
     import torch
 
-SUFFIX = ".safetensors"
+_GGUF_FORMATS = (".q4k", ".gguf")
 _POOL_SIZE = 2**23
 _LORA_SCALE = 0.05
 _FP8, _INT8 = {"format": "float8_e4m3fn"}, {"format": "int8_tensorwise"}
@@ -30,7 +30,7 @@ FORMATS: dict[str, tuple[Any, ...]] = {
     "mixed": ({**_INT8, "convrot": True}, _FP8, None),
 }
 """What a file says of the linear layers in its blocks, in turn."""
-_IN_BF16 = ("flux", "z-image", "qwen-image", "krea2")
+_IN_BF16 = ("flux", "z-image", "qwen-image", "krea2", "h3", "ltx2")
 _TYPE_NAMES = {
     "bfloat16": "BF16",
     "float16": "F16",
@@ -47,16 +47,20 @@ def models_folder() -> Path:
 
 def file_name(model: str) -> str:
     """What a loader node calls `model`."""
-    return model.partition("/")[2] + SUFFIX
+    return model.partition("/")[2] + (".gguf" if model.endswith(_GGUF_FORMATS) else ".safetensors")
+
+
+def _file_of(model: str) -> Path:
+    return models_folder() / model.partition("/")[0] / file_name(model)
 
 
 def ensure_models(host: Path, models: Iterable[str]) -> Path:
     """Write those of `models` that are missing, and return their models folder.
 
     A model is named FOLDER/ARCHITECTURE, such as "checkpoints/sd15". Add ".fp8" or another of `FORMATS` for
-    quantised blocks, and then "@2" for other weights.
+    quantised blocks, and then "@2" for other weights. ".q4k" and ".gguf" give GGUF files, of Q4_K and of mixed types.
     """
-    missing = sorted({model for model in models if not (models_folder() / (model + SUFFIX)).exists()})
+    missing = sorted({model for model in models if not _file_of(model).exists()})
     if missing:
         print(f"Writing random weights: {', '.join(missing)}", flush=True)
         command = [*COMMAND, "models", "--current-python", "--host", str(host), *missing]
@@ -79,13 +83,18 @@ def write_models(host: Path, models: Iterable[str]) -> None:
         architecture, _, form = name.partition("@")[0].partition(".")
         try:
             shapes = shapes_for(folder, architecture)
-            formats = FORMATS[form] if folder == "diffusion_models" else ()
+            formats = FORMATS[form] if folder == "diffusion_models" and not model.endswith(_GGUF_FORMATS) else ()
         except KeyError:
             raise CommandError(f"There is no random-weight model {model}.") from None
-        file = models_folder() / (model + SUFFIX)
+        file = _file_of(model)
         file.parent.mkdir(parents=True, exist_ok=True)
         draft = file.with_suffix(f".{os.getpid()}.part")
-        _write(draft, shapes, formats, seed=model)
+        if file.suffix == ".gguf":
+            from .random_gguf import write_gguf
+
+            write_gguf(draft, shapes, form)
+        else:
+            _write(draft, shapes, formats, seed=model)
         draft.replace(file)
 
 

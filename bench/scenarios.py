@@ -19,7 +19,7 @@ from .lane import Lane
 from .prompts import LONG_TEXT, Prompt
 from .random_weights import file_name
 from .server import Server
-from .targets import GPU_TIME
+from .targets import GPU_TIME, OUTSIDE_ATTENTION
 
 _ACCURACY_STEPS = 4
 _VIDEO_VAES = {
@@ -35,6 +35,7 @@ _KINDS_OF_KERNEL = {
     "attention": r"flash|sdpa|fmha|^_attend",
     "convolutions": r"^(?!.*(convrot|triton_|convert))(?:.*(fprop|conv|cudnn))|^_unfold|^_weave",
     "matmuls": r"nvjet|gemm|Gemm|cublas|cutlass|^_multiply",
+    "unpacking": r"^_unpack_gguf",
     "GroupNorm": r"^_measure|^_normalise",
     "LayerNorm": r"^_layer_norm",
     "GEGLU": r"^_gate",
@@ -212,6 +213,7 @@ def profile(lane: Lane) -> None:
     for name, (milliseconds, _) in kernels.items():
         kind = next(kind for kind, pattern in _KINDS_OF_KERNEL.items() if re.search(pattern, name))
         lane.figures[f"profile: {kind}, ms"] = lane.figures.get(f"profile: {kind}, ms", 0.0) + milliseconds
+    lane.figures[OUTSIDE_ATTENTION] = lane.figures[GPU_TIME] - lane.figures.get("profile: attention, ms", 0.0)
     slowest = sorted(kernels.items(), key=lambda item: -item[1][0])[:45]
     lane.figures["kernels, ms and launches"] = [[name[:130], round(ms, 3), count] for name, (ms, count) in slowest]
 
@@ -258,7 +260,7 @@ SCENARIOS = {
     },
     "large": Scenario(large),
     "budgets": Scenario(budgets, for_transformers=True),
-    "attention-patch": Scenario(attention_patch, for_transformers=True),
+    "attention-patch": Scenario(attention_patch),
     "ablation": Scenario(ablation),
     "profile": Scenario(
         profile, for_slow_builders=True, for_transformers=True

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from .results import Figures
 
 STEP, GPU_TIME, OURS = "step, ms", "GPU time, ms", "quickstep"
+OUTSIDE_ATTENTION = "GPU time outside attention, ms"
+_H3, _LTX2, _GGUF = "h3.int8 864x480", "ltx2.fp8 1280x704", "flux.q4k 1024x1024"
 _QUANTISED = ("flux.fp8 1024x1024", "qwen-image.int8 1024x1024", "krea2.fp8 1024x1024", "wan14b.fp8 640x640")
 _SD15, _SD21, _SDXL, _FLUX = "sd15 512x512", "sd21 768x768", "sdxl 1024x1024", "flux 1024x1024"
 FLOOR_MS = {_SD15: 2.0, _SDXL: 17.1, _FLUX: 94.0}
@@ -54,6 +56,11 @@ _TARGETS = (
         for figure in (STEP, "step with a LoRA, ms")
     ),
     Target(GPU_TIME, dict(zip(_QUANTISED, (91, 47, 57, 505), strict=True))),
+    Target(STEP, {_H3: 320, _GGUF: 165}),
+    Target(GPU_TIME, {_H3: 315, _GGUF: 150}),
+    Target(GPU_TIME, {_LTX2: 0.8}, _SHARE),
+    Target(OUTSIDE_ATTENTION, {"flux.fp8+override 1024x1024": 0.8}, _SHARE),
+    Target("step with a LoRA, ms", {_GGUF: 0}, _OVER, since=STEP),
     Target(_MEMORY, dict.fromkeys(_QUANTISED, 1.03), _SHARE),
     Target(STEP, {_SD21: 1 / 1.1}, _SHARE, "expert"),
     Target("step at batch 8, ms", {_SD15: 1 / 1.1, _SDXL: 1 / 1.1}, _SHARE, "expert"),
@@ -74,7 +81,6 @@ _TARGETS = (
     Target("step with a LoRA, ms", {_SDXL: 1.03}, per=STEP),
     Target("step with an attention patch, ms", {_SDXL: 1 / 1.5}, _SHARE),
     Target("step with an attention patch over plain's, by turns", {_SDXL: 1 / 1.5}),
-    Target("step with an attention patch over plain's, by turns", dict.fromkeys(_QUANTISED, 1.02)),
     Target("step in 3.25 GiB, ms", {_SD15: 1.03}, _SHARE),
     *(Target(f"step in {size} GiB, ms", {_SDXL: 1.03}, _SHARE) for size in (4, 6, 8)),
     *(Target(f"step in {size} GiB over plain's, by turns", {_SDXL: 1.03}) for size in (4, 6, 8)),

@@ -14,7 +14,7 @@ COMPILERS = {
     "oneflow": ("auto", "default"),
 }
 """The back end and mode that each `--compiler` means. The last three are OneDiff's names."""
-_RACE_FLAGS = ("models", "checkpoint", "contestants", "scenarios", "ablation", "flags", "together", "output")
+_RACE_FLAGS = ("models", "checkpoint", "contestants", "scenarios", "ablation", "flags", "together", "pack", "output")
 _PIPELINE_FLAGS = (
     *("variant", "scheduler", "prompt", "seed", "compiler", "compiler_config", "output_image", "print_output"),
     "run_multiple_resolutions",
@@ -87,6 +87,9 @@ def _add_race_flags(race: argparse._ArgumentGroup) -> None:
     race.add_argument("--ablation", action="store_true", help="add the ladder of switches")
     race.add_argument("--flags", type=shlex.split, default="", help='launch flags for all servers, as --flags="--fast"')
     race.add_argument("--together", action="store_true", help="start and build at the same time, on a large machine")
+    race.add_argument(
+        "--pack", type=typed_path, action="append", default=[], metavar="DIR", help="another pack for all servers"
+    )
     race.add_argument("--output", type=typed_path, metavar="FILE", help="also save the figures as JSON")
 
 

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from ..bench.places import CommandError, typed_path
+from ..compile.comfyui.host_source import optimisations_off
 from ..compile.core.status import Status, summary
 from .environment import given_host
 from .install import custom_nodes_of, installed_copies
@@ -20,6 +21,7 @@ def doctor(host: str | None) -> None:
     print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}: {sys.executable}")
     checks: dict[str, Callable[[], str]] = {
         "ComfyUI": partial(_comfyui, host),
+        "its version": partial(_version, host),
         "PyTorch": _torch,
         "CUDA graphs": _gpu,
         "fused": _fused,
@@ -40,11 +42,25 @@ def doctor(host: str | None) -> None:
         print(f"{name:13}{answer}", flush=True)
 
 
-def _comfyui(folder: str | None) -> str:
+def _host(folder: str | None) -> Path:
     typed = folder or os.environ.get("COMFYUI_DIR")
     host = typed_path(typed).resolve() if typed else given_host(None)
     if host is None:
         raise CommandError("none is named; pass --host DIR or set COMFYUI_DIR")
+    return host
+
+
+def _version(folder: str | None) -> str:
+    comfy = custom_nodes_of(_host(folder)).parent / "comfy"
+    if not comfy.is_dir():
+        raise CommandError(f"{comfy.parent} does not hold ComfyUI's code; pass --host with the folder that has main.py")
+    if losses := optimisations_off(comfy):
+        raise CommandError(f"it differs from those that Quickstep knows, so {'; '.join(losses)}. Update both")
+    return "every optimisation is on"
+
+
+def _comfyui(folder: str | None) -> str:
+    host = _host(folder)
     copies = installed_copies(custom_nodes_of(host))
     if not copies:
         raise CommandError(f'{host} lacks the nodes; run: quickstep install "{host}"')

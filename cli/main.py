@@ -182,7 +182,13 @@ def _bench(host: Path, options: argparse.Namespace, _: list[str]) -> int:
     contestants = _on_models("contestant", options.contestants, CONTESTANTS, models)
     scenarios = _on_models("scenario", options.scenarios + ["ablation"] * options.ablation, SCENARIOS, models)
     jobs = [
-        Job(model, CONTESTANTS[name], width, options.height or width, steps=options.steps)
+        Job(
+            model,
+            CONTESTANTS[name],
+            width,
+            options.height or (not options.width and model.height) or width,
+            steps=options.steps,
+        )
         for model in models.values()
         for width in [options.width or options.height or model.size]
         for name, entered in contestants.items()
@@ -191,14 +197,14 @@ def _bench(host: Path, options: argparse.Namespace, _: list[str]) -> int:
     if options.output and not options.output.parent.is_dir():
         raise CommandError(f"There is no folder {options.output.parent}.")
     results = Results(_portable_command(), options.flags, options.output)
-    Race(host, jobs, scenarios, results, options.flags, options.together).run()
+    Race(host, jobs, scenarios, results, options.flags, options.together, options.pack).run()
     print(f"\n{markdown(results.data)}")
     return int(results.failed)
 
 
 def _portable_command() -> str:
     """The command as typed, without the arguments that only say where things are on this machine."""
-    words, local = iter(sys.argv[1:]), ("--host", "--output")
+    words, local = iter(sys.argv[1:]), ("--host", "--output", "--pack")
     kept = []
     for word in words:
         if word in local:

@@ -30,6 +30,11 @@ KEPT_OPEN = []
 def start_comfyui():
     server.copy_pack(BASE / "custom_nodes" / "Quick step.v1")
     shutil.copytree(ROOT / "tests" / "support" / "helper_pack", BASE / "custom_nodes" / "helper_pack")
+    packs = [Path(each) for each in os.environ.get("QUICKSTEP_TEST_PACKS", "").split(os.pathsep) if each]
+    if not any("gguf" in pack.name.lower() for pack in packs):
+        packs.append(ROOT / "tests" / "support" / "gguf_pack")
+    for pack in packs:
+        shutil.copytree(pack, BASE / "custom_nodes" / pack.name)
     flags = shlex.split(os.environ.get("QUICKSTEP_TEST_FLAGS", ""))
     before = sys.argv, sys.stdin, sys.stdout, sys.stderr
     sys.argv = ["main.py", *server.host_arguments(BASE, models_folder()), "--quick-test-for-ci", *flags]

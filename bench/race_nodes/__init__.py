@@ -11,6 +11,7 @@ import nodes
 import torch
 from aiohttp import web
 from comfy.ldm.modules.attention import optimized_attention
+from comfy.nested_tensor import NestedTensor
 from comfy.patcher_extension import WrappersMP
 from server import PromptServer
 from torch import Tensor
@@ -52,6 +53,22 @@ class RaceRandomVideoLatent:
         return ({"samples": torch.randn(shape, generator=torch.Generator().manual_seed(seed))},)
 
 
+class RaceEmptyStreams:
+    """The latent of a video with sound."""
+
+    INPUT_TYPES, RETURN_TYPES, FUNCTION = _inputs(shapes="STRING"), ("LATENT",), "run"
+
+    def run(self, shapes: str) -> tuple[Any]:
+        return ({"samples": NestedTensor([torch.zeros(shape) for shape in json.loads(shapes)])},)
+
+
+class RaceFirstStream:
+    INPUT_TYPES, RETURN_TYPES, FUNCTION = _inputs(samples="LATENT"), ("LATENT",), "run"
+
+    def run(self, samples: Any) -> tuple[Any]:
+        return ({"samples": samples["samples"].unbind()[0]},)
+
+
 class RaceRandomConditioning:
     INPUT_TYPES, RETURN_TYPES, FUNCTION = _inputs(tokens="INT", width="INT"), ("CONDITIONING",), "run"
 
@@ -76,6 +93,18 @@ class RaceAttentionPatch:
         for stage in ("input", "middle", "output"):
             for number in range(12):
                 patched.set_model_attn2_replace(attend, stage, number)
+        return (patched,)
+
+
+class RaceAttentionOverride:
+    """Hides the usual attention from Dynamo, as packs do with Sage."""
+
+    INPUT_TYPES, RETURN_TYPES, FUNCTION = _inputs(model="MODEL"), ("MODEL",), "run"
+
+    def run(self, model: Any) -> tuple[Any]:
+        patched = model.clone()
+        override = torch.compiler.disable(lambda usual, *args, **kwargs: usual(*args, **kwargs))
+        patched.model_options["transformer_options"]["optimized_attention_override"] = override
         return (patched,)
 
 

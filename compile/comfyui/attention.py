@@ -50,3 +50,10 @@ def attention_obstacle() -> str | None:
 
 def _is_fused() -> bool:
     return host.optimized_attention in (host.attention_pytorch, host.attention_xformers)
+
+
+def is_chosen_attention(setting: Any) -> bool:
+    """Whether a module's attribute holds one of the host's attentions, as when a model's file has named it."""
+    function = getattr(setting, "func", setting)
+    is_usual = function in (host.optimized_attention, host.optimized_attention_masked)
+    return getattr(function, "__module__", None) == host.__name__ and hasattr(function, "__wrapped__") and not is_usual

@@ -1,9 +1,11 @@
 """ComfyUI as the Runner's host, and the Runner of each of its models."""
 
 import re
+import sys
 import threading
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,7 +22,9 @@ from ..runtime.run import Compiled
 from ..runtime.runner import Runner
 from ..runtime.watch import Rules
 from .claim import Claim
+from .gguf import is_gguf_layer
 
+COMFY = Path(management.__file__).parent
 BOOKKEEPING = re.compile(r"^_v$|^_v_|^_pin|^_prefetch|seed_key|lowvram|memory|^current_|comfy_(cast|patched|model)")
 """The attributes in which ComfyUI notes how a module is loaded."""
 _SETTINGS = (bool, int, float, str, tuple, type(None), Tensor)
@@ -28,6 +32,7 @@ RULES = Rules(
     homes=("comfy.", "comfy_kitchen."),
     is_setting=lambda name, value: (callable(value) or isinstance(value, _SETTINGS)) and not BOOKKEEPING.search(name),
     weight_patches=("weight_function", "bias_function"),
+    adopts=is_gguf_layer,
 )
 
 _runners: "weakref.WeakKeyDictionary[nn.Module, dict[torch.device, Runner]]" = weakref.WeakKeyDictionary()
@@ -50,9 +55,16 @@ def runner_of(module: nn.Module, device: torch.device, patcher: Any) -> Runner:
             )
             by_device[device] = Runner(host)
             claim = Claim(device, by_device[device].release)
-            host.keep = claim.keep
+            host.keep, host.unrecorded = claim.keep, _unrecorded
             _when_dropped(module, patcher, partial(_close, by_device, device, [claim]))
         return by_device[device]
+
+
+def _unrecorded() -> AbstractContextManager[Any]:
+    """Later hosts record a model's allocations and replay them. What we build, check and keep must stay outside."""
+    pause: Any = getattr(sys.modules.get("comfy.model_prefetch"), "pause_malloc_graph", nullcontext)
+    paused: AbstractContextManager[Any] = pause()
+    return paused
 
 
 def _graph_obstacle() -> str | None:

@@ -11,10 +11,11 @@ import comfy.ops
 import torch
 from torch import Tensor
 
-from ..core.outcome import DoesNotFit, Outdated, Shortage
+from ..core.outcome import DoesNotFit, Obstacle, Outdated, Shortage
 from ..model.layers import Layer
 from ..runtime.call import Call, Lender
 from .formats.weight import storage_type
+from .gguf import PackedWeight, is_packed, replay_obstacle, without_gguf_types
 from .pages import Pages
 
 
@@ -25,7 +26,8 @@ class Loans(Lender):
     and are valid between `hold` and `let_go`.
     """
 
-    def __init__(self, pairs: Sequence[tuple[Any, Layer]], device: torch.device) -> None:
+    def __init__(self, pairs: Sequence[tuple[Any, Layer]], device: torch.device, graph_obstacle: str | None) -> None:
+        self._lasting_obstacle = graph_obstacle
         self._pairs = pairs
         self._device = device
         self._states = [vars(host) for host, _ in pairs]
@@ -63,6 +65,9 @@ class Loans(Lender):
         if self._parameters is not None:
             return set()
         changed = self._borrow()
+        unpacked = (host for host, layer in self._pairs if isinstance(layer.stored_weight, PackedWeight))
+        obstacles = (replay_obstacle(host, self._device) for host in unpacked)
+        self.graph_obstacle = self._lasting_obstacle or next(filter(None, obstacles), None)
         # In older hosts a pin is a flag, which returning a single layer has cleared.
         if changed and self._pages is not None and not self._pages.pin():
             self.forget()
@@ -121,11 +126,13 @@ class Loans(Lender):
                 continue
             changed.add(layer)
             self._sources.pop(layer, None)
-            weight, bias = state["_parameters"]["weight"], state["_parameters"].get("bias")
+            weight, bias = without_gguf_types((state["_parameters"]["weight"], state["_parameters"].get("bias")))
             if weight.shape != layer.shape or (bias is not None) != layer.has_bias:
                 raise Outdated
             if weight.device != self._device:
                 self._borrow_paged(host, layer)
+            elif is_packed(weight) or is_packed(bias):
+                self._borrow_packed(host, layer, bias)
             elif not layer.owned:
                 self._lend(layer, weight.detach(), None if bias is None else bias.detach())
                 self._lent_outright.add(layer)
@@ -144,6 +151,17 @@ class Loans(Lender):
         if source is None or "_v" not in state or state.get("_v_signature") is None:
             return False
         return source() is state["_v_weight"]
+
+    def _borrow_packed(self, host: Any, layer: Layer, bias: Tensor | None) -> None:
+        if is_packed(bias):
+            raise Obstacle("the model has quantised biases")
+        packed: Any = PackedWeight(host, self._device)
+        if layer.owned:
+            _copy(layer, packed.to(layer.dtype), bias)
+        else:
+            self._lend(layer, host.weight, bias)
+            layer.hold(packed, bias)
+            self._lent_outright.add(layer)
 
     def _lend(self, layer: Layer, weight: Tensor, bias: Tensor | None) -> None:
         layer.hold(weight, bias)

@@ -4,7 +4,6 @@ The host repeats it before every run: it walks all layers and uploads the small 
 can take longer than twenty compiled steps. Its classic patcher skips such a reload by itself.
 """
 
-import hashlib
 import weakref
 from itertools import chain
 from operator import is_
@@ -13,8 +12,8 @@ from typing import Any
 from comfy.model_patcher import ModelPatcherDynamic
 from torch import nn
 
-# The names that the host's `load` uses in 0.30. One with other names may do more than we repeat.
-_KNOWN_LOAD = "6f9d25a13c3e"
+from .host import COMFY, RULES
+from .host_source import knows_load
 
 
 def skip_idle_reloads(clone: Any) -> None:
@@ -29,8 +28,7 @@ def reload_as_usual(clone: Any) -> None:
 
 
 def knows_the_hosts_load() -> bool:
-    names = getattr(getattr(ModelPatcherDynamic.load, "__code__", None), "co_names", ())
-    return hashlib.sha256(" ".join(sorted(names)).encode()).hexdigest().startswith(_KNOWN_LOAD)
+    return knows_load(COMFY) and RULES.is_stock(ModelPatcherDynamic.load)
 
 
 class Snapshot:

@@ -13,7 +13,9 @@ from ..core.outcome import Obstacle
 from ..model.layers import Conv, GroupNorm, Layer, LayerNorm, Linear
 from ..model.toolkit import Toolkit
 from ..runtime.call import Call, Twin
+from .gguf import is_gguf_layer, stock_class
 from .loans import Loans
+from .news import NEW, OtherLayer, holds_an_attention, is_inert
 
 # ComfyUI moves small layers to a new address on every run, which a CUDA graph cannot follow.
 _SMALL_LAYER_ELEMENTS = 32 * 1024
@@ -21,6 +23,12 @@ _LAYER_CLASSES = {
     getattr(operations, name)
     for operations in (comfy.ops.disable_weight_init, comfy.ops.manual_cast)
     for name in ("Linear", "Conv2d", "GroupNorm", "LayerNorm")
+}
+HOST_LAYERS = {
+    kind
+    for operations in (comfy.ops.disable_weight_init, comfy.ops.manual_cast)
+    for kind in vars(operations).values()
+    if isinstance(kind, type)
 }
 _TORCH_CLASSES = (nn.Module, nn.Sequential, nn.ModuleList, nn.Identity, nn.SiLU, nn.GELU, nn.Dropout)
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
@@ -43,26 +51,31 @@ class Family:
     shares_tables: bool = False
     """Whether its modules may have weights of their own, which their forwards move to the device."""
 
+    takes_news: bool = False
+    """Whether `rewrite` leaves a block to the host's code if it holds one of the host's modules that we do not know."""
+
     def __call__(self, call: Call, kit: Toolkit) -> Twin:
         copier = _Copier(call.module, self, kit)
         model = self.rewrite(copier.copy(call.module), kit)
-        return Twin(model, Loans(copier.pairs, call.device), [layer for _, layer in copier.pairs])
+        return Twin(
+            model, Loans(copier.pairs, call.device, copier.graph_obstacle), [layer for _, layer in copier.pairs]
+        )
 
 
 def layer_class(module: Any) -> type:
     """Under --fast every linear layer is of the fp8 class, which is an ordinary one unless its weight is fp8."""
     if type(module) is not comfy.ops.fp8_ops.Linear:
-        return type(module)
+        return stock_class(module)
     if getattr(module.weight, "dtype", None) == torch.float8_e4m3fn:
         raise Obstacle("the model multiplies in fp8, which only ComfyUI's own code does")
     kind: type = comfy.ops.manual_cast.Linear
     return kind
 
 
-def bare_copy(module: nn.Module, copy_child: Callable[[nn.Module], nn.Module]) -> nn.Module:
-    """A module of the same class and settings, without weights, hooks or replaced methods."""
-    kind = type(module)
-    copy = kind.__new__(kind)
+def bare_copy(module: nn.Module, copy_child: Callable[[nn.Module], nn.Module], kind: Any = None) -> nn.Module:
+    """A module of the same class, or of `kind`, with its settings and without weights, hooks or replaced methods."""
+    kind = kind or type(module)
+    copy: nn.Module = kind.__new__(kind)
     nn.Module.__init__(copy)
     settings = {name: value for name, value in vars(module).items() if name not in _MODULE_INTERNALS}
     vars(copy).update({name: value for name, value in settings.items() if not callable(getattr(kind, name, None))})
@@ -84,6 +97,7 @@ class _Copier:
         self._left_to_host = [getattr(root, name) for name in family.left_to_host]
         self.pairs: list[tuple[Any, Layer]] = []
         """Each of the host's layers, with the one that stands in for it."""
+        self.graph_obstacle: str | None = None
 
     def copy(self, module: nn.Module) -> nn.Module:
         kind = layer_class(module)
@@ -95,20 +109,28 @@ class _Copier:
         if kind in _LAYER_CLASSES:
             return self._stand_in(module)
         has_tables = bool(module._parameters or module._buffers)
-        if kind not in self._classes or (has_tables and not self._family.shares_tables):
+        is_known = kind in self._classes and (self._family.shares_tables or not has_tables)
+        is_new = not (is_known or is_inert(module))
+        if is_new and not self._family.takes_news:
             raise Obstacle(f"the model has a layer that cannot be sped up ({kind.__qualname__})")
+        if hasattr(module, "comfy_cast_weights"):
+            return self._stand_in(module)
         if isinstance(module, nn.Dropout) and module.training and module.p > 0:
             raise Obstacle("the model is in training mode")
         copy = bare_copy(module, self.copy)
         if has_tables:
             vars(copy).update(_parameters=module._parameters, _buffers=module._buffers)
+        if is_new and has_tables:
+            self.graph_obstacle = f"{kind.__name__} has weights that ComfyUI moves"
+        if is_new or holds_an_attention(module):
+            vars(copy)[NEW] = True
         return copy
 
     def _stand_in(self, host: Any) -> Layer:
-        if type(host.weight) not in (nn.Parameter, torch.Tensor):
+        if host.weight is None or not (type(host.weight) in (nn.Parameter, torch.Tensor) or is_gguf_layer(host)):
             raise Obstacle("the model has quantised or missing weights")
         layer = self._plain_layer(host)
-        if layer.has_bias != (host.bias is not None):
+        if layer.has_bias != (getattr(host, "bias", None) is not None):
             raise Obstacle("the model has a normalisation without a bias")
         if layer.elements <= _SMALL_LAYER_ELEMENTS:
             self._kit.buffers.require(layer)
@@ -116,8 +138,15 @@ class _Copier:
         return layer
 
     def _plain_layer(self, host: Any) -> Layer:
-        kit, shape, has_bias = self._kit, host.weight.shape, host.bias is not None
+        kit, shape, has_bias = self._kit, host.weight.shape, getattr(host, "bias", None) is not None
         dtype = kit.buffers.dtype
+        if layer_class(host) not in _LAYER_CLASSES:
+            if layer_class(host) not in HOST_LAYERS:
+                raise Obstacle("the model has quantised or missing weights")
+            torchs = next(kind for kind in type(host).__mro__ if kind.__module__.startswith("torch."))
+            other = OtherLayer(bare_copy(host, self.copy, torchs), shape, has_bias, dtype)
+            vars(other)[NEW] = True
+            return other
         if isinstance(host, nn.Linear):
             return Linear(shape, has_bias, dtype)
         if isinstance(host, nn.GroupNorm):

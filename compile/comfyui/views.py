@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Mapping
+from types import MethodType
 from typing import Any
 
 from torch import nn
@@ -16,7 +17,7 @@ def view(module: nn.Module, **differences: Any) -> Any:
     """
     kind: type = type(module)
     shown: Any = object.__new__(_view_class(kind, tuple(differences)))
-    for name, value in {"__dict__": vars(module), "quickstep_real": module, **differences}.items():
+    for name, value in {"quickstep_real": module, "__dict__": vars(module), **differences}.items():
         object.__setattr__(shown, name, value)
     return shown
 
@@ -28,16 +29,27 @@ def real(module: Any) -> Any:
 
 def with_methods(root: nn.Module, name: str, methods: Mapping[str, Any]) -> Any:
     """A view of `root` in which the submodule at each dotted path has the given method."""
-    if "" in methods:
-        return view(root, **{name: methods[""]})
+    return with_attributes(root, {f"{path}.{name}": method for path, method in methods.items()})
+
+
+def with_attributes(root: nn.Module, attributes: Mapping[str, Any]) -> Any:
+    """A view of `root` in which each dotted path leads to the given value."""
+    own: dict[str, Any] = {}
     below: dict[str, dict[str, Any]] = {}
-    for path, method in methods.items():
+    for path, value in attributes.items():
         child, _, rest = path.partition(".")
-        below.setdefault(child, {})[rest] = method
+        (below.setdefault(child, {}) if rest else own)[rest or child] = value
+    if not below:
+        return view(root, **own)
     modules: Any = root._modules
-    children = {child: with_methods(modules[child], name, each) for child, each in below.items()}
+    children = {child: with_attributes(modules[child], each) for child, each in below.items()}
     named = {child: shown for child, shown in children.items() if child.isidentifier()}
-    return view(root, _modules={**modules, **children}, **named)
+    return view(root, _modules={**modules, **children}, **named, **own)
+
+
+def _bound_to(module: Any, method: Any, owner: Any) -> Any:
+    """`method` as `module`'s, if it is a method of `owner`."""
+    return MethodType(method.__func__, module) if type(method) is MethodType and method.__self__ is owner else method
 
 
 @functools.cache
@@ -53,7 +65,12 @@ def _view_class(kind: Any, names: tuple[str, ...]) -> type:
             value = value if issubclass(value, _slots(names)) else _view_class(value, names)
             if "quickstep_kind" in vars(value):  # Otherwise it is a subclass of a view's, which only a view can have.
                 self.quickstep_real.__class__ = value.quickstep_kind
-        kind.__setattr__(self, name, real(value) if isinstance(value, nn.Module) else value)  # No view may stay behind.
+        value = real(value) if isinstance(value, nn.Module) else _bound_to(self.quickstep_real, value, self)
+        kind.__setattr__(self, name, value)  # No view may stay behind.
+
+    def get_attribute(self: Any, name: str) -> Any:
+        """A step cache swaps in a forward that is bound to the real module, which would not reach our children."""
+        return _bound_to(self, kind.__getattribute__(self, name), object.__getattribute__(self, "quickstep_real"))
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         is_subclassed = type(self) is not shown
@@ -65,7 +82,7 @@ def _view_class(kind: Any, names: tuple[str, ...]) -> type:
         "__setattr__": set_attribute,
         "__deepcopy__": lambda self, memo: copy.deepcopy(self.quickstep_real, memo),
     }
-    shown = type(
-        kind.__name__, (_slots(names), kind), members | ({"_call_impl": call} if "quickstep_call" in names else {})
-    )
+    members |= {"_call_impl": call} if "quickstep_call" in names else {}
+    members |= {"__getattribute__": get_attribute} if "_modules" in names else {}
+    shown = type(kind.__name__, (_slots(names), kind), members)
     return shown

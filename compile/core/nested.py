@@ -1,4 +1,4 @@
-"""Tensors inside containers: tuples, lists, dicts, their subclasses, and dataclasses."""
+"""Tensors inside containers: tuples, lists, dicts, their subclasses, dataclasses, and records with slots."""
 
 import copy
 from collections.abc import Callable, Hashable, Iterable
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_PLAIN: tuple[type, ...] = (bool, int, float, str, type(None), torch.dtype, torch.device)
+PLAIN_TYPES: tuple[type, ...] = (bool, int, float, str, type(None), torch.dtype, torch.device)
 
 
 def _items(nest: Any) -> Iterable[tuple[Any, Any]] | None:
@@ -15,17 +15,45 @@ def _items(nest: Any) -> Iterable[tuple[Any, Any]] | None:
         return enumerate(nest)
     if isinstance(nest, dict):
         return nest.items()
-    fields = getattr(type(nest), "__dataclass_fields__", None)
+    fields = fields_of(nest)
     return None if fields is None else [(name, getattr(nest, name)) for name in fields]
+
+
+def fields_of(record: Any) -> Iterable[str] | None:
+    """Of a dataclass, or of an object that has only slots and a tensor in one of them."""
+    kind = type(record)
+    if hasattr(kind, "__dataclass_fields__"):
+        return list(kind.__dataclass_fields__)
+    slots = () if kind in PLAIN_TYPES or hasattr(record, "__dict__") else getattr(kind, "__slots__", ())
+    return slots if any(isinstance(getattr(record, name, None), Tensor) for name in slots) else None
+
+
+def leaves_of(nest: Any) -> list[Any]:
+    items = None if isinstance(nest, Tensor) else _items(nest)
+    return [nest] if items is None else [leaf for _, item in items for leaf in leaves_of(item)]
 
 
 def map_tensors(change: Callable[[Tensor], Any], nest: Any) -> Any:
     """A copy of `nest` in fresh containers, with each tensor passed through `change`."""
-    if isinstance(nest, Tensor):
+    return map_leaves(lambda leaf: change(leaf) if isinstance(leaf, Tensor) else leaf, nest)
+
+
+def replace_leaves(is_chosen: Callable[[Any], bool], change: Callable[[Any], Any], nest: Any) -> Any:
+    """Containers without a chosen leaf stay the same objects, so that a function can still write to them."""
+    if isinstance(nest, Tensor) or (items := _items(nest)) is None:
+        return change(nest) if is_chosen(nest) else nest
+    pairs = {key: (item, replace_leaves(is_chosen, change, item)) for key, item in items}
+    is_same = all(old is new for old, new in pairs.values())
+    return nest if is_same else _refilled(nest, {key: new for key, (_, new) in pairs.items()})
+
+
+def map_leaves(change: Callable[[Any], Any], nest: Any) -> Any:
+    if isinstance(nest, Tensor) or (items := _items(nest)) is None:
         return change(nest)
-    if (items := _items(nest)) is None:
-        return nest
-    changed = {key: map_tensors(change, item) for key, item in items}
+    return _refilled(nest, {key: map_leaves(change, item) for key, item in items})
+
+
+def _refilled(nest: Any, changed: dict[Any, Any]) -> Any:
     if isinstance(nest, list | tuple):
         return getattr(type(nest), "_make", type(nest))(changed.values())
     if type(nest) is dict:  # The ONNX exporter traces this function, and cannot follow `copy`.
@@ -52,7 +80,7 @@ def layout_of(nest: Any) -> Hashable:
     """All of `nest` but its tensors' values. Raises TypeError if it holds an unknown object."""
     if type(nest) is Tensor:
         return (nest.shape, nest.dtype, nest.device)
-    if isinstance(nest, _PLAIN):
+    if isinstance(nest, PLAIN_TYPES):
         return (type(nest), nest)
     if (items := _items(nest)) is None:
         raise TypeError(f"a {type(nest).__name__}")

@@ -53,6 +53,11 @@ class Unchecked(Obstacle):
         super().__init__("the plain result is empty or not finite, so the fast one cannot be checked")
 
 
+class Diverged(Obstacle):
+    def __init__(self) -> None:
+        super().__init__("a patch's results change their shape, so its block runs plain", Cause.FOREIGN_CODE)
+
+
 class Outdated(Exception):
     """A weight has another shape or format than the twin was built for."""
 

@@ -12,7 +12,8 @@ _NOTHING = torch.empty(0)
 class Layer(nn.Module):
     """A weight and an optional bias. Both are empty until `hold` is called.
 
-    They may be stored in a narrower type, such as fp8, and are then cast to `dtype` on each use.
+    They may be stored in a narrower type, such as fp8, and are then cast to `dtype` on each use. A packed weight is
+    any object whose `to` unpacks it.
     """
 
     stored_weight: Tensor

@@ -35,6 +35,8 @@ class Toolkit:
         self.fusions = ops.target.settings.fusions
         self.channels_last = ops.target.settings.channels_last
         self.blocks: list[Block] = []
+        self.notes: dict[str, None] = {}
+        """What the user is told of this twin."""
         self.run_piece: Callable[[Hashable, Callable[[Any], Any], Any], Any] = lambda _, piece, inputs: piece(inputs)
         """Runs a stretch between two patches. The runtime makes this a replay where that pays."""
 

@@ -25,10 +25,11 @@ class FoldedUpsample:
         usual = conv.shape[2:] == (3, 3) and conv.geometry == ((1, 1), (1, 1), (1, 1), 1) and conv.has_bias
         return usual and kit.channels_last and kit.fusions.folded_upsample
 
-    def __call__(self, image: Tensor, *rest: object, output_shape: Sequence[int] | None = None) -> Tensor:
+    def __call__(self, x: Tensor, output_shape: Sequence[int] | None = None) -> Tensor:
+        image = x
         doubles = output_shape is None or tuple(output_shape[2:]) == (2 * image.shape[2], 2 * image.shape[3])
         if self._folded.tensor is None or not doubles:
-            return self._unfolded(image, *rest, **({} if output_shape is None else {"output_shape": output_shape}))
+            return self._unfolded(image, **({} if output_shape is None else {"output_shape": output_shape}))
         ops, bias = self._kit.ops, self._conv.bias
         assert bias is not None
         phases = ops.convolve(self._kit.arrange(image), self._folded.tensor, *self._conv.geometry)

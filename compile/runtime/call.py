@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable, Collection, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import nn
@@ -16,6 +17,9 @@ from ..model.layers import Layer
 from ..model.repeated_blocks import WholeBlock
 from ..model.toolkit import Toolkit
 from .watch import Rules
+
+if TYPE_CHECKING:
+    from .journal import Journal
 
 
 @dataclass
@@ -30,6 +34,8 @@ class Host:
     graph_obstacle: Callable[[], str | None] = lambda: None
     keep: Callable[[int], None] = lambda held_bytes: None
     """Is told how much memory stays held after a run."""
+    unrecorded: Callable[[], AbstractContextManager[Any]] = nullcontext
+    """Surrounds our work, where the host would record its allocations and replay them."""
 
 
 class Lender:
@@ -37,8 +43,8 @@ class Lender:
 
     moved = False
     """Set when a lent weight gets another address, which makes CUDA graphs invalid."""
-    is_steady = True
-    """Whether the weights are likely to be in the same place at the next call."""
+    graph_obstacle: str | None = None
+    """Why a CUDA graph could not follow the weights that it now holds."""
     version: Hashable = None
     """Equal versions mean equal values. None is unknown."""
 
@@ -93,6 +99,8 @@ class Part:
     """Whether a CUDA graph is worth its memory."""
     in_place: bool = False
     """Whether a call may change the tensors that it is given."""
+    calls_out: bool = False
+    """Whether its twin can call a module that runs another pack's code, as that module is."""
 
 
 class Patches(NamedTuple):
@@ -131,6 +139,8 @@ class Call:
     """Raises `Obstacle` if a twin's model cannot make this call. Returns the task: each gets a self-check."""
     task: Hashable = None
     """What `admit` has returned."""
+    journal: "Journal | None" = None
+    """Set by `admit` if the region calls out. Then `on_plain` and `fall_back` repeat no call that it has kept."""
     patches: Patches | None = None
     graph_obstacle: str | None = None
     rehearsal: Callable[[], Any] | None = None

@@ -8,10 +8,11 @@ from typing import Any
 
 from ..compilers import Compiler
 from ..core.nested import fresh_containers, tensors_in
-from ..core.outcome import BackendError, Cause, DoesNotFit, Reason, Route, Shortage
+from ..core.outcome import BackendError, Cause, Diverged, DoesNotFit, Reason, Route, Shortage
 from ..model.toolkit import Toolkit
 from .call import Call, Host
 from .graphs import can_replay
+from .journal import Script
 from .memory import Budget, Tier
 from .pieces import Pieces
 from .replays import BlockReplays, Function, ModelReplays
@@ -32,8 +33,9 @@ _GIVEN_UP = {
 class Record:
     """What is known of one kind of region."""
 
-    checked: set[Hashable] = field(default_factory=set)
-    sizes: set[Hashable] = field(default_factory=set)
+    checked: dict[Hashable, Script] = field(default_factory=dict)
+    """What has passed a self-check, with the calls out that it made."""
+    sizes: dict[Hashable, None] = field(default_factory=dict)
     """Those that have run, and will compile nothing."""
     dropped: dict[Route, Reason] = field(default_factory=dict)
     pieces: Pieces | None = None
@@ -75,6 +77,9 @@ class FastPath:
                 self.ran_short(call, by_our_estimate=self._shortages == 2)
                 if self._shortages > _MOST_SHORTAGES:
                     raise
+            except Diverged:  # The next block learns what the patch returns now.
+                self.record.checked = {proof: script for proof, script in self.record.checked.items() if not script}
+                raise
             finally:
                 self.lender.let_go()
 
@@ -98,13 +103,20 @@ class FastPath:
 
     def _call(self, call: Call, step: Step) -> tuple[Any, Route]:
         call.task = call.admit(self._twin.model)
+        journal = call.journal
+        step.repeatable &= journal is None
         derived, graph = self._fit(call, step)
         proof, check = (self.compiler.route, derived, call.task), None
         if proof not in self.record.checked and call.rehearsal is not None:
             self._call(replace(call, inputs=call.rehearsal(), rehearsal=None), step)
         if proof not in self.record.checked:
             check = self._plain_reference(call, derived, step)
+        if journal is not None:
+            journal.script = journal.learn() if check else self.record.checked[proof]
         self._borrow(call, derived, step)
+        if graph and self.lender.graph_obstacle:
+            self._replays.refuse(self.lender.graph_obstacle, step)
+            graph = False
         if call.part.in_place:
             saved = check.inputs if check else None if step.repeatable else SavedInputs(call.inputs)
             step.restore_inputs = saved.restore if saved else None
@@ -113,14 +125,16 @@ class FastPath:
             result, route = self._run(forward, call, step, graph and call.patches is None)
         if check is not None:
             step.status.checks += 1
-            if wrong := check.fault_in(result, self._twin.tolerance):
+            if wrong := (None if journal is None else journal.fault()) or check.fault_in(result, self._twin.tolerance):
                 raise BackendError(f"the {route.name} back end gave {wrong} in its self-check, and is off")
-            _remember(self.record.checked, proof)
+            _remember(self.record.checked, proof, () if journal is None else journal.script)
         if call.patches is not None:
             result, route = self._run(partial(call.patches.on_twin, self._twin.model), call, step, graph)
             if self.compiler.whole_model:
                 step.status.note(f"patches cannot run inside {route.name}")
                 route = Compiler.route
+        for note in self.kit.notes:
+            step.status.note(note)
         return result, route
 
     def _fit(self, call: Call, step: Step) -> tuple[bool, bool]:
@@ -177,12 +191,12 @@ class FastPath:
         if size in self.record.sizes:
             return function(inputs)
         step.is_new_size |= bool(self.record.sizes)
-        _remember(self.record.sizes, size)
+        _remember(self.record.sizes, size, None)
         with step.status.working(self.compiler.first_call_activity):
             return function(inputs)
 
 
-def _remember(known: set[Hashable], new: Hashable) -> None:
+def _remember(known: dict[Hashable, Any], new: Hashable, value: Any) -> None:
     if len(known) >= _MOST_REMEMBERED:
         known.clear()
-    known.add(new)
+    known[new] = value

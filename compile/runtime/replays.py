@@ -6,7 +6,7 @@ from typing import Any
 
 from ..compilers import Compiler
 from ..core.agreement import comparable
-from ..core.nested import fresh_containers, layout_of, mutable_containers, tensors_in
+from ..core.nested import fresh_containers, layout_of, mutable_containers, replace_leaves, tensors_in
 from ..core.outcome import Route
 from .call import Call, Twin
 from .graphs import MOST_GRAPHS, CaptureError, Graphs, math_settings
@@ -109,7 +109,7 @@ class BlockReplays(ModelReplays):
 
     def _run(self, function: Function, launch: Launch, call: Call, step: Step) -> tuple[Any, bool]:
         block, kind = self._twin.block, (self._pieces, call.task)
-        if block is None or not step.repeatable or not self._twin.lender.is_steady:
+        if block is None or not step.repeatable:
             return launch(), False
         if kind not in step.builds:
             result = launch()
@@ -118,7 +118,7 @@ class BlockReplays(ModelReplays):
             step.builds[kind] = (block.build, math_settings()) if block.build and not has_state else None
             return result, False
         try:
-            code = (step.builds[kind], layout_of(call.constants))
+            code = (step.builds[kind], layout_of(replace_leaves(callable, id, call.constants)))
         except TypeError:
             return launch(), False
         if code[0] is None or tensors_in(call.constants):

@@ -71,7 +71,7 @@ class Step:
     """One call of a whole model, in which each of its regions is called."""
 
     def __init__(self, compiled: Compiled, repeatable: bool) -> None:
-        """It is `repeatable` if it runs no foreign code, which may keep state."""
+        """It is `repeatable` if it runs no foreign code, which may keep state, and until it meets some."""
         self.settings, self.status, self.repeatable = compiled.settings, compiled.status, repeatable
         self.routes: Counter[Route] = Counter()
         self.restore_inputs: Callable[[], None] | None = None

@@ -16,6 +16,7 @@ from ..core.outcome import (
     PLAIN,
     BackendError,
     Cause,
+    Diverged,
     DoesNotFit,
     Obstacle,
     Outdated,
@@ -138,14 +139,20 @@ class Runner:
         failure: Reason | None = None
         try:
             if (region := self._regions.get(call.place)) is None:
-                region = self._regions[call.place] = _Region(Watch(self._host.rules, call.part.functions))
+                region = self._regions[call.place] = _Region(
+                    Watch(self._host.rules, call.part.functions, call.part.calls_out)
+                )
             try:
-                return self._fast(step, call, region)
+                with self._host.unrecorded():
+                    return self._fast(step, call, region)
             except Obstacle as obstacle:
                 step.status.note(*obstacle.reason)
                 to_release = [region] if isinstance(obstacle, DoesNotFit) else []
-                if isinstance(obstacle, DoesNotFit | Unchecked):
+                if isinstance(obstacle, DoesNotFit | Unchecked) or call.journal is not None:
                     region.given_up = obstacle.reason
+                if isinstance(obstacle, Diverged) and step.restore_inputs is not None:
+                    step.restore_inputs()
+                step.repeatable &= obstacle.reason.cause is not Cause.FOREIGN_CODE
             except self._host.cancellations:
                 raise
             except Exception as error:
@@ -296,4 +303,6 @@ def _unusual_mode(call: Call) -> Reason | None:
         return Reason(f"there is no speed-up for {call.dtype} on {call.device.type} devices")
     if torch.is_grad_enabled() or torch.is_autocast_enabled(call.device.type):
         return Reason("gradients or autocast are on, as in training")
+    if call.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        return Reason("the model is being captured in another CUDA graph")
     return None

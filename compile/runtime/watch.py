@@ -48,6 +48,18 @@ class Rules:
     follows_types: bool = False
     """Whether a weight of another type is a change. A host that casts its weights has no use for that."""
 
+    adopts: Callable[[nn.Module], bool] = lambda module: False
+    """Whether it is another pack's layer whose arithmetic we know."""
+
+    def runs_other_code(self, module: nn.Module) -> bool:
+        """Whether calling it runs a hook, or a forward or a class of another pack's."""
+        kind, state = type(module), vars(module)
+        if replacement(state, kind, "forward") is not None:
+            return True
+        is_ours = f"{kind.__module__}.".startswith((*self.homes, "torch.")) and self.is_stock(kind.forward)
+        is_called = kind.forward is not nn.Module.forward
+        return is_called and (any(map(state.get, _HOOKS)) or not (is_ours or self.adopts(module)))
+
     def is_stock(self, function: Any) -> bool:
         """Judged by where it was defined. Unlike its name, `wraps` cannot fake this."""
         function = getattr(function, "__func__", getattr(function, "fget", function))
@@ -65,19 +77,29 @@ def replacement(state: State, kind: type, name: str) -> Any:
     return None if is_own else method
 
 
+def foreign_children(module: nn.Module, rules: Rules, path: str = "") -> dict[str, nn.Module]:
+    """The outermost modules below `module` that run other code, by their paths."""
+    found: dict[str, nn.Module] = {}
+    for name, child in module._modules.items():
+        if child is not None:
+            is_foreign = rules.runs_other_code(child)
+            found |= {path + name: child} if is_foreign else foreign_children(child, rules, f"{path}{name}.")
+    return found
+
+
 class Watch:
     """Holds the attributes of a module tree, and never its root."""
 
-    def __init__(self, rules: Rules, functions: Iterable[tuple[ModuleType, str]]) -> None:
-        """`functions` are the host's, which the modules call."""
-        self._rules, self._functions = rules, tuple(functions)
+    def __init__(self, rules: Rules, functions: Iterable[tuple[ModuleType, str]], calls_out: bool = False) -> None:
+        """`functions` are the host's, which the modules call. With `calls_out`, children that run other code may."""
+        self._rules, self._functions, self._calls_out = rules, tuple(functions), calls_out
         self._snapshot: _Snapshot | None = None
         self._identity: Any = None
 
     def has_changed(self, root: nn.Module) -> bool:
         """Since it last returned. Raises `Obstacle` for as long as foreign code would run inside `root`."""
         if self._snapshot is None or not self._snapshot.is_current(root):
-            self._snapshot = _Snapshot(root, self._rules, self._functions)
+            self._snapshot = _Snapshot(root, self._rules, self._functions, self._calls_out)
         if self._snapshot.intrusion is not None:
             raise Obstacle(self._snapshot.intrusion, Cause.FOREIGN_CODE)
         before, self._identity = self._identity, self._snapshot.identity
@@ -123,8 +145,14 @@ def _is_named(name: str, homes: Iterable[str]) -> bool:
 
 
 class _Snapshot:
-    def __init__(self, root: nn.Module, rules: Rules, functions: tuple[tuple[ModuleType, str], ...]) -> None:
-        modules = list(root.modules())
+    def __init__(
+        self, root: nn.Module, rules: Rules, functions: tuple[tuple[ModuleType, str], ...], calls_out: bool
+    ) -> None:
+        called_out = foreign_children(root, rules) if calls_out else {}
+        self._called_out = list(called_out.values())
+        unwatched = {module for child in self._called_out for module in child.modules()}
+        modules = [module for module in root.modules() if module not in unwatched]
+        self._adopted = {base for module in modules if rules.adopts(module) for base in type(module).__mro__}
         self._rules, self._functions, self._below = rules, (*_GLOBAL_HOOKS, *functions), modules[1:]
         self._states = list(map(vars, modules))
         self._weights = [state["_parameters"] for state in self._states] if rules.follows_types else []
@@ -158,14 +186,15 @@ class _Snapshot:
             {name: each for name, each in vars(kind).items() if name[:2] != "__" and _is_named(name, self._homes)}
             for kind in self._classes
         ]
-        self.identity = (shape[0], [settings[id(state)] for state in self._states], members)
+        self.identity = (shape[0], list(called_out), [settings[id(state)] for state in self._states], members)
 
     def is_current(self, root: nn.Module) -> bool:
         try:
             now = [*[list(map(getter, states)) for getter, states in self._getters], self._shape(root)]
         except (KeyError, AttributeError):
             return False
-        return vars(root) is self._states[0] and _equal(self._seen, now)
+        is_same = vars(root) is self._states[0] and _equal(self._seen, now)
+        return is_same and all(map(self._rules.runs_other_code, self._called_out))
 
     def _shape(self, root: nn.Module) -> list[Any]:
         """All but the attributes' values. An added attribute comes last in its module."""
@@ -184,10 +213,11 @@ class _Snapshot:
 
     def _foreign_in_classes(self) -> Iterator[str]:
         for kind in self._classes:
-            for name, member in vars(kind).items():
+            is_foreign = not f"{kind.__module__}.".startswith((*self._rules.homes, "torch."))
+            for name, member in () if is_foreign and kind in self._adopted else vars(kind).items():
                 runs = (callable(member) and not isinstance(member, type)) or isinstance(member, classmethod | property)
                 if runs and name not in _NOT_RUN_IN_A_CALL and not self._rules.is_stock(member):
-                    if not f"{kind.__module__}.".startswith((*self._rules.homes, "torch.")):
+                    if is_foreign:
                         yield f"the model has another pack's layers ({kind.__name__}), which cannot be sped up"
                     elif _is_named(name, (base.__module__ for base in kind.__mro__[:-1])):
                         yield f"{kind.__name__}.{name} is replaced; {_REMEDY}"

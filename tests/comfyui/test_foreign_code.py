@@ -147,7 +147,7 @@ def test_a_text_encoder_that_is_no_module_passes_through():
 def test_the_status_counts_the_blocks_that_ran_plain_and_each_is_refused_once(monkeypatch):
     plain, watch = plain_setup("krea2").but(steps=4), loaded("compile.runtime.watch")
     for block in plain.model.model.diffusion_model.blocks[2:]:
-        block.mlp.register_forward_hook(lambda _, __, result: -result)
+        block.register_forward_hook(lambda _, __, result: -result)
     fast = compiled(plain)
     assert_matches(fast, plain, ["host", "inductor"], BLOCK_TOLERANCE)
     assert fast.status.path() == "Plain ComfyUI, partly Inductor"

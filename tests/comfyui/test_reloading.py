@@ -10,7 +10,7 @@ reloading = loaded("compile.comfyui.reloading")
 
 
 def test_the_pinned_hosts_load_is_known_and_an_older_one_is_not():
-    assert reloading.knows_the_hosts_load() == (comfyui_version.__version__ == "0.30.0")
+    assert reloading.knows_the_hosts_load() == (comfyui_version.__version__ in ("0.30.0", "0.33.0"))
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ def test_a_snapshot_notices(change):
 def test_only_a_repeated_run_skips_the_set_up():
     plain = Setup.of(load_unet())
     if not (plain.model.is_dynamic() and reloading.knows_the_hosts_load()):
-        pytest.skip("needs the Dynamic VRAM of ComfyUI 0.30")
+        pytest.skip("needs the Dynamic VRAM of ComfyUI 0.30 or 0.33")
     fast, other = lora(plain.compiled()), lora(plain, 0.5)
     expected = assert_matches(fast, lora(plain))
 

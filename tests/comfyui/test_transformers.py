@@ -49,18 +49,6 @@ def test_a_patch_around_a_block_runs_with_compiled_blocks():
     assert_matches(patched(compiled(plain)), patched(plain), ["inductor"], TOLERANCE)
 
 
-def test_a_patch_inside_the_blocks_takes_the_hosts_path():
-    def patched(setup):
-        model = setup.model.clone()
-        model.set_model_attn1_output_patch(lambda output, options: output * (options["block_index"] + 2))
-        return setup.but(model=model)
-
-    plain = plain_setup("flux")
-    fast = patched(compiled(plain))
-    assert_matches(fast, patched(plain), ["host"], 1e-6)
-    assert "attn1_output_patch" in fast.status.line()
-
-
 @pytest.mark.parametrize("with_a_patch", [True, False])
 @pytest.mark.parametrize("failing_call", [1, 6])
 def test_a_block_that_fails_half_way_spoils_nothing_and_runs_no_patch_twice(monkeypatch, with_a_patch, failing_call):
@@ -125,16 +113,6 @@ def test_the_fused_back_end_says_that_it_is_for_unets():
     fast = plain.but(model=node("QuickstepCompileUNet", model=plain.model, backend="fused"))
     assert_matches(fast, plain, ["host"], 1e-6)
     assert "set backend to auto" in fast.status.line()
-
-
-def test_a_model_that_drives_the_hosts_prefetch_queue_is_recognised():
-    pytest.importorskip("comfy.model_prefetch")
-    from comfy.ldm.lightricks.av_model import LTXAVModel
-
-    transformer, plain = loaded("compile.comfyui.parts.transformer"), plain_setup("flux")
-    pages_its_own_blocks = transformer._pages_its_own_blocks
-    assert not pages_its_own_blocks(type(plain.model.model.diffusion_model))
-    assert pages_its_own_blocks(LTXAVModel)
 
 
 @pytest.mark.parametrize(("name", "kinds"), [("wan", 1), ("krea2", 1), ("flux", 2)])

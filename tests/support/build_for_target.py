@@ -28,5 +28,7 @@ for entry in (*fused.DIRECT, *fused.RIVALS):
     for sample in module.samples(shapes, lambda *shape: torch.zeros(shape, dtype=dtype)):
         if entry in fused.DIRECT or (entry.runs_on(card) and module.variant(*sample.args)):
             sample()
+for sample in fused.kernels("gguf").samples(shapes, lambda *shape: torch.zeros(shape, dtype=dtype))[1::3]:
+    sample()
 if card.has_fast_matmuls():
     fused.kernels("int8_matmul").samples(shapes, lambda *shape: torch.zeros(shape, dtype=dtype))[0]()

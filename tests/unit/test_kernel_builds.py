@@ -20,6 +20,7 @@ KERNELS = {
     "_weave",
     "_unfold",
     "_unit_norm",
+    "_unpack_gguf",
 }
 
 

@@ -316,7 +316,7 @@ def test_the_first_block_runs_under_its_guards_and_the_others_replay(blocks, rep
 
 def test_blocks_replay_neither_among_patches_nor_over_unsteady_weights(blocks, replaying):
     assert replaying(repeatable=False) == 0
-    blocks.pager.is_steady = False
+    blocks.pager.graph_obstacle = "the weights move"
     assert replaying() == 0
 
 

@@ -20,6 +20,8 @@ _call_layer = operator(
 
 
 class Opaque(Weight):
+    loads_itself = True
+
     def __init__(self, layer: Any, target: Target) -> None:
         super().__init__(layer, target)
         # An operator takes no object. As a tensor's attribute the layer is an input, so blocks share their build.

@@ -21,6 +21,8 @@ class Weight(nn.Module):
 
     tolerance = 0.0
     """How far a right block may be from the host's. Rounding a layer's input magnifies small differences before it."""
+    loads_itself = False
+    """Whether `forward` reads the host's layer in Python, on each call."""
     data: Tensor
     scale: Tensor
     bias: Tensor | None
@@ -40,6 +42,10 @@ class Weight(nn.Module):
     def pays(cls, target: Target) -> bool:
         """Whether it is faster on this card than the host's own layer."""
         return True
+
+    def is_replayable(self, layer: Any) -> bool:
+        """Whether a CUDA graph, which skips Python, would now be right."""
+        return not self.loads_itself
 
     def lend(self, layer: Any, borrow: Borrow) -> dict[str, Tensor | None]:
         """The attributes that `forward` reads."""

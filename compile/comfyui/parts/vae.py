@@ -15,12 +15,14 @@ from ...model.upsample import FoldedUpsample
 from ...runtime.call import Call, Part
 from ...runtime.run import Compiled
 from ..host import make_call
+from ..news import has_only, take_over
 from ..reloading import reload_as_usual, skip_idle_reloads
 from ..twin import Family
 from ..views import real, view, with_methods
 from .video import VideoKind, is_usual_call, video_call, video_kind
 
 _HALVES = {"encode": "encoder", "decode": "decoder"}
+_RESIDUAL_LAYERS = ("norm1", "conv1", "norm2", "conv2", "conv_shortcut", "nin_shortcut", "temb_proj")
 _DIM_PICTURE = 0.1
 """Mid-grey is zero, beside which any rounding would look like a fault."""
 _RUN_BY_ANOTHER = "another node runs the VAE in its own way"
@@ -96,15 +98,17 @@ def _image(compiled: Compiled, module: Any, patcher: Any, task: str, image: Tens
 
 def _rewrite(twin: Any, kit: Toolkit) -> Any:
     for module in twin.modules():
-        if isinstance(module, host.ResnetBlock):
+        if getattr(module, "fused_norm", False):  # A later host's own fast path, which loads the layers by itself.
+            module.fused_norm = False
+        if type(module) is host.ResnetBlock and has_only(kit, module, *_RESIDUAL_LAYERS):
             skip = getattr(module, "conv_shortcut", getattr(module, "nin_shortcut", None))
             block = ResidualBlock(kit, (module.norm1, module.norm2), (module.conv1, module.conv2), skip)
-            module.forward = partial(_residual, block)
-        elif isinstance(module, host.AttnBlock):
+            take_over(kit, module, partial(_residual, block))
+        elif type(module) is host.AttnBlock:
             module.norm.forward = partial(kit.group_norm, module.norm)
             module.optimized_attention = partial(_attention, kit, module.optimized_attention)
-        elif _is_doubling(module) and FoldedUpsample.suits(kit, module.conv):
-            module.forward = FoldedUpsample(kit, module.conv, module.forward)
+        elif _is_doubling(module) and has_only(kit, module, "conv") and FoldedUpsample.suits(kit, module.conv):
+            take_over(kit, module, partial(_doubled, FoldedUpsample(kit, module.conv, module.forward)))
     twin.norm_out.forward = partial(kit.group_norm, twin.norm_out)
     return twin
 
@@ -113,8 +117,14 @@ def _is_doubling(module: Any) -> bool:
     return isinstance(module, host.Upsample) and module.with_conv and module.scale_factor == 2
 
 
-def _residual(block: ResidualBlock, image: Tensor, *_: Any) -> Any:
-    return block.compiled(image)
+def _residual(
+    block: ResidualBlock, x: Tensor, temb: None = None, conv_carry_in: Any = None, conv_carry_out: Any = None
+) -> Any:
+    return block.compiled(x)
+
+
+def _doubled(upsample: FoldedUpsample, x: Tensor, conv_carry_in: Any = None, conv_carry_out: Any = None) -> Tensor:
+    return upsample(x)
 
 
 def _attention(kit: Toolkit, attend: Any, *images: Tensor) -> Tensor:
@@ -124,7 +134,11 @@ def _attention(kit: Toolkit, attend: Any, *images: Tensor) -> Tensor:
 
 # Its calls need less memory than the host's, which the host has made room for. A graph would hold gigabytes.
 _VAE = Part(
-    Family((host.Encoder, host.Decoder, host.ResnetBlock, host.AttnBlock, host.Upsample, host.Downsample), _rewrite),
+    Family(
+        (host.Encoder, host.Decoder, host.ResnetBlock, host.AttnBlock, host.Upsample, host.Downsample),
+        _rewrite,
+        takes_news=True,
+    ),
     functions=((host, "nonlinearity"), (host, "conv_carry_causal_3d")),
     replays=False,
 )

@@ -5,11 +5,9 @@ import types
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from itertools import combinations
 from typing import Any, cast
 
 import torch
-from torch import Tensor
 
 from ...config.settings import Settings
 from ...config.target import Target
@@ -25,6 +23,7 @@ from ...ops.operators import timings_in, tuned_attention
 from ...ops.preload import preload
 from ...ops.triton_support import require_triton
 from ..base import MOST_SHAPES, Compiler, Forward, listed
+from .sizes import open_image_sizes, sizes_in, with_open_sizes
 
 # Graphs are ours to capture, and frozen weights would miss a LoRA change.
 _FIXED_OPTIONS = {"triton.cudagraphs": False, "freezing": False}
@@ -63,7 +62,7 @@ class Inductor(Compiler):
             poll_cancel()
             if settings.dynamic == "on":
                 for tensor in tensors_in(inputs):
-                    _mark_sizes_dynamic(tensor)
+                    open_image_sizes(tensor)
             return compiled(block, *inputs)
 
         return run
@@ -123,6 +122,8 @@ def own_call(name: str) -> Forward:
 def _compiled_call(kind: Hashable, settings: Settings, dynamic: bool, edit: GraphEdit | None) -> Forward:
     from torch._inductor import list_mode_options
 
+    from .cuts import calls_out, in_pieces
+
     options = {**list_mode_options(settings.mode), **dict(settings.options), **_FIXED_OPTIONS}
 
     def backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
@@ -130,8 +131,13 @@ def _compiled_call(kind: Hashable, settings: Settings, dynamic: bool, edit: Grap
             return _build(graph, inputs, options)
         traced = getattr(torch._guards.TracingContext.get(), "traced_code", None)
         is_whole = traced and traced[0].co_name == name and not graph.compile_subgraph_reason.graph_break  # type: ignore[union-attr]
-        stands_for_the_block = edit(graph, traced or ()) and is_whole
-        built = _build(graph, inputs, options)
+        is_cut = calls_out(graph)
+        stands_for_the_block = edit(graph, traced or ()) and is_whole and not is_cut
+        built = (
+            in_pieces(graph, inputs, lambda *piece: _build(*piece, options))
+            if is_cut
+            else _build(graph, inputs, options)
+        )
 
         def run(*inputs: Any) -> Any:
             _latest_build.set(built if stands_for_the_block else None)
@@ -162,12 +168,11 @@ def _for_all_sizes(kind: Hashable, settings: Settings, edit: GraphEdit | None) -
     first: list[Any] = []
 
     def run(block: WholeBlock, args: Any, kwargs: Any, options: Any) -> Any:
-        tensors = tensors_in((args, kwargs))
-        shapes = [tensor.shape for tensor in tensors]
-        first[:] = first or shapes
-        is_fixed = settings.dynamic == "off" or (settings.dynamic == "auto" and shapes == first)
+        sizes = sizes_in((args, kwargs))
+        first[:] = first or sizes
+        is_fixed = settings.dynamic == "off" or (settings.dynamic == "auto" and sizes == first)
         if not is_fixed:
-            _mark_token_counts(tensors)
+            args, kwargs = with_open_sizes((args, kwargs))
         before = _latest_build.set(None)
         try:
             return (fixed if is_fixed else flexible)(block, args, kwargs, options)
@@ -176,21 +181,3 @@ def _for_all_sizes(kind: Hashable, settings: Settings, edit: GraphEdit | None) -
             _latest_build.reset(before)
 
     return run
-
-
-def _mark_token_counts(tensors: list[Tensor]) -> None:
-    """Make batch and all token counts dynamic at once, so that only the first change compiles."""
-    streams = [tensor.shape[1] for tensor in tensors if tensor.ndim == 3]
-    counts = {*streams, *(first + second for first, second in combinations(streams, 2))}
-    for tensor in tensors:
-        for axis, size in enumerate(tensor.shape[:-1][:3]):
-            if size > 1 and (axis == 0 or size in counts):
-                torch._dynamo.maybe_mark_dynamic(tensor, axis)
-
-
-def _mark_sizes_dynamic(tensor: Tensor) -> None:
-    """Every axis but the channels: axis 1 of an image, and the last of anything else."""
-    channels = 1 if tensor.ndim == 4 else tensor.ndim - 1
-    for axis in range(tensor.ndim):
-        if axis != channels:
-            torch._dynamo.maybe_mark_dynamic(tensor, axis)

@@ -19,7 +19,13 @@ from triton.runtime.jit import mangle_type
 Argument = Any
 """A tensor, a number, or Triton's descriptor of a tensor."""
 
-_POINTER_TYPES = {torch.float16: "*fp16", torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int8: "*i8"}
+_POINTER_TYPES = {
+    torch.float16: "*fp16",
+    torch.bfloat16: "*bf16",
+    torch.float32: "*fp32",
+    torch.int8: "*i8",
+    torch.uint8: "*u8",
+}
 _ALIGNMENT = 16
 WIDE_VECTOR = 8
 

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from .rope import inline_rope
+from .kitchen import spell_out_operators
 
 _LONGEST_SHORT_SUM = 64
 _STOCK = [sys.modules.get(name) for name in ("comfy.ops", "comfy_kitchen", "einops", "torch")]
@@ -22,7 +22,7 @@ _KNOWN_CODE = ("<", *(f"{home}{os.sep}" for home in _HOMES))
 
 def edit_graph(module: fx.GraphModule, traced: Sequence[CodeType]) -> bool:
     """Another pack's function may do more than compute, which a replay would leave out."""
-    inline_rope(module)
+    spell_out_operators(module)
     for node in module.graph.nodes:
         if node.op == "call_function" and node.target in (torch.rms_norm, F.rms_norm) and _normalises_heads(node):
             node.target = _rms_norm_in_parts

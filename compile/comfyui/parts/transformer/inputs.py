@@ -1,14 +1,14 @@
 """What a compiled transformer block is given: steady options, and our attention."""
 
-import dataclasses
 from collections.abc import Hashable
 from typing import Any
 
 from torch import Tensor
 
-from ....core.outcome import Cause, Obstacle
+from ....core.nested import PLAIN_TYPES, leaves_of
+from ....core.outcome import Obstacle
+from ....model.call_outs import StandIn
 from ....ops.operators import tuned_attention
-from ..unet.patches import OVERRIDE
 
 OPTIONS = "transformer_options"
 # Set anew for each call or block. A compiled block that was handed them would be compiled anew too.
@@ -18,12 +18,8 @@ _BOOKKEEPING = {
 }
 
 
-def steady_options(options: dict[str, Any], read: frozenset[str], read_by_model: frozenset[str]) -> dict[str, Any]:
-    """`options` without what the block's code never names. Raises `Obstacle` if a patch would run in it."""
-    patches = [name for kind in ("patches", "patches_replace") for name, each in options.get(kind, {}).items() if each]
-    inside = [name for name in patches if name in read or name not in read_by_model]
-    if inside or OVERRIDE in options:
-        raise Obstacle(f"{[*inside, OVERRIDE][0]} runs inside the blocks, so they are not compiled", Cause.FOREIGN_CODE)
+def steady_options(options: dict[str, Any], read: frozenset[str]) -> dict[str, Any]:
+    """`options` without the patches, and without the bookkeeping that the block's code never names."""
     unread = (_BOOKKEEPING - read) | {"patches", "patches_replace", "img_slice"}
     steady = {name: value for name, value in options.items() if name not in unread}
     # Krea 2 only asks whether it is there. Some versions of Dynamo would compile the block for each value.
@@ -42,14 +38,15 @@ def attend(usual: Any, query: Tensor, key: Tensor, value: Tensor, heads: int, *r
     return tuned_attention(flat[0], flat[1], flat[2], heads)
 
 
-def shapes_of(nest: Any) -> Hashable:
+def attend_as_usual(usual: Any, *args: Any, **kwargs: Any) -> Any:
+    """An attention override that changes nothing."""
+    return usual(*args, **kwargs)
+
+
+def shapes_of(inputs: Any) -> Hashable:
     """Of the tensors among a block's arguments. Raises `Obstacle` on an object that could hold state."""
-    if isinstance(nest, Tensor):
-        return nest.shape, nest.dtype
-    if nest is None or isinstance(nest, bool | int | float | str):
-        return nest is None
-    if dataclasses.is_dataclass(nest):
-        nest = vars(nest)
-    if not isinstance(nest, list | tuple | dict):
-        raise Obstacle(f"a block is given a {type(nest).__name__}, which cannot be compiled")
-    return tuple(map(shapes_of, nest.values() if isinstance(nest, dict) else nest))
+    leaves = leaves_of(inputs)
+    for leaf in leaves:
+        if not isinstance(leaf, (Tensor, StandIn, *PLAIN_TYPES)):
+            raise Obstacle(f"a block is given a {type(leaf).__name__}, which cannot be compiled")
+    return tuple((leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf is None for leaf in leaves)

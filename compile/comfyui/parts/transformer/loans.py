@@ -15,6 +15,7 @@ from ....core.outcome import DoesNotFit, Obstacle, Outdated, Shortage
 from ....runtime.call import Call, Lender
 from ...formats import Opaque, Weight
 from ...formats.weight import storage_type
+from ...gguf import without_gguf_types
 from ...pages import Pages
 
 try:
@@ -26,15 +27,17 @@ _SMALL = 64 * 1024
 
 
 class BlockLoans(Lender):
-    def __init__(self, block: nn.Module, pairs: Sequence[tuple[Any, nn.Module]]) -> None:
-        self._block, self._pairs = block, pairs
+    def __init__(self, block: nn.Module, pairs: Sequence[tuple[Any, Any]], device: torch.device) -> None:
+        self._block, self._pairs, self._device = block, pairs, device
         self._states = [vars(host) for host, _ in pairs]
         self._tables = [state[name] for state in self._states for name in ("_parameters", "_buffers")]
         self._lent: list[tuple[dict[str, Any], str]] = []
         """Where the twin holds each borrowed tensor."""
+        self._varying = [pair for pair in pairs if isinstance(pair[1], Weight) and pair[1].loads_itself]
+        self._has_used_transfers = False
         self._addresses: list[int] = []
         self._copies: dict[int, Tensor] = {}
-        self._queue: tuple[Any, torch.device] | None = None
+        self._queue: list[Any] | None = None
         self._pages: Pages | None = None
         self._kept: tuple[list[Any], list[Tensor], list[int]] | None = None
         """What the loans were made from, and their addresses, while they can serve the next call too."""
@@ -43,18 +46,23 @@ class BlockLoans(Lender):
         if not self._still_holds():
             self.forget()
             self._borrow(call)
+        is_steady = self._kept is not None and all(copy.is_replayable(host) for host, copy in self._varying)
+        self.graph_obstacle = None if is_steady else "its weights are loaded on each call"
         return ()
 
     def settle(self, call: Call) -> None:
         """An opaque layer loads its own weight, which a page that is to stay on the card does only once."""
         for host, copy in self._pairs:
-            if isinstance(copy, Opaque) and vars(host).get("_prefetch", {}).get("signature") is not None:
-                _borrow_layer(host, call, dtype=storage_type(host.weight))
+            if isinstance(copy, Opaque) and "_v" in vars(host) and not _is_staying_out(host):
+                types = {"dtype": storage_type(host.weight), "bias_dtype": call.dtype, "compute_dtype": call.dtype}
+                lent = comfy.ops.cast_bias_weight(host, device=call.device, offloadable=True, **types)
+                comfy.ops.uncast_bias_weight(host, *lent)
 
     def let_go(self) -> None:
-        if self._queue is not None:
-            model_prefetch.prefetch_queue_pop(*self._queue, None)
-            self._queue = None
+        self._end_own_transfer()
+        if self._has_used_transfers:
+            self._has_used_transfers = False
+            _end_transfers(self._block, self._device)
         if self._pages is not None:
             self._pages.unpin()
         while self._kept is None and self._lent:
@@ -87,14 +95,14 @@ class BlockLoans(Lender):
         return [*signatures, *chain.from_iterable(map(dict.values, self._tables))]
 
     def _borrow(self, call: Call) -> None:
-        """Paged weights come in one transfer, so that all stay valid even if they do not fit."""
-        device, paged = call.device, [state for state in self._states if "_v" in state]
-        if paged:
-            options = {"prefetch_dynamic_vbars": True}
-            if not (queue := model_prefetch and model_prefetch.make_prefetch_queue([self._block], device, options)):
-                raise Obstacle("compiled blocks need ComfyUI's offload streams; remove --disable-async-offload")
-            self._queue = (queue, device)
-            model_prefetch.prefetch_queue_pop(queue, device, self._block)
+        """Some models fetch each block before they call it. For the others, that is done here."""
+        device, calls_out = call.device, call.journal is not None
+        paged = [
+            host for host, copy in self._pairs if "_v" in vars(host) and not (calls_out and isinstance(copy, Opaque))
+        ]
+        self._has_used_transfers = bool(paged)
+        if missing := [host for host in paged if "_prefetch" not in vars(host)]:
+            self._begin_own_transfer(missing)
         for host, copy in self._pairs:
             if not isinstance(copy, Weight):
                 self._lend_as_it_is(host, copy, call)
@@ -102,10 +110,15 @@ class BlockLoans(Lender):
                 self._lend(vars(copy), copy.lend(host, partial(_borrow_layer, host, call)), device)
             else:
                 raise Outdated
+        self._has_used_transfers = any(map(_is_staying_out, paged))
+        if self._has_used_transfers and calls_out and self._queue is not None:
+            for table, name in self._lent:  # Any layer that other code loads would overwrite the transfer's buffer.
+                table[name] = table[name].clone()
+            self._end_own_transfer()
         # Hooks rewrite weights in place, which a cast copy would miss.
-        if not call.patcher.hook_patches and all(state["_prefetch"]["signature"] is not None for state in paged):
+        if not call.patcher.hook_patches and not self._has_used_transfers:
             with suppress(Shortage):
-                self._pages = Pages([state["_v"] for state in paged]) if paged else None
+                self._pages = Pages([host._v for host in paged]) if paged else None
                 if self._pages is not None:
                     self._pages.pin()
                 sources = self._sources()
@@ -114,7 +127,20 @@ class BlockLoans(Lender):
                 self._steady_small_tensors()
         addresses = [table[name].data_ptr() for table, name in self._lent]
         self.moved |= addresses != self._addresses
-        self.is_steady, self._addresses = self._kept is not None, addresses
+        self._addresses = addresses
+
+    def _begin_own_transfer(self, layers: list[nn.Module]) -> None:
+        """In one transfer, so that all stay valid even if they do not fit."""
+        together, options = nn.ModuleList(layers), {"prefetch_dynamic_vbars": True}
+        if not (queue := model_prefetch and model_prefetch.make_prefetch_queue([together], self._device, options)):
+            raise Obstacle("compiled blocks need ComfyUI's offload streams; remove --disable-async-offload")
+        self._queue = queue
+        model_prefetch.prefetch_queue_pop(queue, self._device, together)
+
+    def _end_own_transfer(self) -> None:
+        queue, self._queue = self._queue, None
+        if queue is not None:
+            model_prefetch.prefetch_queue_pop(queue, self._device, None)
 
     def _steady_small_tensors(self) -> None:
         """The host moves them on every load, which a CUDA graph cannot follow."""
@@ -136,7 +162,7 @@ class BlockLoans(Lender):
         self._lend(copy._buffers, host._buffers, call.device)
 
     def _lend(self, table: dict[str, Any], tensors: dict[str, Any], device: torch.device) -> None:
-        for name, tensor in tensors.items():
+        for name, tensor in without_gguf_types(tensors).items():
             if tensor is not None and type(tensor) not in (Tensor, nn.Parameter):
                 raise Obstacle("the model has quantised weights outside its linear layers")
             if tensor is not None and tensor.device != device:
@@ -145,6 +171,18 @@ class BlockLoans(Lender):
             table[name] = tensor if tensor is None or type(tensor) is Tensor else tensor.detach()
             if tensor is not None:
                 self._lent.append((table, name))
+
+
+def _is_staying_out(layer: Any) -> bool:
+    """Whether it has been fetched into scratch memory, for want of a page."""
+    return vars(layer).get("_prefetch", {"signature": True})["signature"] is None
+
+
+def _end_transfers(block: nn.Module, device: torch.device) -> None:
+    """Of a model that fetches its own blocks. A LoRA is added in place, so a transfer can be used only once."""
+    layers = [each for each in block.modules() if not vars(each).get("_prefetch", {"resident": True})["resident"]]
+    if layers:
+        model_prefetch.prefetch_queue_pop([(None, (nn.Module(), layers)), None], device, None)
 
 
 def _borrow_layer(layer: Any, call: Call, **options: Any) -> tuple[Any, Tensor | None]:

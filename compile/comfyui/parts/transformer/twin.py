@@ -1,27 +1,28 @@
 """A private copy of one transformer block."""
 
+from operator import attrgetter
 from typing import Any
 
 import comfy.ops
 from torch import Tensor, nn
 
 from ....core.nested import map_tensors
-from ....core.outcome import Cause, Obstacle
+from ....core.outcome import Obstacle
+from ....model.call_outs import CalledOut, Cue, StandIn
 from ....model.repeated_blocks import WholeBlock
 from ....model.toolkit import Toolkit
 from ....runtime.call import Call, Twin
-from ...attention import attention_is_replaceable
-from ...formats import Opaque, Weight, weight_for
+from ....runtime.watch import foreign_children
+from ...attention import attention_is_replaceable, is_chosen_attention
+from ...formats import Weight, weight_for
+from ...gguf import stock_class
 from ...host import BOOKKEEPING, RULES
-from ...twin import bare_copy
-from ..unet.patches import OVERRIDE
+from ...twin import HOST_LAYERS, bare_copy
 from .graph_edits import edit_graph
-from .inputs import OPTIONS, attend
 from .loans import BlockLoans
 from .words import words_in
 
-_OPERATIONS = (comfy.ops.disable_weight_init, comfy.ops.manual_cast)
-_LAYER_CLASSES = {kind for operations in _OPERATIONS for kind in vars(operations).values() if isinstance(kind, type)}
+_CALL = ".quickstep_call"
 _NUMBERING = ("_id", "_idx", "index")
 
 
@@ -30,18 +31,32 @@ class BlockTwin:
 
     def __init__(self, block: nn.Module, kit: Toolkit) -> None:
         self.pairs: list[tuple[Any, nn.Module]] = []
+        self.cue = Cue()
+        self.stand_ins: dict[str, StandIn] = {}
+        """For other code that the block's modules hold, by the attribute that they replace in a view of it."""
+        self.chooses_its_attention = False
+        """Whether its file names an attention, which an override would replace."""
         self._target = kit.ops.target
+        self._paths = {module: path for path, module in block.named_modules()}
+        self._called_out = set(foreign_children(block, RULES).values())
+        self._settings: list[Any] = []
         self.words = frozenset().union(*map(words_in, block.modules()))
         module = self._copy(block)
+        del self._paths, self._called_out
         shapes = [each.shape for name, each in block.named_parameters() if name.endswith("weight")]
         self.block = WholeBlock(kit, (type(block), *shapes), module, edit_graph)
-        self._replaces_attention = kit.fusions.attention and attention_is_replaceable(kit.ops.target)
-        modules = [*block.modules(), *module.modules()]
-        self.kind = (self.block.kind, repr([(type(each), _settings(each)) for each in modules]))
+        self.replaces_attention = kit.fusions.attention and attention_is_replaceable(kit.ops.target)
+        self.tolerance = max((each.tolerance for _, each in self.pairs if isinstance(each, Weight)), default=0.0)
+        self.kind = (
+            self.block.kind,
+            repr([self._settings, [(type(each), _settings(each)) for each in module.modules()]]),
+        )
+
+    def foreign_code(self, block: nn.Module) -> dict[str, Any]:
+        """What each of `stand_ins` stands for, in `block` as it is now."""
+        return {path: attrgetter(path.removesuffix(_CALL))(block) for path in self.stand_ins}
 
     def __call__(self, args: Any, kwargs: Any, options: dict[str, Any]) -> Any:
-        if options and self._replaces_attention:
-            options = {OPTIONS: {**options[OPTIONS], OVERRIDE: attend}}
         stream = args[0] if args else next(iter(kwargs.values()), None)
         if not isinstance(stream, Tensor) or stream.is_contiguous() or 0 in stream.stride():
             return self.block.compiled(args, kwargs, options)
@@ -54,24 +69,34 @@ class BlockTwin:
         return map_tensors(lambda each: stream if each is packed else each, result)
 
     def _copy(self, module: Any) -> nn.Module:
-        is_layer = hasattr(module, "comfy_cast_weights")
+        path = self._paths[module]
+        if module in self._called_out:
+            return CalledOut(self._stand_in(path + _CALL), self._target.dtype, self._target.device)
+        self._settings.append((type(module), _settings(module)))
+        is_layer, kind = hasattr(module, "comfy_cast_weights"), stock_class(module)
         if is_layer and _is_linear(module):
             self.pairs.append((module, weight_for(module, self._target)))
             return self.pairs[-1][1]
-        if is_layer and type(module) not in _LAYER_CLASSES:
-            raise Obstacle(f"the model has a layer that cannot be compiled ({type(module).__qualname__})")
-        for name, value in vars(module).items():
-            if callable(value) and f".{name}" in words_in(module) and not RULES.is_stock(value):
-                raise Obstacle(f"a block's {name} is another pack's code", Cause.FOREIGN_CODE)
-        copy = bare_copy(module, self._copy)
-        for name in list(filter(BOOKKEEPING.search, vars(copy))):
-            del vars(copy)[name]
+        if is_layer and kind not in HOST_LAYERS:
+            raise Obstacle(f"the model has a layer that cannot be compiled ({kind.__qualname__})")
+        copy = bare_copy(module, self._copy, kind)
+        vars(copy)["quickstep_path"] = path
+        for name, value in list(vars(copy).items()):
+            if BOOKKEEPING.search(name):
+                del vars(copy)[name]
+            elif callable(value) and f".{name}" in words_in(module):
+                self.chooses_its_attention |= is_chosen_attention(value)
+                if is_chosen_attention(value) or not RULES.is_stock(value):
+                    vars(copy)[name] = self._stand_in(f"{path}.{name}".lstrip("."))
         if is_layer:
             vars(copy).update(comfy_cast_weights=False, weight_function=[], bias_function=[])
         if module._parameters or module._buffers:
             copy._parameters.update(dict.fromkeys(module._parameters))
             self.pairs.append((module, copy))
         return copy
+
+    def _stand_in(self, path: str) -> StandIn:
+        return self.stand_ins.setdefault(path, StandIn(path, self.cue))
 
 
 def _is_linear(layer: Any) -> bool:
@@ -91,7 +116,5 @@ def _settings(module: nn.Module) -> dict[str, Any]:
 
 def block_twin(call: Call, kit: Toolkit) -> Twin:
     twin = BlockTwin(call.module, kit)
-    tolerance = max((each.tolerance for _, each in twin.pairs if isinstance(each, Weight)), default=0.0)
-    # A replay would skip what an opaque layer does in Python.
-    replayable = None if any(isinstance(each, Opaque) for _, each in twin.pairs) else twin.block
-    return Twin(twin, BlockLoans(call.module, twin.pairs), kind=twin.kind, tolerance=tolerance, block=replayable)
+    loans = BlockLoans(call.module, twin.pairs, call.device)
+    return Twin(twin, loans, kind=twin.kind, tolerance=twin.tolerance, block=twin.block)

@@ -1,6 +1,7 @@
 """Turns a call of ComfyUI's UNet into a `Call`."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -8,14 +9,13 @@ from comfy.ldm.modules import attention
 from comfy.ldm.modules.diffusionmodules import openaimodel
 from torch import Tensor
 
-from ....core.nested import fresh_containers
+from ....core.nested import fresh_containers, leaves_of
 from ....core.outcome import Cause, Obstacle
 from ....runtime.call import Call, Patches
 from ...attention import attention_obstacle
-from .patches import ATTENTION_PATCHES, BLOCK_PATCHES, OVERRIDE, REPLACEMENTS
+from .patches import KNOWN_PATCHES, OVERRIDE
 from .twin import UNET, UNetTwin
 
-_ARGUMENTS = ("x", "timesteps", "context", "y", "control", "transformer_options")
 _KNOWN_OPTIONS = {
     *("patches", "patches_replace", OVERRIDE, "block", "block_index", "transformer_index"),
     *("original_shape", "activations_shape", "n_heads", "dim_head", "attn_precision"),
@@ -28,9 +28,10 @@ def is_unet(module: Any) -> bool:
 
 def unet_call(base_model: Any, module: Any, fall_back: Callable[[], Any], *args: Any, **kwargs: Any) -> Call:
     """`args` and `kwargs` are those of a DIFFUSION_MODEL wrapper. Raises `Obstacle`."""
-    if len(args) > len(_ARGUMENTS):
+    names = _argument_names(type(module)._forward)
+    if len(args) > len(names):
         raise Obstacle("this ComfyUI calls the UNet in a new way; update Quickstep")
-    inputs = {**dict(zip(_ARGUMENTS, args, strict=False)), **kwargs}
+    inputs = {**dict(zip(names, args, strict=False)), **kwargs}
     options = inputs.pop("transformer_options", {})
     image, context = inputs["x"], inputs.get("context")
     if type(context) is not Tensor or type(image) is not Tensor or image.ndim != 4:
@@ -58,6 +59,11 @@ def unet_call(base_model: Any, module: Any, fall_back: Callable[[], Any], *args:
     )
 
 
+@functools.lru_cache(maxsize=8)
+def _argument_names(forward: Any) -> list[str]:
+    return inspect.getfullargspec(forward).args[1:]
+
+
 def _without_patches(twin: UNetTwin, inputs: dict[str, Any]) -> Any:
     with twin.one_forward() as module:
         return module._forward(**inputs, transformer_options=twin.plain_options())
@@ -66,14 +72,12 @@ def _without_patches(twin: UNetTwin, inputs: dict[str, Any]) -> Any:
 def _patches_in(options: dict[str, Any]) -> list[str]:
     patches = [name for name, each in options.get("patches", {}).items() if each]
     replaced = [name for name, each in options.get("patches_replace", {}).items() if each]
-    unknown = [
-        *(name for name in patches if name not in ATTENTION_PATCHES | BLOCK_PATCHES),
-        *(name for name in replaced if name not in REPLACEMENTS),
-        *(name for name in options if name in _words_the_host_reads() and name not in _KNOWN_OPTIONS),
-    ]
-    if unknown:
-        raise Obstacle(f"a node added {unknown[0]}, which only ComfyUI's own code can run", Cause.FOREIGN_CODE)
-    return patches + replaced + [OVERRIDE] * (OVERRIDE in options)
+    unknown = [name for name in options if name in _words_the_host_reads() and name not in _KNOWN_OPTIONS]
+    # Unknown code may be handed the twin's layers, which are not of the classes that it expects.
+    with_code = (name for name in unknown if any(map(callable, leaves_of(options[name]))))
+    if strange := [*(name for name in patches + replaced if name not in KNOWN_PATCHES), *with_code]:
+        raise Obstacle(f"a node added {strange[0]}, which only ComfyUI's own code can run", Cause.FOREIGN_CODE)
+    return patches + replaced + [OVERRIDE] * (OVERRIDE in options) + unknown
 
 
 @functools.cache
@@ -82,10 +86,13 @@ def _words_the_host_reads() -> frozenset[str]:
     functions = (
         openaimodel.UNetModel._forward,
         openaimodel.forward_timestep_embed,
-        attention.SpatialTransformer.forward,
-        attention.BasicTransformerBlock.forward,
-        attention.CrossAttention.forward,
         attention.attention_pytorch,
+        *(
+            getattr(each, "forward", None)
+            for home in (attention, openaimodel)
+            for each in vars(home).values()
+            if isinstance(each, type)
+        ),
     )
     codes = [function.__code__ for function in functions if hasattr(function, "__code__")]
     return frozenset(word for code in codes for word in code.co_consts if isinstance(word, str))

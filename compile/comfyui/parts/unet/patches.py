@@ -15,6 +15,7 @@ BLOCK_PATCHES = frozenset(
     ("emb_patch", "input_block_patch", "input_block_patch_after_skip", "middle_block_after_patch", "output_block_patch")
 )
 REPLACEMENTS = frozenset(("attn1", "attn2"))
+KNOWN_PATCHES = ATTENTION_PATCHES | BLOCK_PATCHES | REPLACEMENTS | {OVERRIDE}
 
 
 class Stream(NamedTuple):

@@ -1,7 +1,5 @@
 """Puts our blocks into a twin of ComfyUI's UNet. Its top-level forward stays the host's own."""
 
-import functools
-import inspect
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,15 +10,23 @@ from comfy.ldm.modules import attention
 from comfy.ldm.modules.diffusionmodules import openaimodel
 from torch import Tensor, nn
 
-from ....core.outcome import Obstacle
 from ....model.blocks import AttentionLayers, ResidualBlock, SharedProjection, TokenBridge, TransformerBlock
 from ....model.layers import Conv
 from ....model.toolkit import Toolkit, as_image, as_pixels
 from ....model.upsample import FoldedUpsample
 from ....runtime.call import Part
 from ... import attention as attention_policy
+from ...host import COMFY
+from ...host_source import takes_a_joined_skip
+from ...news import has_only, leave_to_the_host, take_over
 from ...twin import Family
-from .patches import BLOCK_PATCHES, PatchedBlock, Stream
+from .patches import BLOCK_PATCHES, KNOWN_PATCHES, PatchedBlock, Stream
+
+_RESIDUAL_LAYERS = ("in_layers.0", "in_layers.2", "emb_layers.1", "out_layers.0", "out_layers.3", "skip_connection")
+_TRANSFORMER_LAYERS = (
+    *(f"attn{number}.{name}" for number in (1, 2) for name in ("to_q", "to_k", "to_v", "to_out.0")),
+    *("norm1", "norm2", "norm3", "ff.net.0.proj", "ff.net.2"),
+)
 
 
 class _Handover(nn.Module):
@@ -39,19 +45,19 @@ class UNetTwin:
         self._timesteps = SharedProjection(F.silu)
         self._contexts = SharedProjection()
         self._handover = _Handover()
-        self._patched = False
+        self._patched = self._has_unknown_option = False
         self._attentions: dict[Any, Any] = {}
         for child in list(module.modules()):
-            if isinstance(child, openaimodel.ResBlock):
+            if type(child) is openaimodel.ResBlock:
                 self._rewrite_residual(child)
-            elif isinstance(child, attention.SpatialTransformer):
+            elif type(child) is attention.SpatialTransformer:
                 self._rewrite_transformer(child)
-            elif isinstance(child, openaimodel.Upsample):
-                if child.use_conv and FoldedUpsample.suits(kit, child.conv):
-                    child.forward = FoldedUpsample(kit, child.conv, child.forward)
+            elif type(child) is openaimodel.Upsample:
+                if child.use_conv and has_only(kit, child, "conv") and FoldedUpsample.suits(kit, child.conv):
+                    take_over(kit, child, FoldedUpsample(kit, child.conv, child.forward))
             elif isinstance(child, openaimodel.TimestepEmbedSequential):
                 child.append(self._handover)
-        if hasattr(module, "out"):
+        if hasattr(module, "out") and has_only(kit, module.out, "0", "2"):
             norm, _, conv = module.out
             module.out.forward = lambda image: conv(kit.group_norm(norm, image, silu=True)).contiguous()
         self._timesteps.pack(kit, kit.fusions.packed_timestep)
@@ -61,15 +67,18 @@ class UNetTwin:
         """The `transformer_options` of a forward that no other node has patched."""
         kit = self._kit
         wanted = kit.channels_last and kit.fusions.skip_concat
-        return {"patches": {"output_block_patch": [_join]}} if wanted and _host_takes_a_joined_skip() else {}
+        return {"patches": {"output_block_patch": [_join]}} if wanted and takes_a_joined_skip(COMFY) else {}
 
     @contextmanager
     def one_forward(self, patches: Collection[str] = ()) -> Iterator[Any]:
         """Yields the module, ready for a forward with the named kinds of patch."""
         self._patched = bool(patches)
-        self._handover.contiguous = not BLOCK_PATCHES.isdisjoint(patches)
+        self._has_unknown_option = not KNOWN_PATCHES.issuperset(patches)
+        self._handover.contiguous = self._has_unknown_option or not BLOCK_PATCHES.isdisjoint(patches)
         # These patches are handed the shared inputs, and may change them in place.
-        shared = not any(name in patches for name in ("attn2_patch", "middle_block_after_patch"))
+        shared = not self._has_unknown_option and not any(
+            name in patches for name in ("attn2_patch", "middle_block_after_patch")
+        )
         self._timesteps.enabled = self._contexts.enabled = shared
         try:
             yield self.module
@@ -80,13 +89,17 @@ class UNetTwin:
     def _rewrite_residual(self, host: Any) -> None:
         if host.updown or host.use_scale_shift_norm or host.skip_t_emb or host.exchange_temb_dims:
             return
+        if not has_only(self._kit, host, *_RESIDUAL_LAYERS):
+            return
         skip = host.skip_connection if isinstance(host.skip_connection, Conv) else None
         norms, convs = (host.in_layers[0], host.out_layers[0]), (host.in_layers[2], host.out_layers[3])
         block = ResidualBlock(self._kit, norms, convs, skip)
         index = self._timesteps.add(host.emb_layers[1])
-        host.forward = lambda image, embedding: block.compiled(image, self._timesteps(embedding, index))
+        take_over(self._kit, host, lambda x, emb: block.compiled(x, self._timesteps(emb, index)))
 
     def _rewrite_transformer(self, host: Any) -> None:
+        if not has_only(self._kit, host, "norm", "proj_in", "proj_out", "transformer_blocks."):
+            return
         bridge = TokenBridge(self._kit, host.norm, host.proj_in, host.proj_out)
         stages: list[Any] = [
             (
@@ -94,10 +107,15 @@ class UNetTwin:
                 each.attn_precision,
                 *map(self._contexts.add, (each.attn2.to_k, each.attn2.to_v)),
             )
-            for each in map(_checked, host.transformer_blocks)
+            if _is_usual(self._kit, each)
+            else (each, None, None, None)
+            for each in host.transformer_blocks
         ]
 
-        def forward(image: Tensor, context: Tensor, options: dict[str, Any]) -> Tensor:
+        def forward(x: Tensor, context: Tensor, transformer_options: dict[str, Any]) -> Any:
+            image, options = x, transformer_options
+            if self._has_unknown_option:
+                return type(host).forward(host, image, context, options)
             if self._patched:
                 options["activations_shape"] = list(image.shape)
             image = self._kit.arrange(image)
@@ -105,14 +123,16 @@ class UNetTwin:
             for index, (block, precision, key, value) in enumerate(stages):
                 if self._patched:
                     options["block_index"] = index
-                if self._patched and (call := PatchedBlock(block, precision, options)).is_touched():
+                if not isinstance(block, TransformerBlock):
+                    stream = Stream(block(stream.finish(), context=context, transformer_options=options))
+                elif self._patched and (call := PatchedBlock(block, precision, options)).is_touched():
                     stream = call.up_to_feed_forward(stream, context)
                 else:
                     projected = self._contexts(context, key), self._contexts(context, value)
                     stream = Stream(block.compiled(stream.finish(), *projected))
             return bridge.to_image(stream.finish(), image)
 
-        host.forward = forward
+        take_over(self._kit, host, forward)
 
     def _transformer_block(self, host: Any) -> TransformerBlock:
         precision = host.attn_precision
@@ -131,19 +151,13 @@ def _join(image: Tensor, skip: Tensor, _: Any) -> tuple[Tensor, None]:
     return as_image(torch.cat((as_pixels(image), as_pixels(skip)), dim=-1)), None
 
 
-@functools.cache
-def _host_takes_a_joined_skip() -> bool:
-    try:
-        return "if hsp is not None" in inspect.getsource(openaimodel.UNetModel._forward)
-    except OSError:
+def _is_usual(kit: Toolkit, block: Any) -> bool:
+    if type(block) is not attention.BasicTransformerBlock or not has_only(kit, block, *_TRANSFORMER_LAYERS):
         return False
-
-
-def _checked(block: Any) -> Any:
-    unusual = block.ff_in or block.disable_self_attn or block.switch_temporal_ca_to_sa or not block.is_res
-    if unusual or block.attn2 is None or not isinstance(block.ff.net[0], attention.GEGLU):
-        raise Obstacle("the model has a kind of transformer block that cannot be sped up")
-    return block
+    unusual = block.disable_self_attn or block.switch_temporal_ca_to_sa or not block.is_res or block.attn2 is None
+    if unusual := unusual or not isinstance(block.ff.net[0], attention.GEGLU):
+        leave_to_the_host(kit, block)
+    return not unusual
 
 
 FAMILY = Family(
@@ -160,6 +174,7 @@ FAMILY = Family(
         attention.GEGLU,
     ),
     rewrite=UNetTwin,
+    takes_news=True,
 )
 _FUNCTIONS = [(openaimodel, name) for name in ("forward_timestep_embed", "apply_control", "timestep_embedding")]
 UNET = Part(FAMILY, functions=(*_FUNCTIONS, *attention_policy.FUNCTIONS))

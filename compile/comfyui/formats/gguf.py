@@ -1,0 +1,38 @@
+"""The weights of ComfyUI-GGUF, which are unpacked for each call."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...config.target import Target
+from ..gguf import PackedWeight, is_gguf_layer, is_packed, replay_obstacle, without_gguf_types
+from .weight import Borrow, Weight
+
+
+class Gguf(Weight):
+    """Its type and its LoRAs are read at run time, so one build serves a file that mixes types."""
+
+    loads_itself = True
+
+    def __init__(self, layer: Any, target: Target) -> None:
+        super().__init__(layer, target)
+        self.packed = PackedWeight(layer, target.device)
+
+    @classmethod
+    def reads(cls, layer: Any) -> bool:
+        return is_gguf_layer(layer) and not is_packed(layer.bias)
+
+    def is_replayable(self, layer: Any) -> bool:
+        return replay_obstacle(layer, self.weight.device) is None
+
+    def lend(self, layer: Any, borrow: Borrow) -> dict[str, Tensor | None]:
+        """`data` is never read. It tells the lender where the weight lies."""
+        bias, data = without_gguf_types(layer.bias), layer.weight.as_subclass(Tensor)
+        return {
+            "bias": None if bias is None else bias.to(self.weight, non_blocking=True),
+            "data": data if data.device == self.weight.device else None,
+        }
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return F.linear(tokens, self.packed.to(tokens.dtype), None if self.bias is None else self.bias.to(tokens.dtype))

@@ -1,0 +1,103 @@
+"""Describes one call of one block."""
+
+import functools
+import inspect
+from collections.abc import Hashable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+from ....compilers import Inductor
+from ....runtime.call import Call, Part
+from ....runtime.journal import Journal
+from ...attention import FUNCTIONS, attention_obstacle
+from ...gguf import without_gguf_types
+from ...views import with_attributes
+from ..unet.patches import OVERRIDE
+from .foreign import Foreign, marked
+from .inputs import OPTIONS, attend, attend_as_usual, shapes_of, steady_options
+from .twin import BlockTwin, block_twin
+from .words import words_in
+
+_BLOCK = Part(block_twin, lambda settings, device: [Inductor], FUNCTIONS, in_place=True, calls_out=True)
+
+
+class BlockCall(Call):
+    def __init__(
+        self, root: Any, path: str, patcher: Any, dtype: torch.dtype, device: torch.device, args: Any, kwargs: Any
+    ) -> None:
+        block = block_at(root, path)
+        names = _parameters(type(block).forward)
+        at = names.index(OPTIONS) if OPTIONS in names else len(args)
+        named = {**dict(zip(names[at:], args[at:], strict=False)), **kwargs}
+        self._root, self._as_given = root, (args, kwargs)
+        self._takes_options = OPTIONS in names or OPTIONS in named
+        self._hosts_options = named.pop(OPTIONS, None)
+        self._twin: BlockTwin | None = None
+        self._with_code: dict[str, Any] = {}
+        """The options that hold stand-ins."""
+        inputs = without_gguf_types((args[:at], named))
+        # The methods below are not stored: a cycle would keep each block's tensors until the next collection.
+        vars(self).update(module=block, part=_BLOCK, dtype=dtype, device=device, inputs=inputs, constants={})
+        vars(self).update(place=path, graph_obstacle=attention_obstacle(), patcher=patcher)
+
+    def admit(self, twin: BlockTwin) -> Hashable:  # type: ignore[override]
+        if self._twin is not twin:
+            self._twin, self._task = twin, self._prepare(twin)
+        return self._task
+
+    def on_plain(self, inputs: Any) -> Any:  # type: ignore[override]
+        options = self._hosts_options or {}
+        if self.journal is None or self._twin is None:
+            return without_gguf_types(self.module.forward(*inputs[0], **inputs[1], **self._as_keyword(dict(options))))
+        options = marked({**options, **self._with_code})
+        self._twin.cue.start((), options)
+        with self.journal.run(on_twin=False):
+            shown = with_attributes(self.module, self._twin.stand_ins)
+            return without_gguf_types(shown.forward(*inputs[0], **inputs[1], **self._as_keyword(options)))
+
+    def on_twin(self, twin: BlockTwin, inputs: Any) -> Any:  # type: ignore[override]
+        if self.journal is not None:
+            twin.cue.start([line.shape for line in self.journal.script or ()], self.constants.get(OPTIONS, {}))
+        with nullcontext() if self.journal is None else self.journal.run(on_twin=True):
+            return twin(*inputs, self.constants)
+
+    def fall_back(self) -> Any:  # type: ignore[override]
+        if self.journal is None or not len(self.journal):
+            return self.module(*self._as_given[0], **self._as_given[1])
+        return self.on_plain(self.inputs)
+
+    def _as_keyword(self, options: dict[str, Any]) -> dict[str, Any]:
+        return {OPTIONS: options} if self._takes_options else {}
+
+    def _prepare(self, twin: BlockTwin) -> Hashable:
+        hosts = {} if self._hosts_options is None else self._hosts_options
+        foreign = Foreign(self.module, twin.cue, hosts, twin.words)
+        foreign.functions |= twin.foreign_code(self.module)
+        self._with_code = foreign.options_with_code(words_in(self._root))
+        self.inputs = foreign.behind_stand_ins("input", self.inputs)
+        options = steady_options(hosts, twin.words)
+        if OVERRIDE not in hosts and not twin.chooses_its_attention and self._takes_options:
+            if twin.replaces_attention:
+                options[OVERRIDE] = attend
+            elif self.graph_obstacle:  # Neither can Dynamo trace the attention that the user has picked.
+                self._with_code[OVERRIDE] = foreign.stand_in(OVERRIDE, attend_as_usual)
+        if foreign.functions:
+            self.journal = Journal(foreign, self.dtype, twin.tolerance)
+            options = marked({**options, **self._with_code})
+        self.constants = self._as_keyword(options)
+        return shapes_of(self.inputs), *self.inputs[1], *foreign.functions
+
+
+def block_at(module: Any, path: str) -> Any:
+    for name in path.split("."):
+        module = module._modules[name]
+    return module
+
+
+@functools.lru_cache(maxsize=256)
+def _parameters(forward: Any) -> tuple[str, ...]:
+    """The names of those that can be given by position."""
+    parameters = list(inspect.signature(forward).parameters.values())[1:]
+    return tuple(each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD)

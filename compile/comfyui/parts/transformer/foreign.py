@@ -1,0 +1,105 @@
+"""Finds the code that one call of a block must call as it is, and calls it as the host would."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from ....core.nested import replace_leaves
+from ....model.call_outs import KIND, OPTIONS_MARK, Cue, StandIn
+from ....runtime.journal import Callee
+from ...views import real
+from ..unet.patches import OVERRIDE
+
+PATCH_TABLES = ("patches", "patches_replace")
+
+
+class Foreign(Callee):
+    """Attention overrides, patches that the block calls, functions among its inputs, and patched children."""
+
+    def __init__(self, block: nn.Module, cue: Cue, options: dict[str, Any], read: frozenset[str]) -> None:
+        """`options` are the host's own, and `read` has the words of the block's code."""
+        self._block, self._cue, self._options, self._read = block, cue, options, read
+        self._copy: dict[str, Any] | None = None
+        self.functions: dict[str, Callable[..., Any]] = {}
+
+    def stand_in(self, name: str, function: Callable[..., Any]) -> StandIn:
+        self.functions[name] = function
+        return StandIn(name, self._cue)
+
+    def behind_stand_ins(self, name: str, nest: Any) -> Any:
+        """`nest` with a stand-in for each function in it."""
+        return replace_leaves(callable, lambda each: self.stand_in(f"{name} {len(self.functions)}", each), nest)
+
+    def options_with_code(self, read_by_model: frozenset[str]) -> dict[str, Any]:
+        """The options that hold code which the block may call, with stand-ins for it."""
+        found: dict[str, Any] = {}
+        for name, value in self._options.items():
+            if name in PATCH_TABLES:
+                inside = {key: each for key, each in value.items() if key in self._read or key not in read_by_model}
+                found |= {name: self.behind_stand_ins(name, inside)} if any(inside.values()) else {}
+            elif callable(value) and (name == OVERRIDE or name in self._read):
+                found[name] = self.stand_in(name, value)
+        return found
+
+    def settled(self, arguments: Any, details: Any) -> tuple[Any, Any]:
+        """A trace cannot tell a copy of the options from the options, nor hold a function or a class."""
+        copies: list[bool] = []
+
+        def settle(nest: Any) -> Any:
+            if isinstance(nest, list) or type(nest) is tuple:
+                return (list if isinstance(nest, list) else tuple)(map(settle, nest))
+            if not isinstance(nest, dict):
+                return nest
+            nest = {key: settle(each) for key, each in nest.items()}
+            if nest.get(KIND) == "options":
+                copies.append(details[0][len(copies)] if details else nest["is_a_copy"])
+                nest["is_a_copy"] = copies[-1]
+            elif nest.get(KIND) == "module" and not isinstance(nest["name"], str):
+                paths = (path for path, each in self._block.named_modules() if each is real(nest["name"]))
+                nest["name"] = next(paths, nest["name"])
+            return nest
+
+        return settle(arguments), details or (copies, self._cue.named)
+
+    def __call__(self, name: str, arguments: Any, details: Any) -> Any:
+        args, kwargs = self._unpacked(arguments, details[1])
+        before = self._what_the_block_reads()
+        result = self.functions[name](*args, **kwargs)
+        self.has_changed_the_options = self._what_the_block_reads() != before
+        return result
+
+    def _what_the_block_reads(self) -> list[Any]:
+        return [(name, id(value)) for name, value in self._options.items() if name in self._read or name == OVERRIDE]
+
+    def _unpacked(self, nest: Any, named: dict[str, Any]) -> Any:
+        if type(nest) in (list, tuple):
+            return type(nest)(self._unpacked(each, named) for each in nest)
+        if not isinstance(nest, dict):
+            return nest
+        nest = {key: self._unpacked(each, named) for key, each in nest.items()}
+        match nest.get(KIND):
+            case "options":
+                if nest["is_a_copy"] and self._copy is None:  # Patches may leave notes for each other in it.
+                    self._copy = self._options.copy()
+                options = self._copy if nest["is_a_copy"] and self._copy is not None else self._options
+                options.update(nest["added"])
+                return options
+            case "stand-in":
+                return self.functions[nest["name"]]
+            case "module":
+                return self._block.get_submodule(nest["name"]) if isinstance(nest["name"], str) else nest["name"]
+            case "function":
+                return named[nest["name"]]
+            case "record":
+                record = object.__new__(named[nest["name"]])
+                for field, value in nest["fields"].items():
+                    object.__setattr__(record, field, value)
+                return record
+            case "other":
+                return nest["name"]
+        return nest
+
+
+def marked(options: dict[str, Any]) -> dict[str, Any]:
+    return {**options, OPTIONS_MARK: True}

@@ -1,0 +1,84 @@
+"""Spells out comfy-kitchen's opaque operators in our own graphs, so that Inductor can fuse them.
+
+Those that work in place are left: they already pass over their input only once.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+
+
+def spell_out_operators(module: fx.GraphModule) -> None:
+    tracer = fx.proxy.GraphAppendingTracer(module.graph)
+    for node in list(module.graph.nodes):
+        name = str(node.target).removesuffix(".default").partition("comfy_kitchen.")[2]
+        if node.op != "call_function" or name not in _RULES or node.kwargs or not _covers_all_tokens(node):
+            continue
+        with module.graph.inserting_before(node):
+            result = _RULES[name](*fx.node.map_arg(node.args, lambda each: fx.Proxy(each, tracer)))
+        pairs = [(item, result[item.args[1]]) for item in node.users] if isinstance(result, tuple) else [(node, result)]
+        for old, new in pairs:
+            new.node.meta.update(old.meta)
+            old.replace_all_uses_with(new.node)
+            module.graph.erase_node(old)
+        if isinstance(result, tuple):
+            module.graph.erase_node(node)
+    module.recompile()
+
+
+def _example(value: Any) -> Any:
+    return getattr(value, "node", value).meta.get("example_value")
+
+
+def _covers_all_tokens(node: fx.Node) -> bool:
+    """The real rotations trim a table that is longer than their input. Ours do not."""
+    if "rope" not in str(node.target):
+        return True
+    tensors = [_example(each) for each in node.all_input_nodes if isinstance(_example(each), torch.Tensor)]
+    table = next((tensor for tensor in tensors if tensor.ndim == 6), None)
+    if table is None or tensors[0].ndim != 4:
+        return False
+    sizes = [*tensors[0].shape[1:3], *table.shape[1:3]]
+    hints = [size if isinstance(size, int) else size.node.hint for size in sizes]
+    return all(rows in (1, tokens) for tokens, rows in zip(hints[:2], hints[2:], strict=True))
+
+
+def _rotated(tokens: Any, table: Any) -> Any:
+    pairs = tokens.type_as(table).unflatten(-1, (-1, 1, 2))
+    return (table[..., 0] * pairs[..., 0] + table[..., 1] * pairs[..., 1]).flatten(-2).type_as(tokens)
+
+
+def _rotated_by_halves(tokens: Any, table: Any) -> Any:
+    halves, table = tokens.type_as(table).unflatten(-1, (2, 1, -1)), table.movedim(-3, -1)
+    rotated = table[..., 0, :] * halves[..., 0, :, :] + table[..., 1, :] * halves[..., 1, :, :]
+    return rotated.flatten(-2).type_as(tokens)
+
+
+def _both(rotate: Callable[..., Any], query: Any, key: Any, table: Any) -> tuple[Any, Any]:
+    return rotate(query, table), rotate(key, table)
+
+
+def _normalised(tokens: Any, scale: Any, eps: float) -> Any:
+    return torch.ops.aten.rms_norm.default(tokens, [_example(scale).shape[0]], scale, eps).type_as(tokens)
+
+
+def _modulated(norm: Callable[..., Any], tokens: Any, scale: Any, shift: Any, eps: float) -> Any:
+    return (norm(tokens, [int(_example(tokens).shape[-1])], eps=eps) * (1 + scale) + shift).type_as(tokens)
+
+
+_RULES: dict[str, Callable[..., Any]] = {
+    "apply_rope1": _rotated,
+    "apply_rope": partial(_both, _rotated),
+    "apply_rope_split_half1": _rotated_by_halves,
+    "apply_rope_split_half": partial(_both, _rotated_by_halves),
+    "rms_rope1": lambda tokens, table, scale, eps: _rotated(_normalised(tokens, scale, eps), table),
+    "rms_rope": lambda query, key, table, query_scale, key_scale, eps: (
+        _rotated(_normalised(query, query_scale, eps), table),
+        _rotated(_normalised(key, query_scale if key_scale is None else key_scale, eps), table),
+    ),
+    "adaln": partial(_modulated, torch.layer_norm),
+    "rms_adaln": partial(_modulated, torch.rms_norm),
+}

@@ -1,0 +1,63 @@
+"""Cuts a traced block where it calls out, and builds the pieces.
+
+A piece's results belong to Python, so the code between two pieces may keep or change them. Inside one build, as an
+operator's arguments, their memory would be used again.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.passes.split_module import split_module
+
+from ...model.call_outs import real_call, traced_call
+
+Build = Callable[[fx.GraphModule, list[Any]], Any]
+
+torch.compiler.allow_in_graph(traced_call)
+
+
+def calls_out(module: fx.GraphModule) -> bool:
+    return any(node.target is traced_call for node in module.graph.nodes)
+
+
+def in_pieces(module: fx.GraphModule, inputs: list[Any], build: Build) -> Any:
+    pieces: dict[fx.Node, int] = {}
+    latest = 0
+    for node in module.graph.nodes:
+        if node.target is traced_call:
+            pieces[node], latest = latest + 1, latest + 2
+        elif node.target is operator.getitem and getattr(node.args[0], "target", None) is traced_call:
+            pieces[node] = pieces[node.args[0]]
+        else:
+            pieces[node] = latest
+    whole = split_module(module, module, pieces.__getitem__, keep_original_order=True)
+    fake_mode: Any = torch._guards.detect_fake_mode(inputs)
+    _Builder(whole, fake_mode, build).run(
+        *(fake_mode.from_tensor(each) if isinstance(each, Tensor) else each for each in inputs)
+    )
+    return whole.forward
+
+
+class _Builder(fx.Interpreter):
+    """Runs the cut graph on fake tensors, and replaces each piece as it gets to it."""
+
+    def __init__(self, whole: fx.GraphModule, fake_mode: Any, build: Build) -> None:
+        super().__init__(whole)
+        self._fake_mode, self._build = fake_mode, build
+        self.extra_traceback = False
+
+    def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
+        piece = self.fetch_attr(target)
+        with self._fake_mode, torch._dispatch.python.enable_python_dispatcher():
+            result = piece(*args)
+        if not calls_out(piece):
+            vars(self.module)[target] = self._build(piece, list(args))
+            return result
+        for node in piece.graph.nodes:
+            node.target = real_call if node.target is traced_call else node.target
+        piece.recompile()
+        vars(self.module)[target] = piece.forward
+        return result

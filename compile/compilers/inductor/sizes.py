@@ -1,0 +1,43 @@
+"""Tells Dynamo of all the sizes that may change, so that only the first change compiles."""
+
+import math
+from itertools import combinations
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core.nested import leaves_of, replace_leaves, tensors_in
+
+
+def sizes_in(inputs: Any) -> list[Any]:
+    """A whole number among a block's inputs is a size too, such as where its prompt's tokens end."""
+    return [getattr(each, "shape", each) for each in leaves_of(inputs) if isinstance(each, Tensor) or _is_count(each)]
+
+
+def with_open_sizes(inputs: Any) -> Any:
+    """A transformer block's inputs, with the batch, all token counts and all whole numbers dynamic."""
+    from torch.fx.experimental import sym_node
+
+    tensors = tensors_in(inputs)
+    grids = [tensor.shape[tensor.ndim > 2 : -1] for tensor in tensors if tensor.ndim in (2, 3, 5)]
+    streams = list(map(math.prod, grids))
+    counts = {*streams, *(size for grid in grids for size in grid), *map(sum, combinations(streams, 2))}
+    for tensor in tensors:
+        for axis, size in enumerate(tensor.shape[: 3 if tensor.ndim > 5 else -1]):
+            if size > 1 and (axis == 0 or size in counts):
+                torch._dynamo.maybe_mark_dynamic(tensor, axis)
+    # Before torch 2.9 each number becomes dynamic when it first changes.
+    return replace_leaves(_is_count, getattr(sym_node, "DynamicInt", int), inputs)
+
+
+def open_image_sizes(tensor: Tensor) -> None:
+    """Every axis but the channels: axis 1 of an image, and the last of anything else."""
+    channels = 1 if tensor.ndim == 4 else tensor.ndim - 1
+    for axis in range(tensor.ndim):
+        if axis != channels:
+            torch._dynamo.maybe_mark_dynamic(tensor, axis)
+
+
+def _is_count(leaf: Any) -> bool:
+    return type(leaf) is int

@@ -1,0 +1,279 @@
+"""Other packs' code in a block runs as it is written, as often as before, between compiled pieces."""
+
+import types
+from unittest import mock
+
+import nodes
+import pytest
+import torch
+from families import family_setup, streams_of
+from hosting import conditioning, error, loaded
+from transformer_setups import TOLERANCE, compiled, plain_setup, prepare, sized, with_lora
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _files_and_compiler(models):
+    prepare(models)
+
+
+class Pack:
+    """Its patches count their calls, so one call too many changes the picture."""
+
+    def __init__(self, model):
+        self.model, self.calls, self.kept = model, [], None
+
+    def gain(self, note=None):
+        assert not torch.compiler.is_compiling()
+        self.calls.append(note)
+        return (-1.0) ** len(self.calls) * (1 + len(self.calls) % 3 / 2)
+
+    def blocks(self, name="blocks"):
+        return [
+            (f"diffusion_model.{name}.{n}", each)
+            for n, each in enumerate(getattr(self.model.model.diffusion_model, name))
+        ]
+
+    def attention_override(self):
+        @torch.compiler.disable
+        def override(usual, *args, **kwargs):
+            options = kwargs["transformer_options"]
+            assert options["optimized_attention_override"] is override
+            options["calls_so_far"] = options.get("calls_so_far", 0) + 1
+            return usual(*args, **kwargs) * self.gain((options.get("block_index"), options["calls_so_far"]))
+
+        self.model.model_options["transformer_options"]["optimized_attention_override"] = override
+
+    def output_patch(self):
+        self.model.set_model_attn1_output_patch(
+            lambda output, options: output * self.gain((options["block_index"], options["img_slice"]))
+        )
+
+    def patches_that_write_and_keep(self):
+        """The first changes its input in place and leaves a note. The second keeps a tensor until the next block."""
+
+        def before(query, key, value, extra_options, **_):
+            value.mul_(self.gain())
+            extra_options["note"] = extra_options.get("note", 0) + 1
+            return {"q": key}
+
+        def after(output, options):
+            earlier, self.kept = self.kept, output
+            self.gain(options["note"])
+            return output if earlier is None else output + earlier
+
+        self.model.set_model_attn1_patch(before)
+        self.model.set_model_attn1_output_patch(after)
+
+    def more_keys_from_the_fourth_call(self):
+        def patch(query, key, value, pe, **_):
+            if self.gain() and len(self.calls) < 4:
+                return {}
+            return {"v": -3 * value, "pe": pe.clone()}
+
+        self.model.set_model_attn1_patch(patch)
+
+    def guided_cross_attention(self):
+        def forward(module, *args, **kwargs):
+            module.inplace, module.latest_gain = True, self.gain()
+            return type(module).forward(module, *args, **kwargs) * module.latest_gain * 3
+
+        for path, block in self.blocks():
+            self.model.add_object_patch(f"{path}.cross_attn.forward", types.MethodType(forward, block.cross_attn))
+
+    def chunked_feed_forward(self):
+        def forward(module, tokens):
+            for chunk in tokens.chunk(2, dim=1):
+                chunk.copy_(type(module).forward(module, chunk) * self.gain())
+            return tokens
+
+        for path, block in self.blocks():
+            self.model.add_object_patch(f"{path}.ffn.forward", types.MethodType(forward, block.ffn))
+
+    def _skipping(self, module, img, *args, **kwargs):
+        if self.gain() and len(self.calls) % 2:
+            self.kept = type(module).forward_orig(module, img, *args, **kwargs)
+        return self.kept * -2
+
+    def step_cache_as_an_object_patch(self):
+        root = self.model.model.diffusion_model
+        self.model.add_object_patch("diffusion_model.forward_orig", types.MethodType(self._skipping, root))
+
+    def step_cache_for_each_call(self):
+        def around(apply_model, call):
+            with mock.patch.object(root, "forward_orig", types.MethodType(self._skipping, root)):
+                return apply_model(call["input"], call["timestep"], **call["c"])
+
+        root = self.model.model.diffusion_model
+        self.model.set_model_unet_function_wrapper(around)
+
+    def step_cache_inside_our_wrapper(self):
+        def around(executor, *args, **kwargs):
+            with mock.patch.object(root, "forward_orig", types.MethodType(self._skipping, root)):
+                return executor(*args, **kwargs)
+
+        root = self.model.model.diffusion_model
+        self.model.add_wrapper_with_key("diffusion_model", "test", around)
+
+
+CASES = {
+    "attention_override": "flux",
+    "output_patch": "flux",
+    "patches_that_write_and_keep": "flux",
+    "guided_cross_attention": "wan",
+    "chunked_feed_forward": "wan",
+    "step_cache_as_an_object_patch": "flux",
+    "step_cache_for_each_call": "flux",
+    "step_cache_inside_our_wrapper": "flux",
+}
+
+
+def sample(setup, *patches):
+    pack = Pack(setup.model.clone())
+    for patch in patches:
+        getattr(pack, patch)()
+    return streams_of(setup.but(model=pack.model).sample())[0], pack.calls
+
+
+def assert_same(fast, plain, *patches, paths=("inductor",)):
+    (actual, our_calls), (expected, calls) = sample(fast, *patches), sample(plain, *patches)
+    assert fast.paths == set(paths), fast.status.line()
+    assert our_calls == calls and calls
+    assert error(actual, expected) < TOLERANCE
+    assert error(expected, streams_of(plain.sample())[0]) > 10 * TOLERANCE, "the patch does nothing"
+
+
+@pytest.mark.parametrize("patch", CASES)
+def test_a_patch_keeps_the_compiled_blocks(patch):
+    plain = plain_setup(CASES[patch]).but(steps=3)
+    fast = compiled(plain)
+    assert_same(fast, plain, patch)
+    assert not fast.status.notes
+    assert_same(fast, plain, patch)
+    assert (fast.status.builds, fast.status.cache_loads, fast.status.checks) == (0, 0, 0)
+    assert error(fast.sample(), plain.sample()) < TOLERANCE and fast.paths == {"inductor"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "patches"),
+    [
+        ("flux", ("patches_that_write_and_keep", "attention_override")),
+        ("wan", ("guided_cross_attention", "chunked_feed_forward", "attention_override")),
+    ],
+)
+def test_inductor_builds_the_pieces_and_only_the_first_change_of_size_compiles(name, patches):
+    plain = with_lora(plain_setup(name))
+    fast = compiled(plain, build=True)
+    for turn, size in enumerate(({}, {"height": 10, "width": 14}, {"height": 16, "width": 6, "tokens": 70})):
+        assert_same(sized(fast, name, **size), sized(plain, name, **size), *patches)
+        assert turn < 2 or (fast.status.builds, fast.status.cache_loads) == (0, 0)
+
+
+def test_a_patch_whose_result_changes_costs_one_block():
+    plain = plain_setup("flux").but(steps=3)
+    fast = compiled(plain)
+    assert_same(fast, plain, "more_keys_from_the_fourth_call", paths=("inductor", "host"))
+    assert "change their shape" in fast.status.line() and fast.status.plain_blocks == 2
+
+
+@pytest.mark.parametrize("failing_call", [1, 6])
+def test_a_block_that_fails_after_its_patches_calls_none_twice(monkeypatch, failing_call):
+    def run_then_fail(*call):
+        results.append(usual(*call))
+        if len(results) == failing_call:
+            raise torch.OutOfMemoryError("out of memory")
+        return results[-1]
+
+    twin, results = loaded("compile.comfyui.parts.transformer.twin").BlockTwin, []
+    usual, plain = twin.__call__, plain_setup("flux")
+    monkeypatch.setattr(twin, "__call__", run_then_fail)
+    fast = compiled(plain)
+    assert_same(fast, plain, "patches_that_write_and_keep", paths=["host", "inductor"][: min(2, failing_call)])
+    assert "memory ran out" in fast.status.line()
+
+
+def test_the_self_check_sees_a_fault_before_a_patch(monkeypatch):
+    """After the patch the twin goes on with the plain run's answer, so its result is right."""
+    dense = loaded("compile.comfyui.formats.dense").Dense
+    usual = dense.forward
+    monkeypatch.setattr(dense, "forward", lambda layer, x: usual(layer, x) * (1 + (layer.out_features == 3 * 256)))
+    plain = plain_setup("flux")
+    fast = compiled(plain, dynamic="off")
+    assert_same(fast, plain, "attention_override", paths=["host"])
+    assert "in its self-check" in fast.status.line()
+
+
+def test_a_hook_and_a_bypass_lora_are_called_between_the_pieces():
+    plain = plain_setup("wan")
+    bare = plain.sample()
+    for block in plain.model.model.diffusion_model.blocks:
+        block.self_attn.o.register_forward_hook(lambda _, __, result: result * -3)
+    fast = compiled(plain)
+    actual = fast.sample()
+    assert fast.paths == {"inductor"} and error(actual, plain.sample()) < TOLERANCE < error(actual, bare) / 10
+
+
+def test_an_attention_that_a_flag_has_picked_is_called_as_it_is(monkeypatch):
+    attention = loaded("compile.comfyui.attention")
+    monkeypatch.setattr(attention.args, "use_sage_attention", True)
+    monkeypatch.setattr(attention, "_is_fused", lambda: False)
+    foreign, names = loaded("compile.comfyui.parts.transformer.foreign").Foreign, []
+    usual = foreign.__call__
+    monkeypatch.setattr(foreign, "__call__", lambda *call: names.append(call[1]) or usual(*call))
+    plain = plain_setup("flux")
+    fast = compiled(plain)
+    assert error(fast.sample(), plain.sample()) < TOLERANCE and fast.paths == {"inductor"}
+    assert names == ["optimized_attention_override"] * 8
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["Wan text-to-video", "MiniMax H3", "LTX-2"])
+@pytest.mark.parametrize("patches", [(), ("attention_override",)])
+def test_a_lora_is_added_once_while_the_weights_do_not_fit(name, patches):
+    """H3 and LTX-2 fetch their own blocks, into scratch memory that the self-check would use a second time."""
+
+    def without_room(setup):
+        def evict(executor, *args, **kwargs):
+            model._vbar_get().free_memory(2**40)
+            return executor(*args, **kwargs)
+
+        model = setup.model.clone()
+        model.add_wrapper_with_key("diffusion_model", "test", evict)
+        return setup.but(model=model)
+
+    plain = with_lora(family_setup(name), 0.5)
+    if not plain.model.is_dynamic():
+        pytest.skip("needs Dynamic VRAM")
+    fast = compiled(plain)
+    for change in (without_room, lambda setup: setup, without_room):
+        actual, expected = (sample(change(setup), *patches)[0] for setup in (fast, plain))
+        assert fast.paths == {"inductor"} and error(actual, expected) < TOLERANCE, fast.status.line()
+
+
+def _text(width):
+    return conditioning(5, 20, width)
+
+
+REAL_PACKS = {
+    "WanVideoNAG": ("wan", {"conditioning": _text(4096), "nag_scale": 11.0, "nag_alpha": 0.9, "nag_tau": 2.5}),
+    "WanChunkFeedForward": ("wan", {"chunks": 2, "dim_threshold": 8}),
+    "LTXVChunkFeedForward": ("LTX-2", {"chunks": 2, "dim_threshold": 8}),
+    "MiniMaxChunkFeedForward": ("MiniMax H3", {"chunks": 2, "seq_threshold": 8}),
+    "TeaCache": (
+        "flux",
+        {"model_type": "flux", "rel_l1_thresh": 1e9, "start_percent": 0, "end_percent": 1, "cache_device": "cpu"},
+    ),
+}
+
+
+@pytest.mark.parametrize("node_id", REAL_PACKS)
+def test_the_real_packs(node_id):
+    if node_id not in nodes.NODE_CLASS_MAPPINGS:
+        pytest.skip("name KJNodes and TeaCache in QUICKSTEP_TEST_PACKS")
+    name, inputs = REAL_PACKS[node_id]
+    plain = (plain_setup(name) if name.islower() else family_setup(name)).but(steps=4)
+    fast, patched = compiled(plain, build=True).patched(node_id, **inputs), plain.patched(node_id, **inputs)
+    actual, expected, bare = (streams_of(each.sample())[0] for each in (fast, patched, plain))
+    assert fast.paths == {"inductor"} and not fast.status.notes, fast.status.line()
+    assert error(actual, expected) < TOLERANCE
+    assert "Chunk" in node_id or error(expected, bare) > 2 * TOLERANCE
