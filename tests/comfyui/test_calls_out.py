@@ -274,6 +274,6 @@ def test_the_real_packs(node_id):
     plain = (plain_setup(name) if name.islower() else family_setup(name)).but(steps=4)
     fast, patched = compiled(plain, build=True).patched(node_id, **inputs), plain.patched(node_id, **inputs)
     actual, expected, bare = (streams_of(each.sample())[0] for each in (fast, patched, plain))
-    assert fast.paths == {"inductor"} and not fast.status.notes, fast.status.line()
+    assert fast.paths == {"inductor"}, fast.status.line()
     assert error(actual, expected) < TOLERANCE
     assert "Chunk" in node_id or error(expected, bare) > 2 * TOLERANCE

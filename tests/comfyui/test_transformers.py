@@ -5,7 +5,8 @@ import itertools
 import comfy.ops
 import pytest
 import torch
-from hosting import assert_matches, error, load_unet, loaded, node
+from families import family_setup, resized, streams_of
+from hosting import ON_GPU, assert_matches, error, load_unet, loaded, node
 from transformer_setups import MODELS, TOLERANCE, compiled, plain_setup, prepare, sized, with_lora
 
 
@@ -37,6 +38,35 @@ def test_only_the_first_change_of_size_compiles(name):
     for size in ({"tokens": 37}, {"height": 16, "width": 6, "tokens": 70}, {}):
         assert_matches(sized(fast, name, **size), sized(plain, name, **size), ["inductor"], TOLERANCE)
         assert (fast.status.builds, fast.status.cache_loads) == (0, 0), size
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "MiniMax H3",
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in (
+                "MiniMax H3 with a keyframe",
+                "LTX-2",
+                "LTX-2.3 image-to-video",
+                "HunyuanVideo image-to-video",
+                "Anima",
+            )
+        ),
+    ],
+)
+def test_the_numbers_that_a_block_is_given_are_sizes_too(name):
+    """H3's blocks are told where each kind of token ends, and LTX-2's how many tokens a frame has."""
+    plain = family_setup(name).but(steps=3)
+    fast = compiled(plain, build=name != "MiniMax H3" or ON_GPU)
+    fast.sample()
+    for turn, size in enumerate(
+        ({"tokens": 23}, {"frames": 4, "height": 10, "width": 14}, {"tokens": 41, "frames": 2})
+    ):
+        actual, expected = (streams_of(resized(each, name, **size).sample())[0] for each in (fast, plain))
+        assert fast.paths == {"inductor"} and error(actual, expected) < TOLERANCE
+        assert turn == 0 or (fast.status.builds, fast.status.cache_loads) == (0, 0), size
 
 
 def test_a_patch_around_a_block_runs_with_compiled_blocks():

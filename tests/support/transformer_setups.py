@@ -78,7 +78,7 @@ def with_lora(setup, strength=1.0):
     layers = [
         key.removesuffix(".weight")
         for key, each in weights.items()
-        if each.ndim == 2 and ".1." in key and key.endswith(".weight")
+        if each.ndim == 2 and ".1." in key and key.endswith(".weight") and ".temp." not in key
     ]
     lora = {}
     for seed, layer in enumerate(layers):

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 from comfyui_quickstep.bench.places import CommandError
 from comfyui_quickstep.cli import doctor
+from comfyui_quickstep.compile.comfyui import host_source
 
 
 def test_it_takes_the_folders_that_install_takes(tmp_path):
@@ -21,3 +22,16 @@ def test_inductor_is_a_no_on_the_torch_that_nexfort_needs(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch._dynamo.config", SimpleNamespace(cache_size_limit=8))
     with pytest.raises(CommandError, match="too old"):
         doctor._inductor()
+
+
+def test_it_names_the_optimisations_that_a_changed_host_has_switched_off(host_folder, tmp_path):
+    if not host_source.knows_load(host_folder / "comfy"):
+        pytest.skip("needs a host that Quickstep knows")
+    assert doctor._version(str(host_folder)) == "every optimisation is on"
+    (tmp_path / "main.py").touch()
+    for name in ("model_patcher.py", "model_prefetch.py", "ldm/modules/diffusionmodules/openaimodel.py"):
+        (tmp_path / "comfy" / name).parent.mkdir(parents=True, exist_ok=True)
+        text = (host_folder / "comfy" / name).read_text("utf-8")
+        (tmp_path / "comfy" / name).write_text(text.replace("vbar.prioritize()", "vbar.do_more()"), "utf-8")
+    with pytest.raises(CommandError, match=r"so an unchanged model is set up again for each run\. "):
+        doctor._version(str(tmp_path))

@@ -15,7 +15,7 @@ from ....runtime.call import Call, Twin
 from ....runtime.watch import foreign_children
 from ...attention import attention_is_replaceable, is_chosen_attention
 from ...formats import Weight, weight_for
-from ...gguf import stock_class
+from ...gguf import is_gguf_layer, stock_class
 from ...host import BOOKKEEPING, RULES
 from ...twin import HOST_LAYERS, bare_copy
 from .graph_edits import edit_graph
@@ -72,7 +72,7 @@ class BlockTwin:
         path = self._paths[module]
         if module in self._called_out:
             return CalledOut(self._stand_in(path + _CALL), self._target.dtype, self._target.device)
-        self._settings.append((type(module), _settings(module)))
+        self._settings.append((type(module), is_gguf_layer(module) or _settings(module)))
         is_layer, kind = hasattr(module, "comfy_cast_weights"), stock_class(module)
         if is_layer and _is_linear(module):
             self.pairs.append((module, weight_for(module, self._target)))
