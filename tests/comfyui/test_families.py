@@ -4,7 +4,6 @@ import os
 import re
 from pathlib import Path
 
-import comfy.model_base
 import comfy.supported_models
 import pytest
 from comfyui_version import __version__ as host_version
@@ -37,8 +36,7 @@ def with_other_blocks(setup):
 
 
 def is_a_unet(kind):
-    """The UNets are told apart by their shape. All others have a key that names them, but for SD3 and AuraFlow."""
-    return "model_channels" in kind.unet_config and "use_temporal_attention" in kind.unet_config
+    return "use_temporal_attention" in kind.unet_config
 
 
 @pytest.mark.skipif(host_version != "0.30.0", reason="the tables are of ComfyUI 0.30.0")

@@ -4,6 +4,7 @@ import comfy.nested_tensor
 import comfy.supported_models
 import pytest
 import torch
+from comfyui_version import __version__ as host_version
 from hosting import Setup, noise
 
 from .family import Size
@@ -21,13 +22,15 @@ NOT_BUILT = {
     "SAM3": NO_SAMPLER,
     "SAM31": NO_SAMPLER,
 }
+# ComfyUI 0.16.3 has these classes, but with other settings or only for CFG above 1.
+NOT_ON_THE_OLD_HOST = ("Chroma Radiance", "ACE-Step 1.5", "Hunyuan3D 2.1")
 
 
 def family_setup(name):
     family = FAMILIES[name]
     kind = getattr(comfy.supported_models, family.classes[0], None)
-    if kind is None:
-        pytest.skip(f"this ComfyUI has no {name}")
+    if kind is None or (host_version == "0.16.3" and name in NOT_ON_THE_OLD_HOST):
+        pytest.skip(f"this ComfyUI cannot build {name}")
     model = random_model(kind, family.config)
     return resized(Setup(model, None, None, None, steps=2, cfg=1.0, denoise=family.denoise), name)
 
@@ -35,7 +38,7 @@ def family_setup(name):
 def resized(setup, name, **size):
     """`setup` with another prompt length or latent. The keywords are the fields of `Size`."""
     family, size = FAMILIES[name], Size(**size)
-    text = [[noise(1, size.tokens, family.text_width, seed=1), family.extras(size)]]
+    text = [[noise(1, size.tokens, family.text_width, seed=1), {"pooled_output": None} | family.extras(size)]]
     streams = [torch.zeros(1, *shape(size)) for shape in family.latents]
     latent = {"samples": _joined(streams)}
     if family.keeps_first_frame:

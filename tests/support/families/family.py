@@ -21,7 +21,7 @@ class Size:
 
 @dataclass(frozen=True)
 class Family:
-    """Side stacks, such as text refiners, are under a quarter of the main stack wherever the real ones are."""
+    """Some have 9 blocks, so that their two refiner blocks are too few to compile, as in the real model."""
 
     stands_for: str
     """Classes of `comfy.supported_models`, with spaces between. The first is built."""

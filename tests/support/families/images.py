@@ -55,7 +55,10 @@ Z_IMAGE = LUMINA.but(
         time_scale=1000.0, pad_tokens_multiple=32,
     ),
 )
-Z_PIXELS = dict(in_channels=3, patch_size=4, decoder_in_channels=48, decoder_hidden_size=64, decoder_num_res_blocks=1)
+Z_PIXELS = dict(
+    in_channels=3, patch_size=4, n_layers=2, n_refiner_layers=1, decoder_in_channels=48, decoder_hidden_size=64,
+    decoder_num_res_blocks=1,
+)
 OMNIGEN_SHAPE = dict(
     hidden_size=240, num_attention_heads=2, num_kv_heads=1, axes_dim_rope=[40] * 3, num_layers=2, num_refiner_layers=1,
 )
@@ -187,17 +190,10 @@ IMAGES = {
     "PiD": PIXEL_DIT.but(
         "PiD", dict(patch_size=16, lq_hidden_dim=32, lq_num_res_blocks=1), latents=[image(3, 16)], extras=low_quality
     ),
+    # Its position embedding divides by zero on a smaller latent.
     "PixArt": Family(
         "PixArtSigma PixArtAlpha",
-        dict(
-            hidden_size=144,
-            num_heads=2,
-            depth=2,
-            caption_channels=TEXT,
-            micro_condition=False,
-            pe_interpolation=1,
-            input_size=8,
-        ),
+        dict(hidden_size=144, num_heads=2, depth=2, caption_channels=TEXT, micro_condition=False, pe_interpolation=1),
         [image(4, 4)],
     ),
     "PixelDiT": PIXEL_DIT,

@@ -69,6 +69,7 @@ KANDINSKY = Family(
     ),
     [video(16)], pooled,
 )
+# Its code insists on the real width of the MLP.
 MOCHI = dict(
     depth=3, num_heads=2, hidden_size_x=256, hidden_size_y=128, mlp_ratio_x=48.0, in_channels=12, learn_sigma=False,
     qk_norm=True, qkv_bias=False, posenc_preserve_area=True, timestep_scale=1000.0, use_t5=True, t5_feat_dim=TEXT,
@@ -100,7 +101,7 @@ def picture_and_sound(_):
 
 
 def glyphs(_):
-    return {"conditioning_byt5small": noise(1, 5, 1472), "pooled_output": None}
+    return {"conditioning_byt5small": noise(1, 5, 1472)}
 
 
 def seen(_):

@@ -17,9 +17,10 @@ def random_model(kind, config):
         description.set_inference_dtype(DTYPE, None)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(comfy.memory_management, "aimdo_enabled", False)
-            blanks = description.get_model(_beside_the_model(description)).diffusion_model.state_dict()
+            beside = _beside_the_model(description)
+            blanks = description.get_model(dict(beside)).diffusion_model.state_dict()
         weights = {name: _random(name, blank, seed) for seed, (name, blank) in enumerate(blanks.items())}
-        model = description.get_model(_beside_the_model(description))
+        model = description.get_model(beside)
         devices = comfy.model_management.get_torch_device(), comfy.model_management.unet_offload_device()
         patcher = comfy.model_patcher.CoreModelPatcher(model, *devices)
         model.diffusion_model.load_state_dict(weights, assign=patcher.is_dynamic())
@@ -36,7 +37,7 @@ def _random(name, blank, seed):
     values = noise(blank.shape, seed=seed)
     if blank.ndim > 1:
         return (values * blank[0].numel() ** -0.5).to(blank.dtype)
-    return (values * 0.1 + name.endswith(("weight", "scale", "gamma"))).to(blank.dtype)
+    return (values * 0.1 + name.endswith(("weight", "gamma", "_scale"))).to(blank.dtype)
 
 
 def _beside_the_model(description):
