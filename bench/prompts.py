@@ -47,8 +47,8 @@ class Model:
 
     @property
     def architecture(self) -> str:
-        """With its format. After a plus, the name says that another pack's attention override is on the model."""
-        return self.name.removesuffix("+override")
+        """With its format. A name that ends in "-override" also puts an attention override on the model."""
+        return self.name.removesuffix("-override")
 
     def file_in(self, folder: str) -> str:
         """The random-weight LoRA or ControlNet that fits it."""
@@ -82,7 +82,7 @@ MODELS = {
         Model("qwen-image.int8", 1024, (128, 3584)),
         Model("krea2.fp8", 1024, (128, 12 * 2560)),
         Model("wan14b.fp8", 640, (512, 4096), frames=81),
-        Model("flux.fp8+override", 1024, (512, 4096)),
+        Model("flux.fp8-override", 1024, (512, 4096)),
         Model("flux.q4k", 1024, (512, 4096), budgets=(8,)),
         Model("h3.int8", 864, (128, 5120), budgets=(8,), height=480, streams=_h3_streams),
         Model("ltx2.fp8", 1280, (1024, 7680), budgets=(8,), height=704, streams=_ltx2_streams),

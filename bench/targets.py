@@ -59,7 +59,7 @@ _TARGETS = (
     Target(STEP, {_H3: 320, _GGUF: 165}),
     Target(GPU_TIME, {_H3: 315, _GGUF: 150}),
     Target(GPU_TIME, {_LTX2: 0.8}, _SHARE),
-    Target(OUTSIDE_ATTENTION, {"flux.fp8+override 1024x1024": 0.8}, _SHARE),
+    Target(OUTSIDE_ATTENTION, {"flux.fp8-override 1024x1024": 0.8}, _SHARE),
     Target("step with a LoRA, ms", {_GGUF: 0}, _OVER, since=STEP),
     Target(_MEMORY, dict.fromkeys(_QUANTISED, 1.03), _SHARE),
     Target(STEP, {_SD21: 1 / 1.1}, _SHARE, "expert"),
