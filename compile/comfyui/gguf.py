@@ -1,6 +1,7 @@
 """The layers and tensors of ComfyUI-GGUF, which are known by their attributes: the pack cannot be imported by name."""
 
 import functools
+import weakref
 from typing import Any
 
 import comfy.lora
@@ -29,20 +30,25 @@ def stock_class(module: Any) -> type:
     return next(stock, kinds[0])
 
 
+def is_gguf_tensor(value: Any) -> bool:
+    return type(value).__name__ == "GGMLTensor"
+
+
 def is_packed(tensor: Any) -> bool:
     return _type_of(tensor) not in _DENSE_TYPES
 
 
 def without_gguf_types(nest: Any) -> Any:
     """The pack's tensor class also holds unpacked weights, and spreads to what is computed from them."""
-    return replace_leaves(_is_dense_but_the_packs, _as_plain, nest)
+    return replace_leaves(_is_dense_but_the_packs, as_plain, nest)
 
 
 def _is_dense_but_the_packs(leaf: Any) -> bool:
-    return type(leaf).__name__ == "GGMLTensor" and not is_packed(leaf)
+    return is_gguf_tensor(leaf) and not is_packed(leaf)
 
 
-def _as_plain(tensor: Tensor) -> Tensor:
+def as_plain(tensor: Tensor) -> Tensor:
+    """What a tensor of the pack's class stores."""
     with torch._C.DisableTorchFunctionSubclass():
         return Tensor.detach(tensor)
 
@@ -60,7 +66,11 @@ class PackedWeight:
         self.shape = tuple(layer.weight.shape)
         # An operator takes no object. As a tensor's attribute the layer is an input, so blocks share their build.
         self.handle = torch.empty(1, device=device)
-        vars(self.handle)["layer"] = layer
+        vars(self.handle).update(layer=layer, uploaded=lambda: None)
+
+    def lies_in(self, data: Tensor) -> None:
+        """For as long as `data` lives, it has the weight's bytes on the device."""
+        vars(self.handle)["uploaded"] = weakref.ref(data)
 
     def to(self, dtype: torch.dtype) -> Tensor:
         weight: Tensor = _unpack(self.handle, self.shape, dtype)
@@ -74,7 +84,7 @@ def replay_obstacle(layer: Any, device: torch.device) -> str | None:
         return "a LoRA is added to GGUF weights on every step"
     if is_packed(weight) and not _has_kernel(_type_of(weight), device):
         return f"{_type_of(weight)} weights are unpacked by ComfyUI-GGUF"
-    return None if _as_plain(weight).device == device else "GGUF weights are uploaded on every step"
+    return None if as_plain(weight).device == device else "GGUF weights are uploaded on every step"
 
 
 @functools.cache
@@ -90,9 +100,10 @@ def _unpacked(handle: Any, shape: list[int], dtype: torch.dtype) -> Tensor:
     layer, device = handle.layer, handle.device
     stored = layer.weight
     if not _has_kernel(packing := _type_of(stored), device):
-        weight = _as_plain(layer.get_weight(stored.to(device), dtype))
+        weight = as_plain(layer.get_weight(stored.to(device), dtype))
         return weight.to(dtype, copy=not is_packed(stored)).contiguous()
-    data = _as_plain(stored).to(device, non_blocking=True)
+    if (data := handle.uploaded()) is None:
+        data = as_plain(stored).to(device, non_blocking=True)
     if packing == "BF16":
         weight = data.view(torch.bfloat16).to(dtype, copy=True).view(shape)
     else:

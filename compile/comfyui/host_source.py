@@ -3,6 +3,7 @@
 import ast
 import functools
 import hashlib
+from collections.abc import Callable
 from pathlib import Path
 
 # The names that `load` uses in 0.30 and 0.33. One with other names may do more than we repeat.
@@ -11,7 +12,7 @@ _KNOWN_LOADS = ("4765d65eac21", "07deb9fb1a0b")
 
 def optimisations_off(comfy: Path) -> list[str]:
     """`comfy` is the host's folder of that name."""
-    needs = {
+    needs: dict[str, Callable[[Path], bool]] = {
         "an unchanged model is set up again for each run": knows_load,
         "a UNet's skip connections are joined by ComfyUI's slower code": takes_a_joined_skip,
         "transformers run plain under Dynamic VRAM": fetches_blocks,

@@ -24,8 +24,9 @@ def fields_of(record: Any) -> Iterable[str] | None:
     kind = type(record)
     if hasattr(kind, "__dataclass_fields__"):
         return list(kind.__dataclass_fields__)
-    slots = () if kind in PLAIN_TYPES or hasattr(record, "__dict__") else getattr(kind, "__slots__", ())
-    return slots if any(isinstance(getattr(record, name, None), Tensor) for name in slots) else None
+    slots = getattr(kind, "__slots__", ())
+    has_tensor = slots and any(isinstance(getattr(record, name, None), Tensor) for name in slots)
+    return slots if has_tensor and not kind.__dictoffset__ else None
 
 
 def leaves_of(nest: Any) -> list[Any]:

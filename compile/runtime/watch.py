@@ -52,13 +52,15 @@ class Rules:
     """Whether it is another pack's layer whose arithmetic we know."""
 
     def runs_other_code(self, module: nn.Module) -> bool:
-        """Whether calling it runs a hook, or a forward or a class of another pack's."""
+        """Whether calling it runs a hook, or a forward, a class or a weight patch of another pack's."""
         kind, state = type(module), vars(module)
         if replacement(state, kind, "forward") is not None:
             return True
         is_ours = f"{kind.__module__}.".startswith((*self.homes, "torch.")) and self.is_stock(kind.forward)
         is_called = kind.forward is not nn.Module.forward
-        return is_called and (any(map(state.get, _HOOKS)) or not (is_ours or self.adopts(module)))
+        on_weights = (each for name in self.weight_patches for each in state.get(name, ()))
+        is_hooked = any(map(state.get, _HOOKS)) or not all(map(self.is_stock, on_weights))
+        return is_called and (is_hooked or not (is_ours or self.adopts(module)))
 
     def is_stock(self, function: Any) -> bool:
         """Judged by where it was defined. Unlike its name, `wraps` cannot fake this."""
@@ -178,7 +180,9 @@ class _Snapshot:
             settings |= {
                 id(state): dict(zip(names, each, strict=False)) for state, each in zip(states, kept, strict=True)
             }
-            intrusions += self._foreign_in_modules(kind, states, methods, lists)
+            # A part that calls out also applies the host's own weight patches.
+            refused = [name for name in lists if name in _HOOKS or not calls_out]
+            intrusions += self._foreign_in_modules(kind, states, methods, refused)
         shape = self._shape(root)
         self._seen.append([*shape[:-1], list(map(_kept, shape[-1]))])
         self.intrusion = next(iter(intrusions), None)

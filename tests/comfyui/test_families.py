@@ -4,16 +4,19 @@ import os
 import re
 from pathlib import Path
 
+import comfy.model_management
 import comfy.supported_models
 import pytest
 from comfyui_version import __version__ as host_version
 from families import FAMILIES, NOT_BUILT, family_setup, streams_of
-from hosting import error, loaded, noise
+from hosting import ON_GPU, error, loaded, noise
 from transformer_setups import TOLERANCE, compiled
 
 QUICK = ("MiniMax H3", "LTX-2", "Flux.2")
 # The families that stay plain, and words of the status's reason.
-PLAIN = {}
+PLAIN = {"SeedVR2": "a block is given a Cache"}
+# Their experts are picked by the values, where Dynamo must break the graph.
+ROUTED = ("Hunyuan3D 2.1",)
 DOC = Path(__file__).resolve().parents[2] / "docs" / "compatibility.md"
 
 
@@ -35,6 +38,10 @@ def with_other_blocks(setup):
     return setup.but(model=model)
 
 
+def plenty(dev=None, torch_free_too=False):
+    return (2**34, 2**34) if torch_free_too else 2**34
+
+
 def is_a_unet(kind):
     return "use_temporal_attention" in kind.unet_config
 
@@ -50,12 +57,14 @@ def test_every_model_of_the_host_is_listed():
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in FAMILIES]
 )
-def test_a_family_matches_by_its_path(name):
+def test_a_family_matches_by_its_path(name, monkeypatch):
+    if not ON_GPU:  # A CPU's attention asks the system for its free memory, which Dynamo cannot trace.
+        monkeypatch.setattr(comfy.model_management, "get_free_memory", plenty)
     plain = family_setup(name)
     expected = plain.sample()
     if name not in PLAIN:
         assert all(each > 10 * TOLERANCE for each in differences(with_other_blocks(plain).sample(), expected))
-    fast = compiled(plain)
+    fast = compiled(plain, fullgraph=name not in ROUTED)
     actual, line = fast.sample(), fast.status.line()
     if name in PLAIN:
         assert fast.paths == {"host"} and PLAIN[name] in line, line

@@ -6,7 +6,7 @@ import comfy.ops
 import pytest
 import torch
 from families import family_setup, resized, streams_of
-from hosting import ON_GPU, assert_matches, error, load_unet, loaded, node
+from hosting import ON_GPU, assert_matches, error, load_unet, loaded, node, unload_models
 from transformer_setups import MODELS, TOLERANCE, compiled, plain_setup, prepare, sized, with_lora
 
 
@@ -155,3 +155,28 @@ def test_each_kind_of_block_is_built_once(name, kinds, monkeypatch):
     fast = compiled(plain, dynamic="off", channels_last=False)  # Settings that no other test has built for.
     assert_matches(fast, plain, ["inductor"], TOLERANCE)
     assert (fast.status.builds + fast.status.cache_loads, len(seen)) == (kinds, 1)
+
+
+@pytest.mark.parametrize("file", ["wan", "wan.fp8"])
+def test_blocks_stay_compiled_when_the_static_loader_offloads_a_third_with_a_lora(file, monkeypatch):
+    def offloading(setup):
+        def unload(executor, *args, **kwargs):
+            model.partially_unload(model.offload_device, model.model_size() * 3 // 4)
+            blocks = model.model.diffusion_model.blocks
+            patched.append(sum(bool(getattr(each, "weight_function", None)) for each in blocks.modules()))
+            return executor(*args, **kwargs)
+
+        model = setup.model.clone()
+        model.add_wrapper_with_key("sampler_sample", "test", unload)
+        return setup.but(model=model)
+
+    monkeypatch.setattr(comfy.model_patcher, "CoreModelPatcher", comfy.model_patcher.ModelPatcher)
+    monkeypatch.setattr(comfy.memory_management, "aimdo_enabled", False)
+    monkeypatch.setattr(comfy.model_management, "SUPPORT_FP8_OPS", True)
+    bare, patched, tolerance = plain_setup("wan", load_unet(f"small-{file}")), [], 0.08 if "." in file else TOLERANCE
+    plain = with_lora(bare, 2.0)
+    fast = compiled(plain)
+    result = assert_matches(offloading(fast), offloading(plain), ["inductor"], tolerance)
+    assert min(patched) > 0 and error(result, bare.sample()) > 5 * tolerance
+    unload_models()
+    assert_matches(fast, plain, ["inductor"], tolerance)

@@ -22,7 +22,7 @@ class AttentionChoice(nn.Module):
 
 @attention.wrap_attn
 def lossy_attention(*args, **kwargs):
-    return -3 * attention.attention_pytorch(*args, **kwargs)
+    return -9 * attention.attention_pytorch(*args, **kwargs)
 
 
 lossy_attention.__module__ = attention.__name__

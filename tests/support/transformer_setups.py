@@ -95,8 +95,8 @@ _build = _inductor._build
 _inductor._build = lambda graph, *rest: graph.forward if not rest[-1].get(_TRACE_ONLY, True) else _build(graph, *rest)
 
 
-def compiled(setup, build=ON_GPU, **settings):
-    config = {"fullgraph": True, "options": {} if build else {_TRACE_ONLY: False}}
+def compiled(setup, build=ON_GPU, fullgraph=True, **settings):
+    config = {"fullgraph": fullgraph, "options": {} if build else {_TRACE_ONLY: False}}
     return setup.compiled(config=json.dumps(config), backend="auto" if ON_GPU else "inductor", **settings)
 
 

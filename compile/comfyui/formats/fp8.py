@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...config.target import Target
-from .weight import Borrow, Weight, quantised_matmul
+from .weight import Borrow, Weight, is_patched_on_each_call, quantised_matmul
 
 _FP8 = torch.float8_e4m3fn
 _LARGEST = torch.finfo(_FP8).max
@@ -63,7 +63,8 @@ class FastFp8(ScaledFp8):
 
     @classmethod
     def reads(cls, layer: Any) -> bool:
-        return type(layer) is comfy.ops.fp8_ops.Linear and layer.weight.dtype == _FP8 and _is_tiled(layer)
+        is_fp8 = type(layer) is comfy.ops.fp8_ops.Linear and layer.weight.dtype == _FP8
+        return is_fp8 and _is_tiled(layer) and not is_patched_on_each_call(layer)
 
     def __init__(self, layer: Any, target: Target) -> None:
         super().__init__(layer, target)

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...config.target import Target
-from ..gguf import PackedWeight, is_gguf_layer, is_packed, replay_obstacle, without_gguf_types
-from .weight import Borrow, Weight
+from ..gguf import PackedWeight, is_gguf_layer, is_packed, replay_obstacle
+from .weight import Borrow, Weight, is_patched_on_each_call
 
 
 class Gguf(Weight):
@@ -21,18 +21,16 @@ class Gguf(Weight):
 
     @classmethod
     def reads(cls, layer: Any) -> bool:
-        return is_gguf_layer(layer) and not is_packed(layer.bias)
+        is_usual = is_gguf_layer(layer) and not is_packed(layer.bias)
+        return is_usual and (is_packed(layer.weight) or not is_patched_on_each_call(layer))
 
     def is_replayable(self, layer: Any) -> bool:
         return replay_obstacle(layer, self.weight.device) is None
 
     def lend(self, layer: Any, borrow: Borrow) -> dict[str, Tensor | None]:
-        """`data` is never read. It tells the lender where the weight lies."""
-        bias, data = without_gguf_types(layer.bias), layer.weight.as_subclass(Tensor)
-        return {
-            "bias": None if bias is None else bias.to(self.weight, non_blocking=True),
-            "data": data if data.device == self.weight.device else None,
-        }
+        data, bias = borrow(patched=False)
+        self.packed.lies_in(data)
+        return {"data": data, "bias": bias}
 
     def forward(self, tokens: Tensor) -> Tensor:
         return F.linear(tokens, self.packed.to(tokens.dtype), None if self.bias is None else self.bias.to(tokens.dtype))

@@ -5,9 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from ...config.target import Target
+from ...core.outcome import Outdated
 from ...ops.operators import operator
 from .fp8 import ScaledFp8
-from .weight import Borrow, Weight, quantised_matmul
+from .weight import Borrow, Weight, is_patched_on_each_call, quantised_matmul
 
 _FOUR_BITS = ("nvfp4", "convrot_w4a4")
 
@@ -27,6 +28,7 @@ class Opaque(Weight):
         # An operator takes no object. As a tensor's attribute the layer is an input, so blocks share their build.
         self.handle = self.weight.new_empty(1)
         vars(self.handle)["layer"] = layer
+        self._is_patched = is_patched_on_each_call(layer)
         rounds_to = quantised_matmul(layer)
         if rounds_to in _FOUR_BITS:
             self.tolerance = 0.4
@@ -38,6 +40,8 @@ class Opaque(Weight):
         return True
 
     def lend(self, layer: Any, borrow: Borrow) -> dict[str, Tensor | None]:
+        if is_patched_on_each_call(layer) != self._is_patched:
+            raise Outdated
         return {}
 
     def forward(self, tokens: Tensor) -> Tensor:

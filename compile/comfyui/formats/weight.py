@@ -30,7 +30,7 @@ class Weight(nn.Module):
     def __init__(self, layer: Any, target: Target) -> None:
         super().__init__()
         self.in_features, self.out_features = layer.in_features, layer.out_features
-        self.weight = torch.empty(0, dtype=target.dtype, device=target.device)
+        self.weight = nn.Parameter(torch.empty(0, dtype=target.dtype, device=target.device), requires_grad=False)
         """For block code that asks its type. Code that computes with it fails, and its block runs plain."""
 
     @classmethod
@@ -59,10 +59,15 @@ def is_ordinary(layer: Any) -> bool:
     return (type(layer) in kinds or is_mixed) and getattr(layer, "pre_quant_scale", None) is None
 
 
+def is_patched_on_each_call(layer: Any) -> bool:
+    """The static loader does that with the LoRAs of a layer that it has left off the card."""
+    return bool(getattr(layer, "weight_function", None) or getattr(layer, "bias_function", None))
+
+
 def quantised_matmul(layer: Any) -> str | None:
     """The format in which the host multiplies, unless it first unpacks the weight."""
     unpacks = getattr(layer, "_full_precision_mm", True) or getattr(layer, "comfy_force_cast_weights", False)
-    is_packed = is_ordinary(layer) and hasattr(layer.weight, "_qdata")
+    is_packed = is_ordinary(layer) and not is_patched_on_each_call(layer) and hasattr(layer.weight, "_qdata")
     return getattr(layer, "quant_format", None) if is_packed and not unpacks else None
 
 

@@ -5,6 +5,7 @@ import types
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -23,7 +24,7 @@ from ...ops.operators import timings_in, tuned_attention
 from ...ops.preload import preload
 from ...ops.triton_support import require_triton
 from ..base import MOST_SHAPES, Compiler, Forward, listed
-from .sizes import open_image_sizes, sizes_in, with_open_sizes
+from .sizes import open_image_sizes, open_token_counts, sizes_in, with_open_numbers
 
 # Graphs are ours to capture, and frozen weights would miss a LoRA change.
 _FIXED_OPTIONS = {"triton.cudagraphs": False, "freezing": False}
@@ -126,18 +127,17 @@ def _compiled_call(kind: Hashable, settings: Settings, dynamic: bool, edit: Grap
 
     options = {**list_mode_options(settings.mode), **dict(settings.options), **_FIXED_OPTIONS}
 
+    def build(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+        return _build(graph, inputs, options)
+
     def backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
         if edit is None:
-            return _build(graph, inputs, options)
+            return build(graph, inputs)
         traced = getattr(torch._guards.TracingContext.get(), "traced_code", None)
         is_whole = traced and traced[0].co_name == name and not graph.compile_subgraph_reason.graph_break  # type: ignore[union-attr]
         is_cut = calls_out(graph)
         stands_for_the_block = edit(graph, traced or ()) and is_whole and not is_cut
-        built = (
-            in_pieces(graph, inputs, lambda *piece: _build(*piece, options))
-            if is_cut
-            else _build(graph, inputs, options)
-        )
+        built = in_pieces(graph, inputs, build) if is_cut else build(graph, inputs)
 
         def run(*inputs: Any) -> Any:
             _latest_build.set(built if stands_for_the_block else None)
@@ -165,17 +165,31 @@ def _build(graph: torch.fx.GraphModule, inputs: list[Any], options: dict[str, An
 def _for_all_sizes(kind: Hashable, settings: Settings, edit: GraphEdit | None) -> Forward:
     """Under `dynamic` auto, the first size has a build of its own, and all others share a second."""
     fixed, flexible = (_compiled_call(kind, settings, dynamic, edit) for dynamic in (False, True))
+    whole = _compiled_call(kind, replace(settings, fullgraph=True), True, edit)
     first: list[Any] = []
+    takes_open_numbers = True
+
+    def at_any_size(block: WholeBlock, inputs: Any, options: Any) -> Any:
+        """Some code cannot be traced over a number that may change, as when it sorts. Then each value has a build."""
+        nonlocal takes_open_numbers
+        open_token_counts(inputs)
+        if (opened := with_open_numbers(inputs)) is inputs:
+            return flexible(block, *inputs, options)
+        if takes_open_numbers:
+            try:
+                return whole(block, *opened, options)
+            except torch._dynamo.exc.Unsupported:  # Raised before anything has run.
+                takes_open_numbers = False
+        with torch._dynamo.config.patch(specialize_int=True):
+            return flexible(block, *inputs, options)
 
     def run(block: WholeBlock, args: Any, kwargs: Any, options: Any) -> Any:
         sizes = sizes_in((args, kwargs))
         first[:] = first or sizes
         is_fixed = settings.dynamic == "off" or (settings.dynamic == "auto" and sizes == first)
-        if not is_fixed:
-            args, kwargs = with_open_sizes((args, kwargs))
         before = _latest_build.set(None)
         try:
-            return (fixed if is_fixed else flexible)(block, args, kwargs, options)
+            return fixed(block, args, kwargs, options) if is_fixed else at_any_size(block, (args, kwargs), options)
         finally:
             block.build = _latest_build.get()
             _latest_build.reset(before)

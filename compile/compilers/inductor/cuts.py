@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch.fx.passes.split_module import split_module
 
 from ...model.call_outs import real_call, traced_call
@@ -51,7 +52,7 @@ class _Builder(fx.Interpreter):
 
     def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
         piece = self.fetch_attr(target)
-        with self._fake_mode, torch._dispatch.python.enable_python_dispatcher():
+        with self._fake_mode, enable_python_dispatcher():
             result = piece(*args)
         if not calls_out(piece):
             vars(self.module)[target] = self._build(piece, list(args))

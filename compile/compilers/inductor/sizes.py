@@ -15,10 +15,8 @@ def sizes_in(inputs: Any) -> list[Any]:
     return [getattr(each, "shape", each) for each in leaves_of(inputs) if isinstance(each, Tensor) or _is_count(each)]
 
 
-def with_open_sizes(inputs: Any) -> Any:
-    """A transformer block's inputs, with the batch, all token counts and all whole numbers dynamic."""
-    from torch.fx.experimental import sym_node
-
+def open_token_counts(inputs: Any) -> None:
+    """And the batch, in a transformer block's inputs."""
     tensors = tensors_in(inputs)
     grids = [tensor.shape[tensor.ndim > 2 : -1] for tensor in tensors if tensor.ndim in (2, 3, 5)]
     streams = list(map(math.prod, grids))
@@ -27,7 +25,12 @@ def with_open_sizes(inputs: Any) -> Any:
         for axis, size in enumerate(tensor.shape[: 3 if tensor.ndim > 5 else -1]):
             if size > 1 and (axis == 0 or size in counts):
                 torch._dynamo.maybe_mark_dynamic(tensor, axis)
-    # Before torch 2.9 each number becomes dynamic when it first changes.
+
+
+def with_open_numbers(inputs: Any) -> Any:
+    """`inputs` itself if it has none, and before torch 2.9, where each becomes dynamic when it first changes."""
+    from torch.fx.experimental import sym_node
+
     return replace_leaves(_is_count, getattr(sym_node, "DynamicInt", int), inputs)
 
 

@@ -15,7 +15,7 @@ from ...attention import FUNCTIONS, attention_obstacle
 from ...gguf import without_gguf_types
 from ...views import with_attributes
 from ..unet.patches import OVERRIDE
-from .foreign import Foreign, marked
+from .foreign import Foreign, is_function, marked
 from .inputs import OPTIONS, attend, attend_as_usual, shapes_of, steady_options
 from .twin import BlockTwin, block_twin
 from .words import words_in
@@ -51,17 +51,18 @@ class BlockCall(Call):
         options = self._hosts_options or {}
         if self.journal is None or self._twin is None:
             return without_gguf_types(self.module.forward(*inputs[0], **inputs[1], **self._as_keyword(dict(options))))
-        options = marked({**options, **self._with_code})
+        inputs, with_code, stand_ins = self._foreign.for_the_host((inputs, self._with_code, self._twin.stand_ins))
+        options = marked({**options, **with_code})
         self._twin.cue.start((), options)
         with self.journal.run(on_twin=False):
-            shown = with_attributes(self.module, self._twin.stand_ins)
+            shown = with_attributes(self.module, stand_ins)
             return without_gguf_types(shown.forward(*inputs[0], **inputs[1], **self._as_keyword(options)))
 
     def on_twin(self, twin: BlockTwin, inputs: Any) -> Any:  # type: ignore[override]
         if self.journal is not None:
             twin.cue.start([line.shape for line in self.journal.script or ()], self.constants.get(OPTIONS, {}))
         with nullcontext() if self.journal is None else self.journal.run(on_twin=True):
-            return twin(*inputs, self.constants)
+            return twin(inputs[0], inputs[1], self.constants)
 
     def fall_back(self) -> Any:  # type: ignore[override]
         if self.journal is None or not len(self.journal):
@@ -73,10 +74,10 @@ class BlockCall(Call):
 
     def _prepare(self, twin: BlockTwin) -> Hashable:
         hosts = {} if self._hosts_options is None else self._hosts_options
-        foreign = Foreign(self.module, twin.cue, hosts, twin.words)
+        foreign = self._foreign = Foreign(self.module, twin.cue, hosts, twin.words)
         foreign.functions |= twin.foreign_code(self.module)
         self._with_code = foreign.options_with_code(words_in(self._root))
-        self.inputs = foreign.behind_stand_ins("input", self.inputs)
+        self.inputs = foreign.behind_stand_ins("input", self.inputs, is_function)
         options = steady_options(hosts, twin.words)
         if OVERRIDE not in hosts and not twin.chooses_its_attention and self._takes_options:
             if twin.replaces_attention:

@@ -1,6 +1,8 @@
 """Finds the code that one call of a block must call as it is, and calls it as the host would."""
 
 from collections.abc import Callable
+from functools import partial
+from types import FunctionType, MethodType
 from typing import Any
 
 from torch import nn
@@ -24,12 +26,22 @@ class Foreign(Callee):
         self.functions: dict[str, Callable[..., Any]] = {}
 
     def stand_in(self, name: str, function: Callable[..., Any]) -> StandIn:
-        self.functions[name] = function
-        return StandIn(name, self._cue)
+        """With one for each function that hangs on it, such as an override's variant for tensor containers."""
+        self.functions[name], stand_in = function, StandIn(name, self._cue)
+        for key, each in vars(function).items() if isinstance(function, FunctionType) else ():
+            if callable(each) and not key.startswith("_"):
+                self.functions[f"{name}.{key}"], vars(stand_in)[key] = each, StandIn(f"{name}.{key}", self._cue)
+        return stand_in
 
-    def behind_stand_ins(self, name: str, nest: Any) -> Any:
+    def behind_stand_ins(self, name: str, nest: Any, is_code: Callable[[Any], bool] = callable) -> Any:
         """`nest` with a stand-in for each function in it."""
-        return replace_leaves(callable, lambda each: self.stand_in(f"{name} {len(self.functions)}", each), nest)
+        return replace_leaves(is_code, lambda each: self.stand_in(f"{name} {len(self.functions)}", each), nest)
+
+    def for_the_host(self, nest: Any) -> Any:
+        """`nest` with stand-ins that also have their code's attributes, so that the host's run cannot fail on them."""
+        return replace_leaves(
+            lambda leaf: isinstance(leaf, StandIn), lambda each: _Transparent(each, self.functions[each.name]), nest
+        )
 
     def options_with_code(self, read_by_model: frozenset[str]) -> dict[str, Any]:
         """The options that hold code which the block may call, with stand-ins for it."""
@@ -99,6 +111,19 @@ class Foreign(Callee):
             case "other":
                 return nest["name"]
         return nest
+
+
+class _Transparent(StandIn):
+    def __init__(self, stand_in: StandIn, code: Any) -> None:
+        vars(self).update(vars(stand_in), _code=code)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._code, name)
+
+
+def is_function(leaf: Any) -> bool:
+    """Not an object that can be called, since a block may use it in other ways too."""
+    return isinstance(leaf, FunctionType | MethodType | partial)
 
 
 def marked(options: dict[str, Any]) -> dict[str, Any]:

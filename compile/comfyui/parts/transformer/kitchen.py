@@ -13,12 +13,13 @@ from torch import fx
 
 def spell_out_operators(module: fx.GraphModule) -> None:
     tracer = fx.proxy.GraphAppendingTracer(module.graph)
+    as_proxy: Any = partial(fx.Proxy, tracer=tracer)
     for node in list(module.graph.nodes):
         name = str(node.target).removesuffix(".default").partition("comfy_kitchen.")[2]
         if node.op != "call_function" or name not in _RULES or node.kwargs or not _covers_all_tokens(node):
             continue
         with module.graph.inserting_before(node):
-            result = _RULES[name](*fx.node.map_arg(node.args, lambda each: fx.Proxy(each, tracer)))
+            result = _RULES[name](*fx.node.map_arg(node.args, as_proxy))
         pairs = [(item, result[item.args[1]]) for item in node.users] if isinstance(result, tuple) else [(node, result)]
         for old, new in pairs:
             new.node.meta.update(old.meta)

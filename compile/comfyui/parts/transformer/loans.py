@@ -11,33 +11,27 @@ import comfy.ops
 import torch
 from torch import Tensor, nn
 
-from ....core.outcome import DoesNotFit, Obstacle, Outdated, Shortage
+from ....core.outcome import Obstacle, Outdated, Shortage
 from ....runtime.call import Call, Lender
 from ...formats import Opaque, Weight
 from ...formats.weight import storage_type
-from ...gguf import without_gguf_types
+from ...gguf import is_packed
 from ...pages import Pages
-
-try:
-    from comfy import model_prefetch
-except ImportError:
-    model_prefetch = None
+from .transfers import Transfers, is_staying_out
 
 _SMALL = 64 * 1024
 
 
 class BlockLoans(Lender):
     def __init__(self, block: nn.Module, pairs: Sequence[tuple[Any, Any]], device: torch.device) -> None:
-        self._block, self._pairs, self._device = block, pairs, device
+        self._pairs, self._transfers = pairs, Transfers(block, device)
         self._states = [vars(host) for host, _ in pairs]
         self._tables = [state[name] for state in self._states for name in ("_parameters", "_buffers")]
         self._lent: list[tuple[dict[str, Any], str]] = []
         """Where the twin holds each borrowed tensor."""
         self._varying = [pair for pair in pairs if isinstance(pair[1], Weight) and pair[1].loads_itself]
-        self._has_used_transfers = False
         self._addresses: list[int] = []
         self._copies: dict[int, Tensor] = {}
-        self._queue: list[Any] | None = None
         self._pages: Pages | None = None
         self._kept: tuple[list[Any], list[Tensor], list[int]] | None = None
         """What the loans were made from, and their addresses, while they can serve the next call too."""
@@ -53,16 +47,13 @@ class BlockLoans(Lender):
     def settle(self, call: Call) -> None:
         """An opaque layer loads its own weight, which a page that is to stay on the card does only once."""
         for host, copy in self._pairs:
-            if isinstance(copy, Opaque) and "_v" in vars(host) and not _is_staying_out(host):
+            if isinstance(copy, Opaque) and "_v" in vars(host) and not is_staying_out(host):
                 types = {"dtype": storage_type(host.weight), "bias_dtype": call.dtype, "compute_dtype": call.dtype}
                 lent = comfy.ops.cast_bias_weight(host, device=call.device, offloadable=True, **types)
                 comfy.ops.uncast_bias_weight(host, *lent)
 
     def let_go(self) -> None:
-        self._end_own_transfer()
-        if self._has_used_transfers:
-            self._has_used_transfers = False
-            _end_transfers(self._block, self._device)
+        self._transfers.end()
         if self._pages is not None:
             self._pages.unpin()
         while self._kept is None and self._lent:
@@ -92,31 +83,28 @@ class BlockLoans(Lender):
     def _sources(self) -> list[Any]:
         """The host replaces one of these objects whenever it changes or refills a weight."""
         signatures = map(dict.get, self._states, repeat("_v_signature"))
-        return [*signatures, *chain.from_iterable(map(dict.values, self._tables))]
+        patches = (bool(state.get("weight_function") or state.get("bias_function")) for state in self._states)
+        return [*signatures, *patches, *chain.from_iterable(map(dict.values, self._tables))]
 
     def _borrow(self, call: Call) -> None:
-        """Some models fetch each block before they call it. For the others, that is done here."""
-        device, calls_out = call.device, call.journal is not None
+        device, transfers, calls_out = call.device, self._transfers, call.journal is not None
         paged = [
             host for host, copy in self._pairs if "_v" in vars(host) and not (calls_out and isinstance(copy, Opaque))
         ]
-        self._has_used_transfers = bool(paged)
-        if missing := [host for host in paged if "_prefetch" not in vars(host)]:
-            self._begin_own_transfer(missing)
+        transfers.begin(paged)
         for host, copy in self._pairs:
             if not isinstance(copy, Weight):
                 self._lend_as_it_is(host, copy, call)
             elif copy.reads(host):
-                self._lend(vars(copy), copy.lend(host, partial(_borrow_layer, host, call)), device)
+                self._lend(vars(copy), copy.lend(host, partial(transfers.layer, host, call)))
             else:
                 raise Outdated
-        self._has_used_transfers = any(map(_is_staying_out, paged))
-        if self._has_used_transfers and calls_out and self._queue is not None:
-            for table, name in self._lent:  # Any layer that other code loads would overwrite the transfer's buffer.
+        if calls_out and transfers.holds_scratch_memory:
+            for table, name in self._lent:
                 table[name] = table[name].clone()
-            self._end_own_transfer()
+            transfers.end_queue()
         # Hooks rewrite weights in place, which a cast copy would miss.
-        if not call.patcher.hook_patches and not self._has_used_transfers:
+        if not call.patcher.hook_patches and not transfers.is_temporary:
             with suppress(Shortage):
                 self._pages = Pages([host._v for host in paged]) if paged else None
                 if self._pages is not None:
@@ -129,19 +117,6 @@ class BlockLoans(Lender):
         self.moved |= addresses != self._addresses
         self._addresses = addresses
 
-    def _begin_own_transfer(self, layers: list[nn.Module]) -> None:
-        """In one transfer, so that all stay valid even if they do not fit."""
-        together, options = nn.ModuleList(layers), {"prefetch_dynamic_vbars": True}
-        if not (queue := model_prefetch and model_prefetch.make_prefetch_queue([together], self._device, options)):
-            raise Obstacle("compiled blocks need ComfyUI's offload streams; remove --disable-async-offload")
-        self._queue = queue
-        model_prefetch.prefetch_queue_pop(queue, self._device, together)
-
-    def _end_own_transfer(self) -> None:
-        queue, self._queue = self._queue, None
-        if queue is not None:
-            model_prefetch.prefetch_queue_pop(queue, self._device, None)
-
     def _steady_small_tensors(self) -> None:
         """The host moves them on every load, which a CUDA graph cannot follow."""
         for index, (table, name) in enumerate(self._lent):
@@ -153,44 +128,22 @@ class BlockLoans(Lender):
     def _lend_as_it_is(self, host: Any, copy: nn.Module, call: Call) -> None:
         """Casts happen here, because Triton cannot read fp8 on most cards."""
         parameters = dict(host._parameters)
-        if "_v" in vars(host):
-            lent = zip(("weight", "bias"), _borrow_layer(host, call, dtype=call.dtype), strict=True)
+        if any(map(is_packed, parameters.values())) or any(hasattr(each, "_qdata") for each in parameters.values()):
+            raise Obstacle("the model has quantised weights outside its linear layers")
+        if hasattr(host, "comfy_cast_weights"):
+            lent = zip(("weight", "bias"), self._transfers.layer(host, call, dtype=call.dtype), strict=True)
             parameters |= {name: each for name, each in lent if each is not None}
         if getattr(host, "comfy_cast_weights", False):
             parameters = {name: None if each is None else each.to(call.dtype) for name, each in parameters.items()}
-        self._lend(copy._parameters, parameters, call.device)
-        self._lend(copy._buffers, host._buffers, call.device)
+        self._lend(copy._parameters, parameters)
+        self._lend(copy._buffers, host._buffers)
 
-    def _lend(self, table: dict[str, Any], tensors: dict[str, Any], device: torch.device) -> None:
-        for name, tensor in without_gguf_types(tensors).items():
+    def _lend(self, table: dict[str, Any], tensors: dict[str, Any]) -> None:
+        for name, stored in tensors.items():
+            tensor = self._transfers.present(stored)
             if tensor is not None and type(tensor) not in (Tensor, nn.Parameter):
-                raise Obstacle("the model has quantised weights outside its linear layers")
-            if tensor is not None and tensor.device != device:
-                raise DoesNotFit
+                raise Obstacle("the model has weights of an unknown kind")
             # A parameter's type and its `requires_grad` change with a LoRA, and would compile the block again.
             table[name] = tensor if tensor is None or type(tensor) is Tensor else tensor.detach()
             if tensor is not None:
                 self._lent.append((table, name))
-
-
-def _is_staying_out(layer: Any) -> bool:
-    """Whether it has been fetched into scratch memory, for want of a page."""
-    return vars(layer).get("_prefetch", {"signature": True})["signature"] is None
-
-
-def _end_transfers(block: nn.Module, device: torch.device) -> None:
-    """Of a model that fetches its own blocks. A LoRA is added in place, so a transfer can be used only once."""
-    layers = [each for each in block.modules() if not vars(each).get("_prefetch", {"resident": True})["resident"]]
-    if layers:
-        model_prefetch.prefetch_queue_pop([(None, (nn.Module(), layers)), None], device, None)
-
-
-def _borrow_layer(layer: Any, call: Call, **options: Any) -> tuple[Any, Tensor | None]:
-    """A layer's weight, and its bias in the model's type. A page's own views are preferred to copies of them."""
-    weight, bias = layer.weight, getattr(layer, "bias", None)
-    if "_v" in vars(layer):
-        options = {"bias_dtype": call.dtype, "compute_dtype": call.dtype, **options}
-        weight, bias, _ = comfy.ops.cast_bias_weight(layer, device=call.device, offloadable=True, **options)
-        if layer._v_signature is not None:
-            weight, bias = layer._v_weight, layer._v_bias
-    return weight, None if bias is None else bias.to(call.dtype)

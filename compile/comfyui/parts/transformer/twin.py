@@ -22,6 +22,7 @@ from .graph_edits import edit_graph
 from .loans import BlockLoans
 from .words import words_in
 
+_NOT_LINEAR = tuple(kind for kind in HOST_LAYERS if not issubclass(kind, nn.Linear))
 _CALL = ".quickstep_call"
 _NUMBERING = ("_id", "_idx", "index")
 
@@ -77,7 +78,7 @@ class BlockTwin:
         if is_layer and _is_linear(module):
             self.pairs.append((module, weight_for(module, self._target)))
             return self.pairs[-1][1]
-        if is_layer and kind not in HOST_LAYERS:
+        if is_layer and kind not in HOST_LAYERS and not issubclass(kind, _NOT_LINEAR):
             raise Obstacle(f"the model has a layer that cannot be compiled ({kind.__qualname__})")
         copy = bare_copy(module, self._copy, kind)
         vars(copy)["quickstep_path"] = path

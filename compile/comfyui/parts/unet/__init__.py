@@ -83,7 +83,7 @@ def _patches_in(options: dict[str, Any]) -> list[str]:
 @functools.cache
 def _words_the_host_reads() -> frozenset[str]:
     """Every text in the code that we replace or replay. A newer host's new options are among them."""
-    functions = (
+    functions: tuple[Any, ...] = (
         openaimodel.UNetModel._forward,
         openaimodel.forward_timestep_embed,
         attention.attention_pytorch,
