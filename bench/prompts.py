@@ -75,7 +75,7 @@ MODELS = {
     for model in (
         Model("sd15", 512, budgets=(3.25,)),
         Model("sd21", 768),
-        Model("sdxl", 1024),
+        Model("sdxl", 1024, budgets=(5, 8)),
         Model("flux", 1024, (512, 4096), budgets=(16,)),
         Model("z-image", 1024, (128, 2560), budgets=(8,)),
         Model("flux.fp8", 1024, (512, 4096), budgets=(8,)),
@@ -102,7 +102,6 @@ class Contestant:
     inputs: Mapping[str, Any] = field(default_factory=dict)
     flags: tuple[str, ...] = ()
     slow_to_build: bool = False
-    speed_only: bool = False
     environment: Mapping[str, str] = field(default_factory=dict)
 
 
@@ -111,8 +110,7 @@ CONTESTANTS = {
     for contestant in (
         Contestant("plain"),
         Contestant("quickstep", "quickstep"),
-        # Without a C compiler Triton builds nothing, so this runs the path of an install without Triton.
-        Contestant("quickstep-no-triton", "quickstep", speed_only=True, environment={"CC": "no-such-compiler"}),
+        Contestant("quickstep-no-triton", "quickstep", environment={"QUICKSTEP_RACE_WITHOUT_TRITON": "1"}),
         Contestant("quickstep-no-graphs", "quickstep", {"cuda_graphs": False}),
         Contestant("quickstep-inductor", "quickstep", {"backend": "inductor"}, slow_to_build=True),
         Contestant("built-in", "TorchCompileModel", {"backend": "inductor"}, slow_to_build=True),

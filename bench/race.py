@@ -57,7 +57,6 @@ class Race:
             for name, scenario in SCENARIOS.items()
             if job.model.name in self.scenarios.get(name, ())
             and (scenario.for_slow_builders or not job.contestant.slow_to_build)
-            and (name == "speed" or not job.contestant.speed_only)
             and (scenario.for_transformers or job.model.context_shape is None)
             and not (scenario.needs and job.model.file)
         ]

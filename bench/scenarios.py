@@ -4,10 +4,10 @@ import re
 import shutil
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from ..compile.core.peak_memory import GIB
 from .ablation import ablation
 from .client import Outcome
 from .lane import Lane
-from .prompts import LONG_TEXT, Prompt
+from .prompts import LONG_TEXT, MODELS, Prompt
 from .random_weights import file_name
 from .server import Server
 from .targets import GPU_TIME, OUTSIDE_ATTENTION
@@ -198,18 +198,25 @@ def video_vae(file: str, title: str, lane: Lane) -> None:
     lane.figures[f"path of {title}'s VAE"] = lane.path
 
 
-def profile(lane: Lane) -> None:
-    """Where a step's GPU time goes: the difference between a short and a longer run."""
-    if not torch.cuda.is_available():
-        return
+def _kernels_of_a_step(lane: Lane) -> dict[str, list[float]]:
+    """The milliseconds and the launches of each: the difference between a short and a longer run."""
     runs = [lane.probe("RaceProfile", steps=steps) for steps in (2, 6)]
-    kernels = {
+    return {
         name: [(now - before) / 4 for now, before in zip(totals, runs[0].get(name, (0, 0)), strict=True)]
         for name, totals in runs[1].items()
     }
-    lane.figures[GPU_TIME] = sum(
-        ms for name, (ms, _) in kernels.items() if not name.startswith(("Memcpy HtoD", "Memcpy DtoH"))
-    )
+
+
+def _gpu_ms(kernels: dict[str, list[float]]) -> float:
+    return sum(ms for name, (ms, _) in kernels.items() if not name.startswith(("Memcpy HtoD", "Memcpy DtoH")))
+
+
+def profile(lane: Lane) -> None:
+    """Where a step's GPU time goes."""
+    if not torch.cuda.is_available():
+        return
+    kernels = _kernels_of_a_step(lane)
+    lane.figures[GPU_TIME] = _gpu_ms(kernels)
     for name, (milliseconds, _) in kernels.items():
         kind = next(kind for kind, pattern in _KINDS_OF_KERNEL.items() if re.search(pattern, name))
         lane.figures[f"profile: {kind}, ms"] = lane.figures.get(f"profile: {kind}, ms", 0.0) + milliseconds
@@ -218,29 +225,52 @@ def profile(lane: Lane) -> None:
     lane.figures["kernels, ms and launches"] = [[name[:130], round(ms, 3), count] for name, (ms, count) in slowest]
 
 
-def budgets(lane: Lane) -> None:
-    """This process holds the rest of the card. Half a GiB of each budget stands for the CUDA context."""
-    if not torch.cuda.is_available():
-        return
-    sizes = lane.job.model.budgets
+@contextmanager
+def _on_a_card_of(gib: float, lane: Lane) -> Iterator[None]:
+    """This process holds the rest of the card. Half a GiB stands for the CUDA context."""
     lane.unload()
-    # A slab for each budget. The last is freed first, to make the next budget.
-    rest = torch.cuda.mem_get_info()[0] - sizes[-1] * GIB + _CONTEXT_BYTES
-    slabs = [max(0, rest), *((larger - smaller) * GIB for smaller, larger in pairwise(sizes))]
-    ballast = [torch.empty(int(size), dtype=torch.uint8, device="cuda") for size in slabs]
+    rest = torch.cuda.mem_get_info()[0] - gib * GIB + _CONTEXT_BYTES
+    ballast = [torch.empty(max(0, int(rest)), dtype=torch.uint8, device="cuda")]
     try:
-        for budget in sizes:
-            time.sleep(_SECONDS_TO_NOTICE)
-            lane.run(steps=1)
+        time.sleep(_SECONDS_TO_NOTICE)
+        lane.run(steps=1)
+        yield
+    finally:
+        ballast.clear()
+        torch.cuda.empty_cache()
+
+
+def budgets(lane: Lane) -> None:
+    for budget in lane.job.model.budgets if torch.cuda.is_available() else ():
+        with _on_a_card_of(budget, lane):
             lane.figures[f"step in {budget} GiB, ms"] = lane.clocked_step_ms(16)
             lane.figures[f"path in {budget} GiB"] = lane.path
             if lane.path.startswith("Plain ComfyUI"):
                 lane.figures[f"step in {budget} GiB over plain's, by turns"] = lane.share_of_plain(rounds=7)
-            ballast.pop()
-            torch.cuda.empty_cache()
-    finally:
-        ballast.clear()
-        torch.cuda.empty_cache()
+
+
+def paged(lane: Lane) -> None:
+    """On the smallest of the model's cards."""
+    if torch.cuda.is_available():
+        with _on_a_card_of(budget := lane.job.model.budgets[0], lane):
+            lane.figures[f"step in {budget} GiB, ms"] = lane.clocked_step_ms(8)
+            lane.figures[f"path in {budget} GiB"] = lane.path
+            kernels = _kernels_of_a_step(lane)
+        lane.figures[f"GPU time in {budget} GiB, ms"] = _gpu_ms(kernels)
+        uploads = sum(ms for name, (ms, _) in kernels.items() if name.startswith("Memcpy HtoD"))
+        lane.figures[f"copies in {budget} GiB, ms"] = uploads
+
+
+def short_prompts(lane: Lane) -> None:
+    """Of three steps, on an 8 GiB card: at new sizes, and by turns with SD1.5."""
+    if not torch.cuda.is_available():
+        return
+    job, other = lane.job, {"model": MODELS["sd15"], "width": 512, "height": 512}
+    with _on_a_card_of(8, lane):
+        sizes = [lane.run(steps=3, width=job.width - less, height=job.height + less) for less in (64, 128, 192)]
+        turns = [lane.run(steps=3, **changes) for changes in (other, {}, other, {})]
+    lane.figures["3-step prompt at a new size in 8 GiB, s"] = statistics.median(each.seconds for each in sizes)
+    lane.figures["3-step prompt with another model in 8 GiB, s"] = statistics.mean(each.seconds for each in turns[2:])
 
 
 SCENARIOS = {
@@ -260,10 +290,12 @@ SCENARIOS = {
     },
     "large": Scenario(large),
     "budgets": Scenario(budgets, for_transformers=True),
+    "short-prompts": Scenario(short_prompts, files=("checkpoints/sd15",)),
     "attention-patch": Scenario(attention_patch),
     "ablation": Scenario(ablation),
     "profile": Scenario(
         profile, for_slow_builders=True, for_transformers=True
     ),  # It slows its server's later launches.
+    "paged": Scenario(paged, for_transformers=True),
     "restart": Scenario(restart, for_transformers=True, waits_on_the_cpu=True),
 }

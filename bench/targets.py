@@ -9,6 +9,7 @@ from .results import Figures
 STEP, GPU_TIME, OURS = "step, ms", "GPU time, ms", "quickstep"
 OUTSIDE_ATTENTION = "GPU time outside attention, ms"
 _H3, _LTX2, _GGUF = "h3.int8 864x480", "ltx2.fp8 1280x704", "flux.q4k 1024x1024"
+_NO_TRITON = "quickstep-no-triton"
 _QUANTISED = ("flux.fp8 1024x1024", "qwen-image.int8 1024x1024", "krea2.fp8 1024x1024", "wan14b.fp8 640x640")
 _SD15, _SD21, _SDXL, _FLUX = "sd15 512x512", "sd21 768x768", "sdxl 1024x1024", "flux 1024x1024"
 FLOOR_MS = {_SD15: 2.0, _SDXL: 17.1, _FLUX: 94.0}
@@ -64,7 +65,16 @@ _TARGETS = (
     Target(_MEMORY, dict.fromkeys(_QUANTISED, 1.03), _SHARE),
     Target(STEP, {_SD21: 1 / 1.1}, _SHARE, "expert"),
     Target("step at batch 8, ms", {_SD15: 1 / 1.1, _SDXL: 1 / 1.1}, _SHARE, "expert"),
-    Target(STEP, {_SD15: 13}, contestant="quickstep-no-triton"),
+    Target(STEP, {_SD15: 13}, contestant=_NO_TRITON),
+    *(
+        Target(figure, {_SDXL: 1.05}, _SHARE, OURS, _NO_TRITON)
+        for figure in ("step at batch 8, ms", "1024² decode, ms")
+    ),
+    Target("first image with empty caches, s", {_SDXL: 2}, _OVER, contestant=_NO_TRITON),
+    Target("GPU time in 5 GiB, ms", {_SDXL: 0.75}, _SHARE),
+    Target("step in 5 GiB, ms", {_SDXL: 1}, _SHARE),
+    Target("3-step prompt at a new size in 8 GiB, s", {_SDXL: 0.3}, _OVER),
+    Target("3-step prompt with another model in 8 GiB, s", {_SDXL: 1}, _OVER),
     Target("warm 20-step prompt, s", {_SD15: 0.18, _SDXL: 0.72}),
     Target("4-step prompt at cfg 1, outside its steps, ms", {_SDXL: 80}),
     Target("first image with empty caches, s", {_SD15: 15, _SDXL: 20}),
@@ -82,8 +92,7 @@ _TARGETS = (
     Target("step with an attention patch, ms", {_SDXL: 1 / 1.5}, _SHARE),
     Target("step with an attention patch over plain's, by turns", {_SDXL: 1 / 1.5}),
     Target("step in 3.25 GiB, ms", {_SD15: 1.03}, _SHARE),
-    *(Target(f"step in {size} GiB, ms", {_SDXL: 1.03}, _SHARE) for size in (4, 6, 8)),
-    *(Target(f"step in {size} GiB over plain's, by turns", {_SDXL: 1.03}) for size in (4, 6, 8)),
+    Target("step in 8 GiB, ms", {_SDXL: 1.03}, _SHARE),
     Target("step in 16 GiB, ms", {_FLUX: 1}, _SHARE),
     Target("step with a ControlNet, ms", {_SD15: 10}),
     Target("1024² decode, ms", {_SDXL: 1 / 1.8}, _SHARE),

@@ -70,6 +70,8 @@ def _parser() -> argparse.ArgumentParser:
     models = command("models", "write random-weight model files")
     models.add_argument("names", nargs="+", metavar="FOLDER/NAME", help="such as checkpoints/sd15")
 
+    command("kernels", "build the kernels that ship as PTX, after a change to their source")
+
     install = command("install", "copy the nodes into a ComfyUI's custom_nodes")
     install.add_argument("folder", type=typed_path, metavar="COMFYUI_DIR")
 

@@ -84,20 +84,21 @@ def _gpu() -> str:
 
 
 def _fused() -> str:
-    """Builds and runs the kernels, which also needs a C compiler and Python's headers."""
+    """Loads or builds the kernels, and runs them."""
     import torch
 
     from ..compile.config.settings import Settings
     from ..compile.config.target import Target
     from ..compile.core.cache import Cache
     from ..compile.ops.fused import FusedOperations
-    from ..compile.ops.triton_support import require_triton
+    from ..compile.ops.triton_support import triton_obstacle
 
-    require_triton()
     _gpu()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         target = Target(Settings(), torch.float16, torch.device("cuda", 0), Cache(Path(scratch)), lambda: None)
         FusedOperations(target).build(Status())
+    if obstacle := triton_obstacle():
+        return f"the prebuilt kernels run. {obstacle}"
     return f"the kernels build with Triton {importlib.import_module('triton').__version__}"
 
 

@@ -61,7 +61,7 @@ def _run(options: argparse.Namespace, extra: list[str]) -> int | None:
     host = find_host(options.host, options.host_version)
     if not options.current_python:
         return _again(python_for(host, _TOOLS.get(options.command, ())), host)
-    with_host = {"demo": _demo, "test": _test, "types": _types, "bench": _bench, "models": _models}
+    with_host = {"demo": _demo, "test": _test, "types": _types, "bench": _bench, "models": _models, "kernels": _kernels}
     return with_host[options.command](host, options, extra)  # type: ignore[operator]
 
 
@@ -212,6 +212,12 @@ def _portable_command() -> str:
         elif word != "--current-python" and word.partition("=")[0] not in local:
             kept.append(word)
     return shlex.join(["python", "run.py", *kept])
+
+
+def _kernels(*_: object) -> None:
+    from .prebuild import write_kernels
+
+    write_kernels()
 
 
 def _models(host: Path, options: argparse.Namespace, _: list[str]) -> None:

@@ -78,6 +78,12 @@ def _free_the_last_tests_models():
         sys.modules["hosting"].forget_results()
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _short_runs_capture_too():
+    if "hosting" in sys.modules:
+        sys.modules["hosting"].loaded("compile.runtime.replays").CALLS_THAT_REPAY_A_CAPTURE = 0
+
+
 @pytest.fixture(scope="session")
 def host_folder():
     return HOST

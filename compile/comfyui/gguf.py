@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from ..core.nested import map_tensors, replace_leaves
-from ..core.outcome import BackendError
-from ..ops.fused import kernels
+from ..ops.fused import kernel_obstacle, kernels
 from ..ops.operators import operator
-from ..ops.triton_support import interpreting, require_triton
+from ..ops.triton_support import interpreting
 
 _DENSE_TYPES = (None, "F32", "F16")
 
@@ -89,11 +88,8 @@ def replay_obstacle(layer: Any, device: torch.device) -> str | None:
 
 @functools.cache
 def _has_kernel(packing: str | None, device: torch.device) -> bool:
-    try:
-        require_triton()
-    except BackendError:
-        return False
-    return (device.type == "cuda" or interpreting()) and packing in ("BF16", *kernels("gguf").BLOCKS)
+    can_launch = (device.type == "cuda" or interpreting()) and kernel_obstacle(device) is None
+    return can_launch and packing in ("BF16", *kernels("gguf").BLOCKS)
 
 
 def _unpacked(handle: Any, shape: list[int], dtype: torch.dtype) -> Tensor:

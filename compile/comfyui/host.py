@@ -23,6 +23,7 @@ from ..runtime.runner import Runner
 from ..runtime.watch import Rules
 from .claim import Claim
 from .gguf import is_gguf_layer
+from .pages import without_evictions
 
 COMFY = Path(management.__file__).parent
 BOOKKEEPING = re.compile(r"^_v$|^_v_|^_pin|^_prefetch|seed_key|lowvram|memory|^current_|comfy_(cast|patched|model)")
@@ -55,7 +56,7 @@ def runner_of(module: nn.Module, device: torch.device, patcher: Any) -> Runner:
             )
             by_device[device] = Runner(host)
             claim = Claim(device, by_device[device].release)
-            host.keep, host.unrecorded = claim.keep, _unrecorded
+            host.keep, host.unrecorded, host.without_evictions = claim.keep, _unrecorded, without_evictions
             _when_dropped(module, patcher, partial(_close, by_device, device, [claim]))
         return by_device[device]
 

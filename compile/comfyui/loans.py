@@ -14,7 +14,7 @@ from torch import Tensor
 from ..core.outcome import DoesNotFit, Obstacle, Outdated, Shortage
 from ..model.layers import Layer
 from ..runtime.call import Call, Lender
-from .formats.weight import storage_type
+from .formats.weight import is_patched_on_each_call, storage_type
 from .gguf import PackedWeight, is_packed, replay_obstacle, without_gguf_types
 from .pages import Pages
 
@@ -122,6 +122,8 @@ class Loans(Lender):
         targets: list[Tensor] = []
         sources: list[Tensor] = []
         for (host, layer), state in zip(self._pairs, self._states, strict=True):
+            if is_patched_on_each_call(host):
+                raise DoesNotFit
             if self._is_current(state, layer):
                 continue
             changed.add(layer)

@@ -3,8 +3,11 @@
 A pin must not outlast a model call: between calls the host logs a warning for each pinned page.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
+
+import comfy.model_management as management
 
 from ..core.outcome import Obstacle, Shortage
 
@@ -41,3 +44,17 @@ class Pages:
         if self._pinned:
             self._pinned = False
             self._range.unpin(self._start, self._size)
+
+
+@contextmanager
+def without_evictions() -> Iterator[None]:
+    """Dynamic VRAM takes no page below a range's limit. An allocation that does not fit then simply fails."""
+    patchers = (each for each in management.loaded_models() if each is not None and each.is_dynamic())
+    ranges = [each for patcher in patchers for each in getattr(patcher.model, "dynamic_vbars", {}).values()]
+    for each in ranges:
+        each.set_watermark_limit(each.max_size)
+    try:
+        yield
+    finally:
+        for each in ranges:
+            each.set_watermark_limit(0)

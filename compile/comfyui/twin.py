@@ -51,15 +51,17 @@ class Family:
     shares_tables: bool = False
     """Whether its modules may have weights of their own, which their forwards move to the device."""
 
+    pages: bool = False
+    """Whether its kernels are worth running where its weights do not fit."""
     takes_news: bool = False
     """Whether `rewrite` leaves a block to the host's code if it holds one of the host's modules that we do not know."""
 
     def __call__(self, call: Call, kit: Toolkit) -> Twin:
         copier = _Copier(call.module, self, kit)
         model = self.rewrite(copier.copy(call.module), kit)
-        return Twin(
-            model, Loans(copier.pairs, call.device, copier.graph_obstacle), [layer for _, layer in copier.pairs]
-        )
+        loans = Loans(copier.pairs, call.device, copier.graph_obstacle)
+        pager = Pager(copier.pairs, call.device) if self.pages else None
+        return Twin(model, loans, [layer for _, layer in copier.pairs], pager=pager)
 
 
 def layer_class(module: Any) -> type:

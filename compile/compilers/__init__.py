@@ -5,11 +5,11 @@ import torch
 from ..config.settings import Settings
 from ..ops.triton_support import interpreting
 from .base import Compiler, Fused
-from .inductor import Inductor
+from .inductor import Inductor, Traced
 from .nexfort import Nexfort
 from .onnx import OnnxRuntime
 
-__all__ = ["Compiler", "Fused", "Inductor", "Nexfort", "ladder"]
+__all__ = ["Compiler", "Fused", "Inductor", "Nexfort", "block_ladder", "ladder"]
 
 _OPTIONAL: tuple[type[Compiler], ...] = (Nexfort, OnnxRuntime)
 
@@ -22,3 +22,8 @@ def ladder(settings: Settings, device: torch.device) -> list[type[Compiler]]:
     if device.type == "cuda" or interpreting():
         rungs.append(Fused)
     return [*rungs, Compiler]
+
+
+def block_ladder(settings: Settings, device: torch.device) -> list[type[Compiler]]:
+    """For a transformer's blocks. On a CPU tracing alone gains nothing."""
+    return [Inductor, Traced] if device.type == "cuda" else [Inductor]

@@ -23,6 +23,8 @@ class Compiler:
     route = Route("torch", "PyTorch kernels")
     operations: type[Operations] = Operations
     first_call_activity = "Preparing this size"
+    traces = False
+    """Whether it follows a block's Python, which then cannot load a weight."""
     whole_model = False
     """Whether it acts through `compile_model` alone, so that a patched call runs torch's kernels."""
 

@@ -62,6 +62,7 @@ class _NexfortOperations(Operations):
 class Nexfort(Compiler):
     route = Route("nexfort", "nexfort")
     operations = _NexfortOperations
+    traces = True
     first_call_activity = "Compiling blocks with nexfort"
     _compiled: ClassVar[dict[Hashable, Callable[..., Any]]] = {}
 

@@ -19,3 +19,5 @@ class Target:
     """Raises if the user has cancelled. Called between the units of a build."""
     cancellations: tuple[type[BaseException], ...] = ()
     """What it raises. In older hosts that is an ordinary `Exception`."""
+    fuses: bool = True
+    """Whether a compiler will join small operations. Otherwise a layer should call kernels that are already there."""

@@ -12,8 +12,8 @@ from .toolkit import Block, Toolkit
 # A stack far shorter than the longest would take as long to compile, and save little.
 _SHORTEST_SHARE = 1 / 4
 
-GraphEdit = Callable[[fx.GraphModule, Sequence[CodeType]], bool]
-"""Changes a traced graph before it is compiled. Returns whether the code that was traced is all known."""
+GraphEdit = Callable[[fx.GraphModule, Sequence[CodeType], bool], bool]
+"""Is given a traced graph, the code in it, and whether it will be fused. Returns whether that code is all known."""
 
 
 class WholeBlock(Block):

@@ -1,6 +1,5 @@
 """Builds Triton kernels side by side, by running each on a small sample."""
 
-import importlib
 import logging
 import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -13,7 +12,7 @@ from ..config.target import Target
 from ..core.cache import Cache
 from ..core.outcome import BackendError, is_out_of_memory
 from ..core.status import Status, summary
-from .triton_support import explain_build_failure
+from .triton_support import explain_build_failure, triton_obstacle
 
 Sample = Callable[[], object]
 Build = tuple[str, Hashable]
@@ -52,11 +51,10 @@ class Builds:
                 return built
 
     def _run_in(self, cache: Cache, even_over_users: bool = False) -> set[Build]:
-        from .kernels.launch import Kernel
+        from .kernels.launch import Kernel, NotBuilt
 
         with cache.in_use(even_over_users), ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
             builds, loads = Kernel.builds, Kernel.cache_loads
-            importlib.import_module("triton").runtime.driver.active.get_current_target()
             needed = [pool.submit(self._on_device, sample) for sample in self.needed]
             optional = {name: pool.submit(self._on_device, sample) for name, sample in self.optional.items()}
             try:
@@ -65,7 +63,10 @@ class Builds:
             finally:
                 pool.shutdown(cancel_futures=True)
             for unit in needed:
-                unit.result()
+                try:
+                    unit.result()
+                except NotBuilt:
+                    self.status.note(f"some layers run on torch's kernels: {triton_obstacle()}")
         self.status.builds += Kernel.builds - builds
         self.status.cache_loads += Kernel.cache_loads - loads
         if Kernel.builds > builds:

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from ..config.target import Target
+from ..core.outcome import BackendError
 from ..core.status import Status
 from .attention import Attention, attention_kind
 from .builds import Build, Builds, Sample
-from .kernels import Samples
+from .kernels import Samples, prebuilt
 from .operations import Operations
-from .triton_support import interpreting, require_triton
+from .triton_support import interpreting, triton_obstacle
 from .tuning import Candidate, Fastest, size_class
 
 
@@ -73,15 +74,34 @@ def kernels(module: str) -> ModuleType:
     return importlib.import_module(f".kernels.{module}", __package__)
 
 
+def kernel_obstacle(device: torch.device) -> str | None:
+    """Why none of our kernels can run on `device`."""
+    return None if prebuilt.architecture_of(device) else triton_obstacle()
+
+
+def _or_else(kernel: Candidate, usual: Candidate) -> Candidate:
+    not_built = kernels("launch").NotBuilt
+
+    def run(*inputs: Any, **named: Any) -> Tensor:
+        try:
+            return kernel(*inputs, **named)
+        except not_built:
+            return usual(*inputs, **named)
+
+    return kernel if triton_obstacle() is None else run
+
+
 class FusedOperations(Operations):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
-        require_triton()
+        if obstacle := kernel_obstacle(target.device):
+            raise BackendError(obstacle)
         self._on = {name for name, on in vars(target.settings.fusions).items() if on}
         self._on |= {"channels_last"} if target.settings.channels_last else set()
         self._direct = [entry for entry in DIRECT if self._on.issuperset(entry.switches)]
         for entry in self._direct:
-            setattr(self, entry.operation, getattr(kernels(entry.module), entry.operation))
+            kernel = getattr(kernels(entry.module), entry.operation)
+            setattr(self, entry.operation, _or_else(kernel, getattr(self, entry.operation)))
         self._built: dict[str, set[Hashable]] = {}
         """The variants of each rival that run on this card."""
         for operation in _KINDS.keys() - {"attention"}:

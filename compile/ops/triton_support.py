@@ -13,6 +13,9 @@ from ..core.outcome import BackendError
 from ..core.status import summary
 from .preload import preload
 
+_OLDEST = (3, 3)
+_TRITON_MINOR: dict[tuple[int, ...], int] = {(2, 7): 3, (2, 8): 4, (2, 9): 5, (2, 10): 6, (2, 11): 6, (2, 14): 8}
+
 
 def interpreting() -> bool:
     """Whether Triton runs kernels in Python on the CPU, as the tests do without a GPU."""
@@ -20,23 +23,63 @@ def interpreting() -> bool:
 
 
 def require_triton() -> None:
+    if obstacle := triton_obstacle():
+        raise BackendError(obstacle)
+
+
+def triton_obstacle() -> str | None:
+    """Why Triton cannot build here, with the steps that mend it."""
     preload(inductor=False).join()
-    package = "triton-windows" if sys.platform == "win32" else "triton"
     try:
         version = importlib.import_module("triton").__version__
     except Exception as error:
         state = "is not installed" if isinstance(error, ModuleNotFoundError) else f"does not load ({summary(error)})"
-        raise BackendError(f"Triton {state}; for more speed install {package} into ComfyUI's Python") from error
-    if tuple(int(part) for part in version.split(".")[:2]) < (3, 3):
-        raise BackendError(f"Triton {version} is too old; for more speed update PyTorch and {package}")
+        return f"Triton {state}; for more speed {_install_steps()}"
+    if _release(version) < _OLDEST:
+        return f"Triton {version} is too old; for more speed {_install_steps()}"
+    return None if interpreting() else _missing_tool()
 
 
 def explain_build_failure(error: Exception) -> str:
-    compilers = (os.environ["CC"],) if "CC" in os.environ else ("gcc", "clang", "cl")
-    if not Path(sysconfig.get_paths()["include"], "Python.h").exists():
-        return "Triton needs Python's headers; install python3-dev, or add include and libs to the portable Python"
-    if sys.platform != "win32" and not any(map(shutil.which, compilers)):
-        return "Triton needs a C compiler; install gcc or clang, or set CC to one"
     if torch.cuda.is_available() and torch.version.hip is None and torch.cuda.get_device_capability() < (7, 5):
         return "Triton does not support this card; nothing to do"
-    return f"the kernels did not build ({summary(error)}); reinstall the Triton that matches your PyTorch"
+    return (
+        _missing_tool()
+        or f"the kernels did not build ({summary(error)}); reinstall the Triton that matches your PyTorch"
+    )
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in version.split(".")[:2])
+
+
+def _install_steps() -> str:
+    """Each torch needs its own Triton."""
+    torch_release, package = _release(torch.__version__), "triton-windows" if sys.platform == "win32" else "triton"
+    if torch_release < min(_TRITON_MINOR):
+        return f"update PyTorch to 2.7 or later, and install {package}"
+    minor = _TRITON_MINOR.get(torch_release)
+    wanted = f"{package}>=3.{minor},<3.{minor + 1}" if minor else package
+    steps = f'install {package}: "{sys.executable}" -m pip install "{wanted}"'
+    steps += "" if minor else f", in the version made for PyTorch {torch.__version__}"
+    return steps if _has_headers() else f"{steps}, and {_header_steps()}"
+
+
+def _missing_tool() -> str | None:
+    compilers = (os.environ["CC"],) if "CC" in os.environ else ("gcc", "clang", "cl")
+    if not _has_headers():
+        return f"Triton needs Python's headers; {_header_steps()}"
+    if sys.platform != "win32" and not any(map(shutil.which, compilers)):
+        return "Triton needs a C compiler; install gcc or clang, or set CC to one"
+    return None
+
+
+def _has_headers() -> bool:
+    return Path(sysconfig.get_paths()["include"], "Python.h").exists()
+
+
+def _header_steps() -> str:
+    python = "{}.{}".format(*sys.version_info)
+    if sys.platform == "win32":
+        return f"copy the include and libs folders of a full Python {python} into {sys.base_prefix}"
+    return f"install python{python}-dev"

@@ -34,6 +34,8 @@ class Host:
     graph_obstacle: Callable[[], str | None] = lambda: None
     keep: Callable[[int], None] = lambda held_bytes: None
     """Is told how much memory stays held after a run."""
+    without_evictions: Callable[[], AbstractContextManager[Any]] = nullcontext
+    """Surrounds a capture. To evict a weight the host waits for the GPU, which would break it."""
     unrecorded: Callable[[], AbstractContextManager[Any]] = nullcontext
     """Surrounds our work, where the host would record its allocations and replay them."""
 
@@ -84,6 +86,8 @@ class Twin(NamedTuple):
     """How far its weight formats let a right result stray, if further than its type does."""
     block: WholeBlock | None = None
     """Set if it is one of many blocks, and may be replayed as a small graph."""
+    pager: Lender | None = None
+    """Takes the lender's place where the weights do not all fit."""
 
 
 @dataclass(frozen=True)

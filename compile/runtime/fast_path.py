@@ -50,7 +50,7 @@ class FastPath:
         self.kit = kit = Toolkit(compiler.operations(compiler.target))
         self._twin = twin = call.part.twin(call, kit)
         self.lender, self.record = twin.lender, records(twin.kind)
-        pieces = self.record.pieces = self.record.pieces or Pieces(call.device, call.dtype)
+        pieces = self.record.pieces = self.record.pieces or Pieces(call.device, call.dtype, host.without_evictions)
         kit.run_piece = pieces.between_patches
         self._replays = BlockReplays(compiler, pieces, twin) if call.part.in_place else ModelReplays(compiler, pieces)
         repeats = Counter(block.kind for block in kit.blocks)
@@ -61,6 +61,9 @@ class FastPath:
         )
         self._budget = Budget(kit.buffers.size(derived=False), kit.buffers.size(derived=True))
         self._shortages = 0
+        self._pager = None if compiler.traces or compiler.whole_model else twin.pager
+        self._must_page = False
+        """For the rest of this run."""
 
     @property
     def held_bytes(self) -> int:
@@ -75,7 +78,10 @@ class FastPath:
                 self._shortages += 1
                 # The first may be another program's brief need, so memory is only measured again.
                 self.ran_short(call, by_our_estimate=self._shortages == 2)
-                if self._shortages > _MOST_SHORTAGES:
+                if self._shortages > _MOST_SHORTAGES and not self._page_from_now_on():
+                    raise
+            except DoesNotFit:
+                if not self._page_from_now_on():
                     raise
             except Diverged:  # The next block learns what the patch returns now.
                 self.record.checked = {proof: script for proof, script in self.record.checked.items() if not script}
@@ -92,7 +98,10 @@ class FastPath:
         self.lender.give_back()
         self._replays.end_run()
         self._budget.end_run()
-        self._shortages = 0
+        self._shortages, self._must_page = 0, False
+        if self.lender is self._pager:
+            self.release()
+            self.lender = self._twin.lender
 
     def release(self) -> None:
         """Free all GPU memory. The next call takes it again."""
@@ -100,6 +109,13 @@ class FastPath:
         self.lender.forget()
         self.kit.buffers.free()
         self._budget.tiers.clear()
+
+    def _page_from_now_on(self) -> bool:
+        if self._pager is None or self._must_page:
+            return False
+        self.release()
+        self.lender, self._must_page = self._pager, True
+        return True
 
     def _call(self, call: Call, step: Step) -> tuple[Any, Route]:
         call.task = call.admit(self._twin.model)
@@ -139,6 +155,11 @@ class FastPath:
 
     def _fit(self, call: Call, step: Step) -> tuple[bool, bool]:
         """Whether to keep derived weights, and whether to use graphs."""
+        if self._must_page:
+            step.status.note(
+                "the model does not fit in free memory, so its layers are loaded as they run", Cause.MEMORY
+            )
+            return False, False
         tier = self._budget.tier(call, lambda: self.lender.spare_bytes(call) + self.held_bytes)
         if tier is Tier.PLAIN:
             raise DoesNotFit

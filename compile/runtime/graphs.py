@@ -1,7 +1,6 @@
 """CUDA graphs over any function of tensors."""
 
 import contextlib
-import ctypes
 import functools
 import gc
 import sys
@@ -20,11 +19,15 @@ from ..core.agreement import disagreement
 from ..core.nested import fresh_containers, layout_of, map_tensors, tensors_in
 from ..core.outcome import is_out_of_memory
 from ..core.status import summary
+from ..ops.kernels.prebuilt import cuda_driver
 
 MOST_GRAPHS = 8
 _FEWEST_FOR_ONE_LAUNCH = 4
 
 _capturing = threading.RLock()
+
+Undisturbed = Callable[[], contextlib.AbstractContextManager[Any]]
+"""Surrounds each capture."""
 
 
 class CaptureError(Exception):
@@ -50,9 +53,16 @@ class Graphs:
     than its inputs, has moved.
     """
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, most: int = MOST_GRAPHS, stride: int = 1) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        undisturbed: Undisturbed,
+        most: int = MOST_GRAPHS,
+        stride: int = 1,
+    ) -> None:
         """`dtype` is what the function computes in. The CPU stays at most two `stride`s of replays ahead."""
-        self._device, self._dtype = device, dtype
+        self._device, self._dtype, self.undisturbed = device, dtype, undisturbed
         self._most, self._stride, self._replays = most, stride, 0
         self._recordings: OrderedDict[Hashable, _Recording] = OrderedDict()
         self._in_use: set[Hashable] = set()
@@ -139,7 +149,7 @@ class Graphs:
             torch.cuda.synchronize(self._device)
             if alike is None:
                 torch.cuda.empty_cache()
-            with torch.cuda.stream(_capture_stream(self._device)):
+            with self.undisturbed(), torch.cuda.stream(_capture_stream(self._device)):
                 recording.graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
                 try:
                     with _refusing_to_wait():
@@ -282,5 +292,4 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
 def _return_graph_memory(device: torch.device) -> None:
     """Under cudaMallocAsync the driver keeps dead graphs' memory, and torch has no call to free it."""
     if torch.version.hip is None and torch.cuda.get_allocator_backend() == "cudaMallocAsync":
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-        driver.cuDeviceGraphMemTrim(device.index)
+        cuda_driver().cuDeviceGraphMemTrim(device.index)

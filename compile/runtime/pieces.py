@@ -15,7 +15,7 @@ import torch
 from ..core.agreement import comparable
 from ..core.nested import layout_of, tensors_in
 from ..core.status import Status
-from .graphs import CaptureError, Graphs, math_settings, same_strides
+from .graphs import CaptureError, Graphs, Undisturbed, math_settings, same_strides
 from .self_check import is_broadcast
 
 _MOST_PIECES = 256  # SDXL has 70 at each size.
@@ -30,8 +30,8 @@ Piece = Callable[[Any], Any]
 
 
 class Pieces:
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.graphs = Graphs(device, dtype, _MOST_PIECES, _REPLAYS_AHEAD)
+    def __init__(self, device: torch.device, dtype: torch.dtype, undisturbed: Undisturbed) -> None:
+        self.graphs = Graphs(device, dtype, undisturbed, _MOST_PIECES, _REPLAYS_AHEAD)
         self._device = device
         self._allowed: tuple[Hashable, Status] | None = None
         self._trials: dict[Hashable, list[tuple[float, float]]] = defaultdict(list)

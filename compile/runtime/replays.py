@@ -1,5 +1,6 @@
 """Decides when a region runs as a CUDA graph."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from typing import Any
@@ -13,6 +14,9 @@ from .graphs import MOST_GRAPHS, CaptureError, Graphs, math_settings
 from .pieces import Pieces
 from .run import Step
 
+CALLS_THAT_REPAY_A_CAPTURE = 6
+"""A capture takes about three uncaptured calls, and a replay saves about half of one."""
+
 Function = Callable[[Any], Any]
 Launch = Callable[[], Any]
 """Makes the call without a graph."""
@@ -23,8 +27,9 @@ class ModelReplays:
 
     def __init__(self, compiler: Compiler, pieces: Pieces) -> None:
         self._compiler, self._pieces = compiler, pieces
-        self._graphs = Graphs(compiler.target.device, compiler.target.dtype)
+        self._graphs = Graphs(compiler.target.device, compiler.target.dtype, pieces.graphs.undisturbed)
         self._failure: str | None = None
+        self._uncaptured: Counter[Hashable] = Counter()
         self.held_bytes = 0
 
     def run(self, function: Function, launch: Launch, call: Call, step: Step) -> tuple[Any, Route]:
@@ -45,6 +50,8 @@ class ModelReplays:
     def end_run(self) -> None:
         self._graphs.end_run()
         self._pieces.end_run()
+        if len(self._uncaptured) > MOST_GRAPHS**2:
+            self._uncaptured.clear()
 
     def clear(self) -> None:
         self._graphs.clear()
@@ -67,6 +74,12 @@ class ModelReplays:
         if obstacle or not self._graphs.has_room():
             self.refuse(obstacle or f"this run has more than {MOST_GRAPHS} sizes", step)
             return launch(), False
+        # A size that comes again and again repays its graph in later runs.
+        if step.steps_left + self._uncaptured[key] < CALLS_THAT_REPAY_A_CAPTURE:
+            self._uncaptured[key] += 1
+            step.status.note("no CUDA graph yet: so few steps would not repay it")
+            return launch(), False
+        del self._uncaptured[key]
         return self._capture(key, function, call.inputs, step)
 
     def _capture(self, key: Hashable, function: Function, inputs: Any, step: Step) -> tuple[Any, bool]:

@@ -1,8 +1,10 @@
 """The spans that the Runner works in: a node's life, a run, and one call of a model."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -10,6 +12,18 @@ from ..compilers import Compiler
 from ..config.settings import Settings
 from ..core.outcome import PLAIN, Cause, Route
 from ..core.status import Status
+
+_repeating = ContextVar("repeating", default=False)
+
+
+@contextmanager
+def runs_that_repeat() -> Iterator[None]:
+    """Within it even a short run prepares all that it can, as a benchmark's first must."""
+    before = _repeating.set(True)
+    try:
+        yield
+    finally:
+        _repeating.reset(before)
 
 
 class Participant(Protocol):
@@ -23,6 +37,8 @@ class Run:
 
     def __init__(self) -> None:
         self.participants: dict[Participant, None] = {}
+        self.steps_left = math.inf
+        """The present one included, if that is known."""
 
     def __enter__(self) -> "Run":
         return self
@@ -73,6 +89,7 @@ class Step:
     def __init__(self, compiled: Compiled, repeatable: bool) -> None:
         """It is `repeatable` if it runs no foreign code, which may keep state, and until it meets some."""
         self.settings, self.status, self.repeatable = compiled.settings, compiled.status, repeatable
+        self.steps_left = math.inf if compiled.run is None or _repeating.get() else compiled.run.steps_left
         self.routes: Counter[Route] = Counter()
         self.restore_inputs: Callable[[], None] | None = None
         """Undoes what the region at work has done to its inputs. None if that is impossible."""

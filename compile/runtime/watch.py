@@ -180,9 +180,7 @@ class _Snapshot:
             settings |= {
                 id(state): dict(zip(names, each, strict=False)) for state, each in zip(states, kept, strict=True)
             }
-            # A part that calls out also applies the host's own weight patches.
-            refused = [name for name in lists if name in _HOOKS or not calls_out]
-            intrusions += self._foreign_in_modules(kind, states, methods, refused)
+            intrusions += self._foreign_in_modules(kind, states, methods, lists)
         shape = self._shape(root)
         self._seen.append([*shape[:-1], list(map(_kept, shape[-1]))])
         self.intrusion = next(iter(intrusions), None)
@@ -238,6 +236,7 @@ class _Snapshot:
             if any(replacement(state, kind, name) is not None for state in states):
                 yield f"a layer's {name} is replaced, as by a bypass LoRA or an object patch; {_REMEDY}"
         for name in lists:
-            if any(map(itemgetter(name), states)):
-                anew = "weights are patched anew on each call, which ComfyUI does when memory is short"
-                yield f"a layer has a hook; {_REMEDY}" if name in _HOOKS else anew
+            if name in _HOOKS and any(map(itemgetter(name), states)):
+                yield f"a layer has a hook; {_REMEDY}"
+            elif name not in _HOOKS and not all(self._rules.is_stock(each) for state in states for each in state[name]):
+                yield f"a node patches the weights anew on each call; {_REMEDY}"

@@ -11,6 +11,7 @@ import comfy.utils
 from ...compile.core.outcome import is_out_of_memory
 from ...compile.core.peak_memory import PeakMemory
 from ...compile.core.status import summary
+from ...compile.runtime.run import runs_that_repeat
 from . import words
 from .machine import describe_machine
 from .records import Measurement, Memory, Trial
@@ -76,7 +77,8 @@ class Session:
         def run(what: str, sampler: Sampler) -> Output:
             self._announce(f"{where}: {what}")
             begin_records(pipeline)
-            return run_once(pipeline, sampler, latent, lambda: self._progress.update(1))
+            with runs_that_repeat():
+                return run_once(pipeline, sampler, latent, lambda: self._progress.update(1))
 
         def watched(what: str, sampler: Sampler) -> tuple[Output, Memory]:
             management.soft_empty_cache()

@@ -103,6 +103,7 @@ def test_a_wrapper_can_read_what_the_hosts_forward_leaves_in_the_options(plain):
     assert_matches(fast, plain)
 
 
+@pytest.mark.skipif(ON_GPU, reason="there the prebuilt kernels run")
 def test_without_triton(plain, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "triton", None)

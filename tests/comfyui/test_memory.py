@@ -5,7 +5,9 @@ import gc
 import random
 import weakref
 
+import comfy.memory_management
 import comfy.model_management as management
+import comfy.model_patcher
 import psutil
 import pytest
 import torch
@@ -48,7 +50,7 @@ def settled_memory():
     return torch.cuda.memory_reserved() + graphs.value if ON_GPU else 0, psutil.Process().memory_info().rss
 
 
-def test_copies_then_graphs_then_the_speed_up_are_given_up(monkeypatch, preparations):
+def test_copies_then_graphs_then_resident_weights_are_given_up(monkeypatch, preparations):
     plain = Setup.of(load_unet())
     fast = plain.compiled()
     fast.sample()
@@ -59,7 +61,7 @@ def test_copies_then_graphs_then_the_speed_up_are_given_up(monkeypatch, preparat
     for spare, path, words in (
         (lambda working, required, derived: derived + 2 * working, REPLAYED, "used as they lie"),
         (lambda working, required, derived: required + 2 * working, "fused", "no CUDA graph"),
-        (lambda working, required, derived: working, "host", "does not fit"),
+        (lambda working, required, derived: working, "fused", "does not fit"),
     ):
         sizes["spare"] = spare
         assert_matches(lora(fast), lora(plain), [path])
@@ -71,7 +73,7 @@ def test_copies_then_graphs_then_the_speed_up_are_given_up(monkeypatch, preparat
 
 
 @pytest.mark.parametrize(
-    ("refusals", "calls", "caution"), [(1, {FASTEST: 3}, 1), (2, {FASTEST: 3}, 1.8), (3, {"host": 3}, 1.8)]
+    ("refusals", "calls", "caution"), [(1, {FASTEST: 3}, 1), (2, {FASTEST: 3}, 1.8), (3, {"fused": 3}, 1.8)]
 )
 def test_refused_weights_are_asked_for_again_with_more_caution(monkeypatch, refusals, calls, caution):
     plain = Setup.of(load_unet(), steps=3)
@@ -87,7 +89,7 @@ def test_refused_weights_are_asked_for_again_with_more_caution(monkeypatch, refu
     monkeypatch.setattr(loans, "hold", refuse)
     monkeypatch.setattr(memory, "best_tier", lambda *sizes: estimates.append(sizes[1]) or best_tier(*sizes))
     assert_matches(fast, plain, calls)
-    assert fast.status.calls == calls and ("does not fit" in fast.status.line()) == ("host" in calls)
+    assert fast.status.calls == calls and ("does not fit" in fast.status.line()) == (refusals == 3)
     assert_matches(fast, plain)
     assert estimates[-1] == caution * estimates[0]
     for _ in range(6):
@@ -96,7 +98,7 @@ def test_refused_weights_are_asked_for_again_with_more_caution(monkeypatch, refu
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("shortages", "calls"), [(2, {"fused": 6}), (3, {"fused": 3, "host": 3})])
+@pytest.mark.parametrize(("shortages", "calls"), [(2, {"fused": 6}), (3, {"fused": 6})])
 def test_weights_come_back_after_a_shortage_in_the_middle_of_a_call(shortages, calls):
     plain = Setup.of(load_unet(), steps=6)
     if not plain.model.is_dynamic():
@@ -111,8 +113,64 @@ def test_weights_come_back_after_a_shortage_in_the_middle_of_a_call(shortages, c
 
     fast.model.set_model_input_block_patch(ask_for_one_page)
     result = fast.sample()
+    assert ("does not fit" in fast.status.line()) == (shortages == 3)
     assert fast.status.calls == calls and fast.model._vbar_get().loaded_size() > 0
     assert error(result, plain.sample()) < TOLERANCE
+
+
+def test_a_unet_keeps_its_kernels_when_the_static_loader_offloads_it_with_a_lora(monkeypatch):
+    def offloading(setup):
+        def unload(executor, *args, **kwargs):
+            model.partially_unload(model.offload_device, model.model_size() * 3 // 4)
+            return executor(*args, **kwargs)
+
+        model = setup.model.clone()
+        model.add_wrapper_with_key("sampler_sample", "test", unload)
+        return setup.but(model=model)
+
+    monkeypatch.setattr(comfy.model_patcher, "CoreModelPatcher", comfy.model_patcher.ModelPatcher)
+    monkeypatch.setattr(comfy.memory_management, "aimdo_enabled", False)
+    plain = Setup.of(load_unet())
+    fast = plain.compiled()
+    bare = assert_matches(fast, plain)
+    for strength in (1.0, -1.0):
+        patched = assert_matches(offloading(lora(fast, strength)), offloading(lora(plain, strength)), ["fused"])
+        assert "loaded as they run" in fast.status.line() and error(patched, bare) > 10 * TOLERANCE
+    unload_models()
+    assert_matches(fast, plain)
+
+
+@pytest.mark.gpu
+def test_a_unet_with_a_lora_keeps_its_kernels_without_any_page():
+    def without_room(setup):
+        model = setup.model.clone()
+        model.add_wrapper_with_key(
+            "diffusion_model",
+            "test",
+            lambda call, *args, **named: (model._vbar_get().free_memory(2**40), call(*args, **named))[1],
+        )
+        return setup.but(model=model)
+
+    plain = lora(Setup.of(load_unet()))
+    if not plain.model.is_dynamic():
+        pytest.skip("needs Dynamic VRAM")
+    fast = plain.compiled()
+    with pytest.MonkeyPatch.context() as patch:
+        memory = loaded("compile.runtime.memory")
+        patch.setattr(memory, "best_tier", lambda *_: memory.Tier.PLAIN)
+        assert_matches(without_room(fast), without_room(plain), ["fused"])
+    assert_matches(fast, plain)
+
+
+def test_a_short_run_captures_nothing_until_its_size_has_come_often_enough(monkeypatch, preparations):
+    monkeypatch.setattr(loaded("compile.runtime.replays"), "CALLS_THAT_REPAY_A_CAPTURE", 6)
+    plain = Setup.of(load_unet(), steps=3)
+    fast = plain.compiled()
+    assert_matches(fast, plain, ["fused"])
+    assert "would not repay" in fast.status.line()
+    assert_matches(fast, plain, [REPLAYED])
+    longer = {"steps": 6, "latent_image": {"samples": torch.zeros(1, 4, 4, 6)}}
+    assert_matches(fast.but(**longer), plain.but(**longer), [REPLAYED])
 
 
 def test_unloading_models_frees_all_that_we_hold():

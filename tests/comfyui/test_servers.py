@@ -16,7 +16,9 @@ SIDE = 256 if ON_GPU else 64
 
 
 def job(contestant="quickstep", **changes):
-    return Job(MODELS["small-sd15"], CONTESTANTS[contestant], SIDE, SIDE, steps=3, cfg=2.0, **changes).prompt()
+    return Job(
+        MODELS["small-sd15"], CONTESTANTS[contestant], SIDE, SIDE, steps=6 if ON_GPU else 3, cfg=2.0, **changes
+    ).prompt()
 
 
 def assert_right(server, paths, tolerance=TOLERANCE, **changes):
@@ -116,7 +118,7 @@ def test_the_cache_across_restarts_and_faults(start):
         assert_right(servers["after the kill"], [BEST])
 
     def no_compiler():
-        assert "C compiler" in assert_right(servers["no compiler"], ["torch+graph"])["line"]
+        assert assert_right(servers["no compiler"], [BEST])["builds"] == 0
 
     for server in servers.values():
         server.wait_until_ready()

@@ -5,7 +5,6 @@ import os
 import sysconfig
 import threading
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -22,8 +21,6 @@ pytest.importorskip("triton")
 @pytest.fixture
 def builds(tmp_path, monkeypatch):
     """Makes `Builds` whose units are plain functions, so that no card is needed."""
-    driver = SimpleNamespace(active=SimpleNamespace(get_current_target=lambda: None))
-    monkeypatch.setattr("triton.runtime.driver", driver)
     monkeypatch.setattr(kernel_builds.Builds, "_on_device", lambda _, unit: unit())
     monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
 

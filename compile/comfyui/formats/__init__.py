@@ -6,13 +6,13 @@ from ...config.target import Target
 from .dense import Dense
 from .fp8 import FastFp8, ScaledFp8
 from .gguf import Gguf
-from .int8 import Int8
+from .int8 import Int8, KitchenInt8
 from .opaque import Opaque
 from .weight import Weight
 
 __all__ = ["Opaque", "Weight", "weight_for"]
 
-FORMATS: tuple[type[Weight], ...] = (Dense, ScaledFp8, FastFp8, Int8, Gguf)
+FORMATS: tuple[type[Weight], ...] = (Dense, ScaledFp8, FastFp8, Int8, KitchenInt8, Gguf)
 
 
 def weight_for(layer: Any, target: Target) -> Weight:

@@ -14,6 +14,7 @@ from ...ops.tuning import Fastest
 from .weight import Borrow, Weight, quantised_matmul
 
 _TILE = 256
+_TYPE_CODES = (torch.float32, torch.float16, torch.bfloat16)
 _SAMPLE = (2048, 3072)
 
 
@@ -56,7 +57,9 @@ class Int8(Weight):
 
     @classmethod
     def pays(cls, target: Target) -> bool:
-        return target.device.type != "cuda" or _beats_the_host(target.dtype, target.device, target.cache)
+        return target.fuses and (
+            target.device.type != "cuda" or _beats_the_host(target.dtype, target.device, target.cache)
+        )
 
     def lend(self, layer: Any, borrow: Borrow) -> dict[str, Tensor | None]:
         weight, bias = borrow(dtype=layer.weight.dtype, want_requant=True)
@@ -72,13 +75,28 @@ class Int8(Weight):
         return product.view(*tokens.shape[:-1], self.out_features)
 
 
+class KitchenInt8(Int8):
+    """comfy-kitchen's one operation for all of it, where that is faster or there is no compiler."""
+
+    tolerance = 0.15
+
+    @classmethod
+    def pays(cls, target: Target) -> bool:
+        return True
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        how = (_TYPE_CODES.index(tokens.dtype), self.group > 0, self.group or _TILE)
+        result: Tensor = torch.ops.comfy_kitchen.int8_linear(tokens, self.data, self.scale, self.bias, *how)
+        return result
+
+
 @functools.lru_cache(maxsize=8)
 def _beats_the_host(dtype: torch.dtype, device: torch.device, cache: Cache) -> bool:
     """Rounding the input is left out of our time, since the compiler folds it into a neighbouring kernel."""
     random = torch.Generator(device).manual_seed(0)
     rows = torch.randn(_SAMPLE, generator=random, device=device, dtype=dtype)
     weight = _quantised(torch.randn(_SAMPLE[1], _SAMPLE[1], generator=random, device=device))
-    rotation, type_code = _rotation(_TILE, dtype, device), (torch.float32, torch.float16, torch.bfloat16).index(dtype)
+    rotation, type_code = _rotation(_TILE, dtype, device), _TYPE_CODES.index(dtype)
     rounded = _quantised(_rotated(rows, rotation))
 
     def ours(rows: Tensor) -> Any:

@@ -75,7 +75,21 @@ def _without_waits(compiled: Compiled, executor: Any, guider: Any, *args: Any, *
             drop_endless_range(control)
             if compiled.run is not None:  # Its weights then stay borrowed from step to step.
                 joined.enter_context(control.control_model.quickstep.within(compiled.run))
-        return executor(guider, *args, **kwargs)
+        return executor(guider, *_counting_steps(compiled.run, args), **kwargs)
+
+
+def _counting_steps(run: Run | None, args: Any) -> Any:
+    """A sampler's arguments, with a callback that tells `run` how many steps are left."""
+    if run is None or len(args) < 3:
+        return args
+    sigmas, extras, callback, *rest = args
+    run.steps_left = len(sigmas) - 1
+
+    def after_a_step(index: int, *details: Any) -> Any:
+        run.steps_left = len(sigmas) - 2 - index
+        return None if callback is None else callback(index, *details)
+
+    return sigmas, extras, after_a_step, *rest
 
 
 def _upload_prompts(tables: list[dict[str, Any]], device: torch.device) -> None:

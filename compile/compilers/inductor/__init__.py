@@ -22,7 +22,7 @@ from ...ops.kernels import reference
 from ...ops.operations import Operations
 from ...ops.operators import timings_in, tuned_attention
 from ...ops.preload import preload
-from ...ops.triton_support import require_triton
+from ...ops.triton_support import require_triton, triton_obstacle
 from ..base import MOST_SHAPES, Compiler, Forward, listed
 from .sizes import open_image_sizes, open_token_counts, sizes_in, with_open_numbers
 
@@ -43,18 +43,19 @@ class Inductor(Compiler):
     route = Route("inductor", "Inductor")
     operations = _TracedOperations
     first_call_activity = "Compiling blocks with Inductor"
+    traces = True
 
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         preload(inductor=True).join()
-        if target.device.type == "cuda":
+        if target.device.type == "cuda" and target.fuses:
             require_triton()
 
     def compile(self, block: Block, repeats: int) -> Forward:
         """One compiled function serves all blocks of a kind, in all models. Their weights are its inputs."""
         settings, kind = self.target.settings, (block.kind, self.target.dtype, self.target.device)
         if isinstance(block, WholeBlock):
-            return functools.partial(_for_all_sizes(kind, settings, block.edit), block)
+            return functools.partial(_for_all_sizes(kind, settings, block.edit, self.target.fuses), block)
         if repeats < 2:
             return block
         compiled, poll_cancel = _compiled_call(kind, settings, settings.dynamic != "off", None), self.target.poll_cancel
@@ -83,12 +84,22 @@ class Inductor(Compiler):
         if "C++ compiler" in text or "Compiler: cl" in text:
             return "Inductor needs a C++ compiler; install one, or set backend to auto and mode to default"
         if "triton" in text.lower() and "install" in text.lower():
-            return "Inductor needs Triton; install it (triton-windows on Windows) into ComfyUI's Python"
+            return triton_obstacle() or "Inductor needs Triton; reinstall the one that matches your PyTorch"
         return f"Inductor failed ({summary(error)}); try without mode, options and fullgraph"
 
     def notes(self) -> list[str]:
         ignored = [name for name, value in self.target.settings.options if name in _FIXED_OPTIONS and value]
         return listed("ignored", ignored) + self.foreign_notes()
+
+
+class Traced(Inductor):
+    """Dynamo alone, which needs nothing installed. Its guards make it safe to replay a block as a CUDA graph."""
+
+    route = Route("traced", "Traced blocks")
+    first_call_activity = "Tracing blocks"
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(replace(target, fuses=False))
 
 
 @contextmanager
@@ -120,7 +131,9 @@ def own_call(name: str) -> Forward:
 
 
 @functools.lru_cache(maxsize=64)
-def _compiled_call(kind: Hashable, settings: Settings, dynamic: bool, edit: GraphEdit | None) -> Forward:
+def _compiled_call(
+    kind: Hashable, settings: Settings, dynamic: bool, edit: GraphEdit | None, fuses: bool = True
+) -> Forward:
     from torch._inductor import list_mode_options
 
     from .cuts import calls_out, in_pieces
@@ -128,7 +141,7 @@ def _compiled_call(kind: Hashable, settings: Settings, dynamic: bool, edit: Grap
     options = {**list_mode_options(settings.mode), **dict(settings.options), **_FIXED_OPTIONS}
 
     def build(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
-        return _build(graph, inputs, options)
+        return _build(graph, inputs, options) if fuses else graph.forward
 
     def backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
         if edit is None:
@@ -136,7 +149,7 @@ def _compiled_call(kind: Hashable, settings: Settings, dynamic: bool, edit: Grap
         traced = getattr(torch._guards.TracingContext.get(), "traced_code", None)
         is_whole = traced and traced[0].co_name == name and not graph.compile_subgraph_reason.graph_break  # type: ignore[union-attr]
         is_cut = calls_out(graph)
-        stands_for_the_block = edit(graph, traced or ()) and is_whole and not is_cut
+        stands_for_the_block = edit(graph, traced or (), fuses) and is_whole and not is_cut
         built = in_pieces(graph, inputs, build) if is_cut else build(graph, inputs)
 
         def run(*inputs: Any) -> Any:
@@ -145,7 +158,7 @@ def _compiled_call(kind: Hashable, settings: Settings, dynamic: bool, edit: Grap
 
         return run
 
-    name = f"block_{abs(hash((kind, settings, dynamic))):x}"
+    name = f"block_{abs(hash((kind, settings, dynamic, fuses))):x}"
     return torch.compile(
         own_call(name), backend=backend, dynamic=None if dynamic else False, fullgraph=settings.fullgraph
     )
@@ -162,10 +175,10 @@ def _build(graph: torch.fx.GraphModule, inputs: list[Any], options: dict[str, An
 
 
 @functools.lru_cache(maxsize=64)
-def _for_all_sizes(kind: Hashable, settings: Settings, edit: GraphEdit | None) -> Forward:
+def _for_all_sizes(kind: Hashable, settings: Settings, edit: GraphEdit | None, fuses: bool) -> Forward:
     """Under `dynamic` auto, the first size has a build of its own, and all others share a second."""
-    fixed, flexible = (_compiled_call(kind, settings, dynamic, edit) for dynamic in (False, True))
-    whole = _compiled_call(kind, replace(settings, fullgraph=True), True, edit)
+    fixed, flexible = (_compiled_call(kind, settings, dynamic, edit, fuses) for dynamic in (False, True))
+    whole = _compiled_call(kind, replace(settings, fullgraph=True), True, edit, fuses)
     first: list[Any] = []
     takes_open_numbers = True
 

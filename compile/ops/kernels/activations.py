@@ -1,10 +1,9 @@
 """Activation functions in few instructions. The kernels that end in one are bound by them."""
 
-import triton
-import triton.language as tl
+from .language import jit, tl
 
 
-@triton.jit
+@jit
 def gelu(x: tl.tensor) -> tl.tensor:
     """Within 5e-7 of the erf form, far below what 16 bits hold, at a third of its instructions.
 
@@ -18,7 +17,7 @@ def gelu(x: tl.tensor) -> tl.tensor:
     return tl.maximum(x, 0.0) - size * tl.exp2(log_tail)
 
 
-@triton.jit
+@jit
 def silu(x: tl.tensor) -> tl.tensor:
     """A squared inverse root is one instruction and a product, and a division is many."""
     root = tl.rsqrt(1.0 + tl.exp2(x * -1.4426950408889634))

@@ -5,11 +5,10 @@ The first 80 keys are fetched together and need no running softmax. Only longer 
 
 from functools import partial
 
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from . import Samples, Shapes, Zeros
+from .language import jit, tl
 from .launch import WIDE_VECTOR, Kernel, ceil_div, next_power_of_two, vector_width
 
 _LOG2_E = 1.4426950408889634
@@ -17,12 +16,12 @@ _WIDEST_HEAD = 256
 _TILE_QUERIES, _TILE_KEYS = 64, 32
 
 
-@triton.jit
+@jit
 def _rows(start: tl.tensor, row: tl.tensor, rows: tl.tensor, stride: tl.tensor, used: tl.tensor) -> tl.tensor:
     return tl.load(start + row.to(tl.int64)[:, None] * stride, (row < rows)[:, None] & used, 0.0)
 
 
-@triton.jit
+@jit
 def _scores(asked: tl.tensor, offered: tl.tensor, present: tl.tensor) -> tl.tensor:
     return tl.where(present[None, :], tl.dot(asked, tl.trans(offered)), float("-inf"))
 

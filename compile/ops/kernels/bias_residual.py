@@ -3,10 +3,10 @@
 from functools import partial
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from . import Samples, Shapes, Zeros
+from .language import tl
 from .launch import Kernel, vector_width
 from .tiles import tile, tile_count
 

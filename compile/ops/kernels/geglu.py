@@ -5,10 +5,10 @@ Unlike `activations.gelu` it serves fp32 too, and memory bounds it anyway.
 
 from functools import partial
 
-import triton.language as tl
 from torch import Tensor
 
 from . import Samples, Shapes, Zeros
+from .language import tl
 from .launch import Kernel, vector_width
 from .tiles import tile, tile_count
 

@@ -6,12 +6,11 @@ Every type is cut into groups of 16 values, each a small whole number times the 
 from functools import partial
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from . import Samples, Shapes, Zeros
-from .launch import Kernel, ceil_div, vector_width
+from .language import jit, tl
+from .launch import WIDE_VECTOR, Kernel, ceil_div, vector_width
 
 BLOCKS = {
     "Q4_0": (4, 32, 18),
@@ -30,23 +29,23 @@ _GROUP = 16
 _GROUPS_OF_A_PROGRAM = 256
 
 
-@triton.jit
+@jit
 def _bits(place: tl.tensor, shift: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
     return (tl.load(place).to(tl.int32) >> shift) & ((1 << COUNT) - 1)
 
 
-@triton.jit
+@jit
 def _signed(place: tl.tensor) -> tl.tensor:
     return (_bits(place, 0, 8) ^ 128) - 128
 
 
-@triton.jit
+@jit
 def _half(place: tl.tensor) -> tl.tensor:
     both = _bits(place, 0, 8) | (_bits(place + 1, 0, 8) << 8)
     return both.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
 
 
-@triton.jit
+@jit
 def _small_block(
     block: tl.tensor, group: tl.tensor, lane: tl.tensor, BITS: tl.constexpr, BYTES: tl.constexpr
 ) -> tl.tensor:
@@ -64,7 +63,7 @@ def _small_block(
     return values
 
 
-@triton.jit
+@jit
 def _large_block(
     block: tl.tensor, group: tl.tensor, lane: tl.tensor, BITS: tl.constexpr, BYTES: tl.constexpr
 ) -> tl.tensor:
@@ -124,13 +123,15 @@ def unpack(data: Tensor, packing: str, dtype: torch.dtype) -> Tensor:
     """The values in `data`, whose bytes are whole blocks of the type `packing`, as one row."""
     bits, values, size = BLOCKS[packing]
     data = data.contiguous().view(torch.uint8)
+    if vector_width((), (data,)) != WIDE_VECTOR:
+        data = data.clone()
     output = data.new_empty(data.numel() // size * values, dtype=dtype)
     groups = len(output) // _GROUP
     _unpack_gguf.launch(
         ceil_div(groups, _GROUPS_OF_A_PROGRAM),
         *(data, output, groups),
         warps=8,
-        VECTOR=vector_width((), (data,)),
+        VECTOR=WIDE_VECTOR,
         BITS=bits,
         VALUES=values,
         BYTES=size,

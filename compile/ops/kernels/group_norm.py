@@ -9,11 +9,11 @@ larger than the spread costs no accuracy.
 from functools import partial
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from . import Samples, Shapes, Zeros
 from .activations import silu
+from .language import tl
 from .launch import WIDE_VECTOR, Kernel, ceil_div, next_power_of_two, vector_width
 
 _TILE_CHANNELS = 128

@@ -4,10 +4,10 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from . import Samples, Shapes, Zeros
+from .language import tl
 from .launch import WIDE_VECTOR, Kernel, ceil_div, vector_width
 from .linear_geglu import tile_at
 

@@ -1,4 +1,4 @@
-"""Builds and launches Triton kernels.
+"""Launches Triton kernels: prebuilt where there is such a build, and otherwise built here.
 
 Two things differ from Triton's own launcher. Sizes never specialise a kernel, so a new
 resolution builds nothing. Tensors are passed as bare addresses, because Triton refuses memory
@@ -6,15 +6,17 @@ that cudaMallocAsync hands out while a CUDA graph is being captured.
 """
 
 import os
+import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
-from triton.compiler import ASTSource
-from triton.runtime.jit import mangle_type
+
+from ..triton_support import interpreting, triton_obstacle
+from . import prebuilt
+from .language import jit
 
 Argument = Any
 """A tensor, a number, or Triton's descriptor of a tensor."""
@@ -28,6 +30,16 @@ _POINTER_TYPES = {
 }
 _ALIGNMENT = 16
 WIDE_VECTOR = 8
+_WITH_OWN_MATMULS = (9, 10)
+"""Generations of cards that multiply faster with instructions which no prebuilt kernel has."""
+
+_starting_triton = threading.Lock()
+
+Launcher = Callable[[int, Sequence[Any]], None]
+
+
+class NotBuilt(Exception):
+    """This variant of a kernel was not prebuilt, and Triton cannot build here."""
 
 
 def vector_width(sizes: Iterable[int], tensors: Iterable[Tensor | None]) -> int:
@@ -52,9 +64,8 @@ class Kernel:
     cache_loads = 0
 
     def __init__(self, function: Callable[..., None]) -> None:
-        self._function = triton.jit(function)
-        self._interpreted = not isinstance(self._function, triton.JITFunction)
-        self._built: dict[tuple[Any, ...], Any] = {}
+        self._name, self._function, self._interpreted = function.__name__, jit(function), interpreting()
+        self._built: dict[tuple[Any, ...], Launcher | None] = {}
 
     def launch(self, programs: int, *arguments: Argument, warps: int, stages: int = 1, **constants: int) -> None:
         if programs == 0:
@@ -67,15 +78,43 @@ class Kernel:
         if any(tensor.get_device() != device for tensor in tensors):
             raise ValueError("a tensor is not on the current GPU")
         key = (device, warps, stages, *constants.values(), *[tensor.dtype for tensor in tensors])
-        built = self._built.get(key) or self.build(arguments, warps, stages, constants)
-        addresses = [a.data_ptr() if isinstance(a, Tensor) else a for a in arguments]
-        built[(programs, 1, 1)](*addresses, *constants.values())
+        built = self._built[key] if key in self._built else self._launcher(device, arguments, warps, stages, constants)
+        if built is not None:
+            built(programs, [a.data_ptr() if isinstance(a, Tensor) else a for a in arguments])
         self._built[key] = built
+        if built is None:
+            raise NotBuilt
+
+    def variant(self, arguments: Iterable[Argument], warps: int, stages: int, constants: dict[str, int]) -> str:
+        """The name of one build."""
+        return f"{self._name}({', '.join(map(_type_name, arguments))}) {warps} {stages} {constants}"
+
+    def _launcher(
+        self, device: int, arguments: Sequence[Argument], warps: int, stages: int, constants: dict[str, int]
+    ) -> Launcher | None:
+        can_build = triton_obstacle() is None
+        multiplies_faster = stages > 1 and torch.cuda.get_device_capability(device)[0] in _WITH_OWN_MATMULS
+        if not (can_build and multiplies_faster):
+            variant, types = self.variant(arguments, warps, stages, constants), list(map(_type_name, arguments))
+            if function := prebuilt.load(variant, types, device):
+                Kernel.cache_loads += 1
+                return function
+        if not can_build:
+            return None
+        import triton
+
+        with _starting_triton:  # It builds its own launcher the first time.
+            triton.runtime.driver.active.get_current_target()
+        built = self.build(arguments, warps, stages, constants)
+        return lambda programs, addresses: built[(programs, 1, 1)](*addresses, *constants.values())
 
     def build(
         self, arguments: Iterable[Argument], warps: int, stages: int, constants: dict[str, int], target: Any = None
     ) -> Any:
         """Compile for `target`, or for the current device."""
+        import triton
+        from triton.compiler import ASTSource
+
         types = [_type_name(argument) for argument in arguments]
         names = self._function.arg_names
         assert names[len(types) :] == list(constants), "constants must be given in order"
@@ -101,4 +140,6 @@ def _type_name(argument: Argument) -> str:
         return _POINTER_TYPES[argument.dtype]
     if isinstance(argument, int | float):
         return "fp32" if isinstance(argument, float) else "i32"
+    from triton.runtime.jit import mangle_type
+
     return str(mangle_type(argument))

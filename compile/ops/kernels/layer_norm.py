@@ -6,10 +6,10 @@ A row is held as a power of two and the rest, because the usual widths are 5/8 o
 from functools import partial
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from . import Samples, Shapes, Zeros
+from .language import tl
 from .launch import WIDE_VECTOR, Kernel, ceil_div, next_power_of_two, vector_width
 
 _HEAD_ELEMENTS_PER_WARP = 1024

@@ -5,19 +5,18 @@ A tile's columns alternate between value and gate, which puts each pair in one t
 
 from functools import partial
 
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from . import Samples, Shapes, Zeros
 from .activations import gelu
+from .language import jit, tl
 from .launch import WIDE_VECTOR, Kernel, ceil_div, vector_width
 
 DEPTH = 64
 _ROWS, _COLUMNS = 128, 64
 
 
-@triton.jit
+@jit
 def tile_at(index: tl.tensor, tiles_down: tl.tensor, tiles_across: tl.tensor) -> tl.tensor:
     """Row and column. Programs that run together share eight rows of tiles, which keeps their inputs in the cache."""
     band, within = index // (8 * tiles_across), index % (8 * tiles_across)

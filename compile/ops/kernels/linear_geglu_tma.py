@@ -6,12 +6,12 @@ One program on each multiprocessor works through many tiles, and fetches the nex
 from functools import partial
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from . import Samples, Shapes, Zeros
 from . import linear_geglu as portable
 from .activations import gelu
+from .language import tl
 from .launch import WIDE_VECTOR, Kernel, ceil_div
 from .linear_geglu import tile_at
 

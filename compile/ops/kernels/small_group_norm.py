@@ -8,11 +8,11 @@ from functools import partial
 from typing import Any
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from . import Samples, Shapes, Zeros
 from .activations import silu
+from .language import tl
 from .launch import WIDE_VECTOR, Kernel, ceil_div, next_power_of_two, vector_width
 
 _TILE_ELEMENTS = 8192

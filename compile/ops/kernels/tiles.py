@@ -1,8 +1,6 @@
 """Cuts a matrix into tiles, one for each program of an elementwise kernel."""
 
-import triton
-import triton.language as tl
-
+from .language import jit, tl
 from .launch import ceil_div
 
 
@@ -10,7 +8,7 @@ def tile_count(rows: int, columns: int, tile_rows: int, tile_columns: int) -> in
     return ceil_div(rows, tile_rows) * ceil_div(columns, tile_columns)
 
 
-@triton.jit
+@jit
 def tile(columns: int, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """This program's row and column numbers, which broadcast against each other and may pass the edges."""
     across = tl.cdiv(columns, COLUMNS)

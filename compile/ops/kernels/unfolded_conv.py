@@ -7,10 +7,10 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-import triton.language as tl
 from torch import Tensor
 
 from . import Samples, Shapes, Zeros
+from .language import tl
 from .launch import WIDE_VECTOR, Kernel, vector_width
 from .reference import Pair
 from .tiles import tile, tile_count

@@ -2,10 +2,10 @@
 
 from functools import partial
 
-import triton.language as tl
 from torch import Tensor
 
 from . import Samples, Shapes, Zeros
+from .language import tl
 from .launch import WIDE_VECTOR, Kernel, vector_width
 from .tiles import tile, tile_count
 

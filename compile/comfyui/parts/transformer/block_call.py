@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ....compilers import Inductor
+from ....compilers import block_ladder
 from ....runtime.call import Call, Part
 from ....runtime.journal import Journal
 from ...attention import FUNCTIONS, attention_obstacle
@@ -20,7 +20,7 @@ from .inputs import OPTIONS, attend, attend_as_usual, shapes_of, steady_options
 from .twin import BlockTwin, block_twin
 from .words import words_in
 
-_BLOCK = Part(block_twin, lambda settings, device: [Inductor], FUNCTIONS, in_place=True, calls_out=True)
+_BLOCK = Part(block_twin, block_ladder, FUNCTIONS, in_place=True, calls_out=True)
 
 
 class BlockCall(Call):

@@ -20,14 +20,19 @@ _HOMES = [Path(__file__).parents[3], *(Path(each.__file__).parent for each in _S
 _KNOWN_CODE = ("<", *(f"{home}{os.sep}" for home in _HOMES))
 
 
-def edit_graph(module: fx.GraphModule, traced: Sequence[CodeType]) -> bool:
+def edit_graph(module: fx.GraphModule, traced: Sequence[CodeType], fuses: bool) -> bool:
     """Another pack's function may do more than compute, which a replay would leave out."""
+    if fuses:
+        _prepare_for_inductor(module)
+    return all(map(_is_known, (code.co_filename for code in traced)))
+
+
+def _prepare_for_inductor(module: fx.GraphModule) -> None:
     spell_out_operators(module)
     for node in module.graph.nodes:
         if node.op == "call_function" and node.target in (torch.rms_norm, F.rms_norm) and _normalises_heads(node):
             node.target = _rms_norm_in_parts
     module.recompile()
-    return all(map(_is_known, (code.co_filename for code in traced)))
 
 
 def _is_known(file: str) -> bool:

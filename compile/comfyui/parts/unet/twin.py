@@ -174,6 +174,7 @@ FAMILY = Family(
         attention.GEGLU,
     ),
     rewrite=UNetTwin,
+    pages=True,
     takes_news=True,
 )
 _FUNCTIONS = [(openaimodel, name) for name in ("forward_timestep_embed", "apply_control", "timestep_embedding")]
