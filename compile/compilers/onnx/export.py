@@ -107,7 +107,7 @@ def export(forward: Forward, layers: Sequence[Layer], inputs: Any, opset: int, f
             )
             shapes: Any = [dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in free], [{} for _ in weights]
             program = torch.onnx.export(
-                _Functional(forward, layers, fresh_containers(inputs)).eval(),
+                _Functional(forward, layers, fresh_containers(inputs)).train(False),
                 examples,
                 dynamo=True,
                 dynamic_shapes=shapes,
@@ -119,6 +119,8 @@ def export(forward: Forward, layers: Sequence[Layer], inputs: Any, opset: int, f
         for layer, before in zip(layers, held, strict=True):
             layer.hold(*before)
     assert program is not None
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # It names our files and modules, by paths that may not be valid UTF-8.
     program.save(folder / MODEL_FILE)
 
 
