@@ -9,6 +9,11 @@ WEB_DIRECTORY = "web"
 
 
 async def comfy_entrypoint() -> Any:
+    from .compile.core.console import escape_log_of
+    from .compile.core.odd_paths import import_by_plain_name
+
+    escape_log_of(__name__)
+    import_by_plain_name(__name__)
     from .nodes import Quickstep
 
     return Quickstep()

@@ -10,20 +10,53 @@ import hashlib
 import json
 import os
 import shutil
+import sys
 import tempfile
+import threading
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from .odd_paths import by_plain_name, short_name
+from .user_folder import user_folder
+
 MOST_BYTES = 2 * 1024**3
 _VARIABLES = {"TRITON_CACHE_DIR": "triton", "TORCHINDUCTOR_CACHE_DIR": "inductor"}
+# A path ends at 260 characters there, and Triton's drafts lie up to 160 below this folder.
+_LONGEST_WINDOWS_FOLDER = 95
+
+_lock = threading.Lock()
+_users: list[dict[str, str]] = []
+"""What each build that is under way has set. Under the host's multi-GPU split, they end in any order."""
+_before: dict[str, str | None] = {}
 
 
 def _set_by_user(variable: str) -> bool:
     # Importing torch._dynamo sets these to folders below "torchinductor_<user>" in the temp folder.
     torch_default = str(Path(tempfile.gettempdir(), "torchinductor_"))
-    return variable in os.environ and not os.environ[variable].startswith(torch_default)
+    value = _before[variable] if variable in _before else os.environ.get(variable)
+    return value is not None and not value.startswith(torch_default)
+
+
+@contextlib.contextmanager
+def _variables(folders: dict[str, str], even_over_users: bool) -> Iterator[None]:
+    with _lock:
+        ours = {name: folder for name, folder in folders.items() if even_over_users or not _set_by_user(name)}
+        _before.update({name: os.environ.get(name) for name in ours if name not in _before})
+        _users.append(ours)
+        os.environ.update(ours)
+    try:
+        yield
+    finally:
+        with _lock:
+            del _users[next(place for place, each in enumerate(_users) if each is ours)]
+            for name in ours:
+                others = [each[name] for each in _users if name in each]
+                if (value := others[-1] if others else _before.pop(name)) is None:
+                    os.environ.pop(name, None)
+                else:
+                    os.environ[name] = value
 
 
 @functools.cache
@@ -31,7 +64,7 @@ def _adopt(root: Path) -> None:
     """Triton lists a build's files by their full paths. In a copied cache, point those at the copy."""
     home = root / "home"
     with contextlib.suppress(OSError, ValueError, KeyError):  # What cannot be mended is built again.
-        if home.exists() and home.read_text("utf-8") == str(root):
+        if home.exists() and home.read_text("utf-8", "surrogateescape") == str(root):
             return
         for listing in root.rglob("__grp__*.json"):
             names = json.loads(listing.read_text("utf-8"))["child_paths"]
@@ -43,7 +76,7 @@ def _write(file: Path, text: str) -> None:
     """All or nothing, since other servers may be reading."""
     draft = file.with_name(uuid.uuid4().hex[:16])
     file.parent.mkdir(parents=True, exist_ok=True)
-    draft.write_text(text, "utf-8")
+    draft.write_text(text, "utf-8", "surrogateescape")
     draft.replace(file)
 
 
@@ -51,20 +84,23 @@ def _write(file: Path, text: str) -> None:
 class Cache:
     root: Path
 
-    @contextlib.contextmanager
-    def in_use(self, even_over_users: bool = False) -> Iterator[None]:
+    @functools.cached_property
+    def builds(self) -> Path:
+        """Holds Triton's and Inductor's folders: the root, unless that lies too deep for Windows."""
+        root = self.root.absolute()
+        if sys.platform != "win32" or len(str(root)) <= _LONGEST_WINDOWS_FOLDER:
+            return root
+        return min(root, user_folder() / short_name(root), key=lambda folder: len(str(folder)))
+
+    @functools.cached_property
+    def _folders(self) -> dict[str, str]:
+        homes = {"triton": self.builds, "inductor": by_plain_name(self.builds)}
+        return {name: str(homes[folder] / folder) for name, folder in _VARIABLES.items()}
+
+    def in_use(self, even_over_users: bool = False) -> contextlib.AbstractContextManager[None]:
         """Point Triton and Inductor here for the length of a build. A user's own variables win."""
-        before = {name: os.environ.get(name) for name in _VARIABLES if even_over_users or not _set_by_user(name)}
-        _adopt(self.root)
-        os.environ.update({name: str(self.root / _VARIABLES[name]) for name in before})
-        try:
-            yield
-        finally:
-            for name, value in before.items():
-                if value is None:
-                    os.environ.pop(name, None)
-                else:
-                    os.environ[name] = value
+        _adopt(self.builds)
+        return _variables(self._folders, even_over_users)
 
     def spare(self) -> "Cache":
         """A new, empty cache in the temp folder, for when this one is full, read-only or corrupt."""
@@ -72,12 +108,12 @@ class Cache:
 
     def clear_builds(self) -> None:
         for folder in _VARIABLES.values():
-            shutil.rmtree(self.root / folder, ignore_errors=True)
+            shutil.rmtree(self.builds / folder, ignore_errors=True)
 
     def trim(self, most_bytes: int = MOST_BYTES) -> None:
         """Once the cache is over `most_bytes`, delete the oldest entries until it is half that."""
         with contextlib.suppress(OSError):  # Another server may be trimming too.
-            entries = [entry for folder in _VARIABLES.values() for entry in self.root.glob(f"{folder}/*")]
+            entries = [entry for folder in _VARIABLES.values() for entry in self.builds.glob(f"{folder}/*")]
             sizes = {entry: sum(file.stat().st_size for file in entry.rglob("*")) for entry in entries}
             total = sum(sizes.values())
             if total <= most_bytes:

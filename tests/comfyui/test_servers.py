@@ -1,5 +1,6 @@
 """Whole prompts in servers of their own: launch flags, broken tools, and the cache across restarts."""
 
+import importlib.util
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -13,6 +14,7 @@ from hosting import ON_GPU, TOLERANCE, error
 
 BEST = "fused+graph" if ON_GPU else "torch"
 SIDE = 256 if ON_GPU else 64
+ASCII_LOCALE = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
 
 
 def job(contestant="quickstep", **changes):
@@ -124,3 +126,20 @@ def test_the_cache_across_restarts_and_faults(start):
         server.wait_until_ready()
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda check: check(), (first, blocked, killed, no_compiler)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["inductor", "onnxruntime"])
+@pytest.mark.parametrize(
+    ("folder", "pack_name", "environment"),
+    [("Jo's ComfyUI (1)", "quickstep", {}), ("one", "快步-é", ASCII_LOCALE), ("快步-é", "quickstep", ASCII_LOCALE)],
+    ids=["spaces", "foreign pack name", "foreign folder"],
+)
+def test_back_ends_build_in_odd_folders_and_find_their_builds_again(start, folder, pack_name, environment, backend):
+    if backend == "onnxruntime" and (ON_GPU or not importlib.util.find_spec(backend)):
+        pytest.skip("needs the onnxruntime extra, and a CPU host")
+    for warm_up in ("built", "cached"):
+        with start(folder, environment, pack_name=pack_name) as server:
+            status = assert_right(server, [backend + "+graph" * ON_GPU], settings={"backend": backend})
+        assert status["warm_up"] == warm_up and not status["notes"][1:]
+        assert any((server.base / "user" / "__quickstep").glob(f"{backend[:4]}*/*"))

@@ -2,9 +2,14 @@
 
 import json
 import os
+import shlex
 import shutil
+import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import pytest
 from comfyui_quickstep.compile.core.cache import Cache
 
 
@@ -56,3 +61,26 @@ def test_a_corrupt_or_unwritable_cache_only_forgets(tmp_path):
     blocked = Cache(next(tmp_path.glob("tuning/*")))
     blocked.remember("which?", "cudnn")
     assert blocked.recall("which?") is None
+
+
+def test_builds_on_two_cards_may_end_in_any_order(tmp_path, monkeypatch):
+    monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
+    first, second = Cache(tmp_path).in_use(), Cache(tmp_path).in_use()
+    first.__enter__()
+    with second:
+        first.__exit__(None, None, None)
+        assert os.environ["TRITON_CACHE_DIR"] == str(tmp_path / "triton")
+    assert "TRITON_CACHE_DIR" not in os.environ
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="a link needs special rights on Windows")
+@pytest.mark.parametrize("mode", [0o700, 0o777])
+def test_inductor_reaches_an_odd_folder_by_a_link_that_no_one_else_can_change(tmp_path, monkeypatch, mode):
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    (tmp_path / f"quickstep-{os.getuid()}").mkdir()
+    (tmp_path / f"quickstep-{os.getuid()}").chmod(mode)
+    with Cache(tmp_path / "Jo's ComfyUI").in_use():
+        folder = os.environ["TORCHINDUCTOR_CACHE_DIR"]
+    assert shlex.split(folder) == [folder] and Path(folder).resolve() == tmp_path.resolve() / "Jo's ComfyUI/inductor"
+    assert not Path(folder).parents[1].stat().st_mode & 0o077

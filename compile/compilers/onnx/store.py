@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ...core.cache import Cache
+from ...core.odd_paths import by_plain_name
 from ...core.status import Status, summary
 
 # A baked export is as large as the model.
@@ -18,7 +19,7 @@ _MOST_KEPT = {"onnx": 32, "onnx-baked": 2}
 def stored(cache: Cache, shelf: str, key: object, write: Callable[[Path], None], status: Status) -> tuple[Path, bool]:
     """The folder for `key`, and whether it was there already. If not, `write` fills it."""
     name = hashlib.sha256(repr(key).encode()).hexdigest()[:24]
-    folder = cache.root / shelf / name
+    folder = by_plain_name(cache.root) / shelf / name
     if folder.is_dir():
         with contextlib.suppress(OSError):
             os.utime(folder)
@@ -36,7 +37,7 @@ def stored(cache: Cache, shelf: str, key: object, write: Callable[[Path], None],
 
 
 def _create(folder: Path, write: Callable[[Path], None]) -> None:
-    folder.parent.mkdir(parents=True, exist_ok=True)
+    folder.parent.resolve().mkdir(parents=True, exist_ok=True)
     draft = Path(tempfile.mkdtemp(prefix="draft", dir=folder.parent))
     try:
         write(draft)
