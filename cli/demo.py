@@ -5,6 +5,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+
 from ..bench.lane import Lane
 from ..bench.prompts import CONTESTANTS, Job, Model
 from ..bench.race import relative_error
@@ -32,8 +34,14 @@ def demo(host: Path, model: Model, keep_server: bool) -> None:
         print(f"Difference:    {relative_error(latents[1], latents[0]):8.1e} of the latent")
         print(f"Path:          {lanes[1].path}")
         if not has_gpu():
-            print("There is no GPU here. The kernels and CUDA graphs that give the gain need one.")
+            print(f"{why_no_gpu()}. The kernels and CUDA graphs that give the gain need one.")
         if keep_server:
             print(f"ComfyUI is at {server.url}. Press Ctrl+C to stop it.", flush=True)
             with suppress(KeyboardInterrupt):
                 server.process.wait()
+
+
+def why_no_gpu() -> str:
+    if torch.version.cuda or torch.version.hip:
+        return "PyTorch sees no GPU here"
+    return f"This PyTorch ({torch.__version__}) was built for CPUs only, so it cannot use a GPU"

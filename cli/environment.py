@@ -2,6 +2,7 @@
 
 import compileall
 import hashlib
+import importlib.util
 import os
 import platform
 import re
@@ -10,7 +11,6 @@ import subprocess
 import sys
 import tarfile
 import tempfile
-import venv
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -29,6 +29,8 @@ _TORCHAUDIO = "torchaudio==2.11.1"  # Its last release asks for an older torch, 
 _NEXFORT_TORCH = ("torch==2.4.0", "torchvision==0.19.0", "torchaudio==2.4.0", "transformers<5")
 _NEXFORT = ("nexfort==0.1.dev275", "onediff==1.2.0", "diffusers==0.31.0")
 _NOT_NEEDED = ("torch", "torchvision", "torchaudio", "comfyui-workflow-templates")
+# The portable build's, then those of the desktop app and of a manual install.
+_WINDOWS_PYTHONS = ("../python_embeded/python.exe", ".venv/Scripts/python.exe", "venv/Scripts/python.exe")
 
 
 def given_host(folder: str | None) -> Path | None:
@@ -48,11 +50,24 @@ def find_host(folder: str | None, version: str | None) -> Path:
     return given or _pinned_host(version or DEFAULT_HOST)
 
 
+def python_to_measure(host: Path, extras: Sequence[str] = ()) -> Path:
+    """An interpreter whose torch can use the card. On Windows, the one that pip installs by default cannot."""
+    if not extras and (sys.platform == "win32" or not _has_venv()) and (python := _comfyuis_python(host)):
+        print(f"Using {python}. Nothing is installed into it.", flush=True)
+        return python
+    if sys.platform == "win32" and shutil.which("nvidia-smi") and not _cuda_indexes():
+        raise CommandError(
+            "On Windows, pip's usual PyTorch cannot use your NVIDIA card. Run this with ComfyUI's Python and add "
+            "--current-python, or set PIP_EXTRA_INDEX_URL to the CUDA index that PyTorch's install page names."
+        )
+    return python_for(host, extras)
+
+
 def python_for(host: Path, extras: Sequence[str] = (), torch: Sequence[str] = _TORCH) -> Path:
     """The interpreter of our own environment, with `host`'s requirements and `extras` installed."""
     lines = (line.partition("#")[0].strip() for line in (host / "requirements.txt").read_text("utf-8").splitlines())
     wanted = [*torch, *(line for line in lines if line and re.split(r"[^\w-]", line)[0] not in _NOT_NEEDED)]
-    folder = work_folder() / f"env-{_digest([sys.version, *wanted])}"
+    folder = work_folder() / f"env-{_digest([sys.version, *_cuda_indexes(), *wanted])}"
     python = folder / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
     if not (folder / "ready").exists():
         print(f"Making a virtual environment in {folder}. This downloads several GB, once.", flush=True)
@@ -74,11 +89,34 @@ def python_with_nexfort(host: Path) -> Path:
     return python_for(host, _NEXFORT, _NEXFORT_TORCH)
 
 
+def _comfyuis_python(host: Path) -> Path | None:
+    """This interpreter if it can run a ComfyUI, else the one that came with `host`."""
+    if all(map(importlib.util.find_spec, ("torch", "torchsde", "aiohttp"))):
+        return Path(sys.executable)
+    return next((python.resolve() for name in _WINDOWS_PYTHONS if (python := host / name).is_file()), None)
+
+
+def _cuda_indexes() -> list[str]:
+    """Where the user has told pip to look too. On Windows that decides which build of torch is installed."""
+    return os.environ.get("PIP_EXTRA_INDEX_URL", "").split() if sys.platform == "win32" else []
+
+
+def _has_venv() -> bool:
+    return importlib.util.find_spec("venv") is not None
+
+
 def _digest(words: Sequence[str]) -> str:
     return hashlib.sha256("\n".join(words).encode()).hexdigest()[:8]
 
 
 def _create(folder: Path) -> None:
+    if not _has_venv():
+        raise CommandError(
+            "This Python has no venv module, so it cannot make an environment. Use a full Python, or add "
+            "--current-python and --host to run in this one."
+        )
+    import venv
+
     try:
         venv.create(folder, clear=True, with_pip=True, symlinks=sys.platform != "win32")
     except (subprocess.CalledProcessError, SystemExit) as error:

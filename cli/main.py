@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from ..bench.places import COMMAND, PACK, CommandError, work_folder
 from .arguments import parse
-from .environment import NEXFORT_VARIABLE, find_host, python_for, python_with_nexfort
+from .environment import NEXFORT_VARIABLE, find_host, python_for, python_to_measure, python_with_nexfort
 
 if TYPE_CHECKING:
     from ..bench.prompts import Model
@@ -60,7 +60,8 @@ def _run(options: argparse.Namespace, extra: list[str]) -> int | None:
         raise CommandError(f"There is no file {options.checkpoint}.")
     host = find_host(options.host, options.host_version)
     if not options.current_python:
-        return _again(python_for(host, _TOOLS.get(options.command, ())), host)
+        choose = python_to_measure if options.command in ("demo", "bench") else python_for
+        return _again(choose(host, _TOOLS.get(options.command, ())), host)
     with_host = {"demo": _demo, "test": _test, "types": _types, "bench": _bench, "models": _models, "kernels": _kernels}
     return with_host[options.command](host, options, extra)  # type: ignore[operator]
 
@@ -103,7 +104,7 @@ def _text_to_image(options: argparse.Namespace) -> int:
     if options.compiler == "nexfort":
         return _again(python_with_nexfort(host), host)
     onnx = () if options.compiler != "onnxruntime" else _ONNX_GPU if shutil.which("nvidia-smi") else _ONNX
-    return _again(python_for(host, (*_DIFFUSERS, *onnx)), host)
+    return _again(python_to_measure(host, (*_DIFFUSERS, *onnx)), host)
 
 
 def _known(what: str, names: Iterable[str], valid: Collection[str]) -> list[str]:
@@ -144,7 +145,7 @@ def _test(host: Path, options: argparse.Namespace, extra: list[str]) -> int:
     chosen = [] if any(Path(word.partition("::")[0]).exists() for word in extra) else [str(tests)]
     tier = [] if options.all else ["-m", "not slow"]
     # Not `-m pytest`: that would let our `nodes` folder hide ComfyUI's module.
-    start = "import sys, pytest; del sys.path[0]; sys.exit(pytest.main())"
+    start = "import sys, pytest; sys.path[:] = filter(None, sys.path); sys.exit(pytest.main())"
     environment = {**os.environ, "COMFYUI_DIR": str(host)}
     # Tests on a GPU measure its memory, so they must have it to themselves.
     if chosen and importlib.util.find_spec("xdist") and not has_gpu():
