@@ -1,6 +1,9 @@
 """Exact attention by whichever kernel is fastest on this card."""
 
+import inspect
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +21,7 @@ Attention = Callable[[Tensor, Tensor, Tensor, int], Tensor]
 # them out makes a new prompt length free. A video has queries enough to repay it anyway.
 _FEWEST_KEYS_FOR_CUDNN = 1024
 _FEWEST_SCORES_FOR_CUDNN = 2**23
+_TAKES_AN_ORDER = "set_priority" in inspect.signature(sdpa_kernel).parameters  # From torch 2.6.
 
 
 def cudnn_attention(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
@@ -30,8 +34,16 @@ def cudnn_attention(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Te
 
 def flash_first_attention(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
     """On some cards torch would choose cuDNN for every shape, and plan each one."""
-    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+    with _usual_kernels():
         return reference.attention(query, key, value, heads)
+
+
+def _usual_kernels() -> AbstractContextManager[Any]:
+    """Windows builds of torch have no flash attention. ComfyUI's next choice is cuDNN, so ours is too."""
+    rest = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    if not _TAKES_AN_ORDER or cuda.is_flash_attention_available() or not cuda.cudnn_sdp_enabled():
+        return sdpa_kernel([SDPBackend.FLASH_ATTENTION, *rest])
+    return sdpa_kernel([SDPBackend.CUDNN_ATTENTION, *rest], set_priority=True)
 
 
 def attention_kind(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Hashable:
