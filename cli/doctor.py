@@ -105,10 +105,10 @@ def _fused() -> str:
 def _inductor() -> str:
     import torch
 
+    from ..compile.compilers.inductor.platform import require_inductor
     from ..compile.ops.triton_support import require_triton
 
-    if not hasattr(importlib.import_module("torch._dynamo.config"), "recompile_limit"):
-        raise CommandError(f"PyTorch {torch.__version__} is too old for this back end; update PyTorch")
+    require_inductor()
     if torch.cuda.is_available():
         require_triton()
         return "with Triton"

@@ -171,7 +171,7 @@ class Graphs:
             # torch leaves its allocator and its random generator in capture mode, and the next job
             # would fail on either. Only a capture that ends well resets the generator.
             with contextlib.suppress(RuntimeError):
-                torch._C._cuda_endAllocateToPool(self._device.index, self._pool)
+                _leave_pool(self._device, self._pool)
             scratch, harmless = torch.empty(1, device=self._device), torch.cuda.CUDAGraph()
             harmless.capture_begin(capture_error_mode="thread_local")
             scratch.zero_()
@@ -287,6 +287,11 @@ def _without_garbage_collection() -> Iterator[None]:
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     """One stream for all captures, because cuBLAS keeps a workspace for each stream it has seen."""
     return torch.cuda.Stream(device)
+
+
+def _leave_pool(device: torch.device, pool: Any) -> None:
+    before_2_8: Any = getattr(torch._C, "_cuda_endAllocateCurrentStreamToPool", None)
+    getattr(torch._C, "_cuda_endAllocateToPool", before_2_8)(device.index, pool)
 
 
 def _return_graph_memory(device: torch.device) -> None:

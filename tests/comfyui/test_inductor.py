@@ -1,11 +1,12 @@
 """The inductor back end, which runs on the CPU too."""
 
 import os
+import sys
 
 import pytest
 import torch
 from changes import image_adapter, lora
-from hosting import ON_GPU, Setup, assert_matches, load_unet
+from hosting import FASTEST, ON_GPU, Setup, assert_matches, load_unet, loaded
 
 INDUCTOR = "inductor+graph" if ON_GPU else "inductor"
 
@@ -14,8 +15,9 @@ def process_settings():
     from torch._dynamo import config as dynamo
     from torch._inductor import config as inductor
 
-    caches = {name: value for name, value in os.environ.items() if "CACHE_DIR" in name}
-    return dynamo.recompile_limit, inductor.epilogue_fusion, inductor.triton.cudagraphs, caches
+    # Importing Inductor may write torch's own default.
+    caches = {name: path for name, path in os.environ.items() if "CACHE_DIR" in name and "torchinductor_" not in path}
+    return dynamo.cache_size_limit, inductor.epilogue_fusion, inductor.triton.cudagraphs, caches
 
 
 def test_options_pick_inductor_and_it_follows_loras_and_patches():
@@ -37,3 +39,13 @@ def test_dynamic_on_compiles_once_for_all_sizes():
     latent = {"samples": torch.zeros(1, 4, 12, 20)}
     assert_matches(fast.but(latent_image=latent), plain.but(latent_image=latent), [INDUCTOR])
     assert fast.status.builds + fast.status.cache_loads == 0
+
+
+@pytest.mark.any_torch
+def test_a_torch_that_is_too_old_falls_back_and_says_so(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch._inductor.custom_graph_pass", None)
+    has_kernels = loaded("compile.ops.fused").kernel_obstacle(torch.device("cuda:0" if ON_GPU else "cpu")) is None
+    plain = Setup.of(load_unet())
+    fast = plain.compiled(backend="inductor")
+    assert_matches(fast, plain, [FASTEST if has_kernels else "torch"])
+    assert "is too old for Inductor" in fast.status.line()

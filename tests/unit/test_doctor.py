@@ -1,12 +1,12 @@
 """`doctor`'s answers. `test_package` runs it as an installed command."""
 
 import sys
-from types import SimpleNamespace
 
 import pytest
 from comfyui_quickstep.bench.places import CommandError
 from comfyui_quickstep.cli import doctor
 from comfyui_quickstep.compile.comfyui import host_source
+from comfyui_quickstep.compile.core.outcome import BackendError
 
 
 def test_it_takes_the_folders_that_install_takes(tmp_path):
@@ -19,8 +19,8 @@ def test_it_takes_the_folders_that_install_takes(tmp_path):
 
 
 def test_inductor_is_a_no_on_the_torch_that_nexfort_needs(monkeypatch):
-    monkeypatch.setitem(sys.modules, "torch._dynamo.config", SimpleNamespace(cache_size_limit=8))
-    with pytest.raises(CommandError, match="too old"):
+    monkeypatch.setitem(sys.modules, "torch._inductor.custom_graph_pass", None)
+    with pytest.raises(BackendError, match="too old"):
         doctor._inductor()
 
 

@@ -24,6 +24,7 @@ from ...ops.operators import timings_in, tuned_attention
 from ...ops.preload import preload
 from ...ops.triton_support import require_triton, triton_obstacle
 from ..base import MOST_SHAPES, Compiler, Forward, listed
+from .platform import platform_options, require_inductor, shape_limit
 from .sizes import open_image_sizes, open_token_counts, sizes_in, with_open_numbers
 
 # Graphs are ours to capture, and frozen weights would miss a LoRA change.
@@ -48,6 +49,8 @@ class Inductor(Compiler):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         preload(inductor=True).join()
+        if target.fuses:
+            require_inductor()
         if target.device.type == "cuda" and target.fuses:
             require_triton()
 
@@ -71,9 +74,7 @@ class Inductor(Compiler):
 
     @contextmanager
     def running(self, status: Status) -> Iterator[None]:
-        from torch._dynamo import config
-
-        limit = config.patch(recompile_limit=MOST_SHAPES)
+        limit = shape_limit(MOST_SHAPES)
         with super().running(status), counting_builds(self.target, status), timings_in(self.target.cache), limit:
             yield
 
@@ -138,7 +139,7 @@ def _compiled_call(
 
     from .cuts import calls_out, in_pieces
 
-    options = {**list_mode_options(settings.mode), **dict(settings.options), **_FIXED_OPTIONS}
+    options = {**list_mode_options(settings.mode), **dict(settings.options), **_FIXED_OPTIONS, **platform_options()}
 
     def build(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
         return _build(graph, inputs, options) if fuses else graph.forward
