@@ -79,9 +79,11 @@ def _free_the_last_tests_models():
 
 
 @pytest.fixture(autouse=True, scope="module")
-def _short_runs_capture_too():
-    if "hosting" in sys.modules:
-        sys.modules["hosting"].loaded("compile.runtime.replays").CALLS_THAT_REPAY_A_CAPTURE = 0
+def _routes_depend_on_no_timing():
+    """Tests sample a few steps of tiny models, and assert the route."""
+    if hosting := sys.modules.get("hosting"):
+        hosting.loaded("compile.runtime.replays").CALLS_THAT_REPAY_A_CAPTURE = 0
+        hosting.loaded("compile.runtime.pace").is_judged = lambda _: False
 
 
 @pytest.fixture(scope="session")

@@ -16,6 +16,7 @@ from ..runtime.call import Call, Twin
 from .gguf import is_gguf_layer, stock_class
 from .loans import Loans
 from .news import NEW, OtherLayer, holds_an_attention, is_inert
+from .pager import Pager
 
 # ComfyUI moves small layers to a new address on every run, which a CUDA graph cannot follow.
 _SMALL_LAYER_ELEMENTS = 32 * 1024

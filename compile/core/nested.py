@@ -91,3 +91,9 @@ def layout_of(nest: Any) -> Hashable:
 def fresh_containers(nest: Any) -> Any:
     """The same tensors in new lists, for a function that empties the lists it is given."""
     return map_tensors(lambda tensor: tensor, nest)
+
+
+def holds_state(inputs: tuple[Any, dict[str, Any]]) -> bool:
+    """Whether a call's arguments and keywords hold a dict or a list of numbers, which may be a cache."""
+    containers = mutable_containers((inputs[0], *inputs[1].values()))
+    return any(isinstance(each, dict) or int in map(type, each) for each in containers)

@@ -55,7 +55,9 @@ class Unchecked(Obstacle):
 
 class Diverged(Obstacle):
     def __init__(self) -> None:
-        super().__init__("a patch's results change their shape, so its block runs plain", Cause.FOREIGN_CODE)
+        super().__init__(
+            "a patch changes the shape of its results or the options, so its block runs plain", Cause.FOREIGN_CODE
+        )
 
 
 class Outdated(Exception):

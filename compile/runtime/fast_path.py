@@ -8,12 +8,13 @@ from typing import Any
 
 from ..compilers import Compiler
 from ..core.nested import fresh_containers, tensors_in
-from ..core.outcome import BackendError, Cause, Diverged, DoesNotFit, Reason, Route, Shortage
+from ..core.outcome import BackendError, Cause, Diverged, DoesNotFit, Obstacle, Reason, Route, Shortage
 from ..model.toolkit import Toolkit
 from .call import Call, Host
 from .graphs import can_replay
 from .journal import Script
 from .memory import Budget, Tier
+from .pace import Pace, timed
 from .pieces import Pieces
 from .replays import BlockReplays, Function, ModelReplays
 from .run import Step
@@ -24,8 +25,8 @@ _MOST_SHORTAGES = 2
 """In one run. Each may cost an upload of all the weights."""
 _MOST_REMEMBERED = 256
 _GIVEN_UP = {
-    Tier.GRAPHS: "memory is short, so weights are used as they lie",
-    Tier.KERNELS: "memory is short, so there is no CUDA graph",
+    Tier.GRAPHS: "weights are used as they lie",
+    Tier.KERNELS: "there is no CUDA graph",
 }
 
 
@@ -38,6 +39,7 @@ class Record:
     sizes: dict[Hashable, None] = field(default_factory=dict)
     """Those that have run, and will compile nothing."""
     dropped: dict[Route, Reason] = field(default_factory=dict)
+    paces: dict[Route, Pace] = field(default_factory=dict)
     pieces: Pieces | None = None
     """The small graphs of all its regions, which share their buffers and their memory pool."""
 
@@ -60,6 +62,9 @@ class FastPath:
             compiler.compile_model(partial(call.on_twin, twin.model), twin.layers) if compiler.whole_model else None
         )
         self._budget = Budget(kit.buffers.size(derived=False), kit.buffers.size(derived=True))
+        if compiler.route not in self.record.paces:
+            self.record.paces[compiler.route] = Pace(host.cache, compiler.route.name, call)
+        self._pace, self._tier = self.record.paces[compiler.route], Tier.KERNELS
         self._shortages = 0
         self._pager = None if compiler.traces or compiler.whole_model else twin.pager
         self._must_page = False
@@ -125,8 +130,9 @@ class FastPath:
         proof, check = (self.compiler.route, derived, call.task), None
         if proof not in self.record.checked and call.rehearsal is not None:
             self._call(replace(call, inputs=call.rehearsal(), rehearsal=None), step)
-        if proof not in self.record.checked:
-            check = self._plain_reference(call, derived, step)
+        is_timed = call.rehearsal is None and not self._must_page and self._pace.wants_the_hosts_time(call)
+        if proof not in self.record.checked or is_timed:
+            check = self._plain_reference(call, derived, is_timed, step)
         if journal is not None:
             journal.script = journal.learn() if check else self.record.checked[proof]
         self._borrow(call, derived, step)
@@ -155,6 +161,11 @@ class FastPath:
 
     def _fit(self, call: Call, step: Step) -> tuple[bool, bool]:
         """Whether to keep derived weights, and whether to use graphs."""
+        best, self._tier = self._pace.best, Tier.KERNELS
+        if best is Tier.PLAIN:
+            raise Obstacle(
+                f"{self.compiler.route.label} measured slower than plain {step.status.host_name} on this card"
+            )
         if self._must_page:
             step.status.note(
                 "the model does not fit in free memory, so its layers are loaded as they run", Cause.MEMORY
@@ -163,23 +174,28 @@ class FastPath:
         tier = self._budget.tier(call, lambda: self.lender.spare_bytes(call) + self.held_bytes)
         if tier is Tier.PLAIN:
             raise DoesNotFit
-        if tier in _GIVEN_UP:
-            step.status.note(_GIVEN_UP[tier], Cause.MEMORY)
+        if best < tier:
+            step.status.note(f"{_GIVEN_UP[best]}, since more measured slower on this card")
+        elif tier in _GIVEN_UP:
+            step.status.note(f"memory is short, so {_GIVEN_UP[tier]}", Cause.MEMORY)
+        self._tier = tier = min(tier, best)
         if tier < Tier.GRAPHS:
             self._replays.clear()
         graph = call.part.replays and step.settings.cuda_graphs and can_replay(call.device)
         if graph and (obstacle := self._host.graph_obstacle() or call.graph_obstacle):
             self._replays.refuse(obstacle, step)
             graph = False
-        derived = min(self._budget.tiers.values(), default=Tier.GRAPHS) is Tier.DERIVED_WEIGHTS
+        derived = min(best, *self._budget.tiers.values(), tier) is Tier.DERIVED_WEIGHTS
         return derived, graph and tier >= Tier.GRAPHS
 
-    def _plain_reference(self, call: Call, derived: bool, step: Step) -> SelfCheck:
+    def _plain_reference(self, call: Call, derived: bool, is_timed: bool, step: Step) -> SelfCheck:
         self._borrow(call, derived, step)
         self.lender.settle(call)
         self.lender.let_go()
         with step.status.working(f"Checking against plain {step.status.host_name}"):
-            check = SelfCheck(call)
+            check = SelfCheck(call, is_timed)
+        if is_timed:
+            self._pace.set_the_hosts_time(check.seconds)
         self._watch.has_changed(call.module)  # What the host's own forward leaves on its modules is no change.
         return check
 
@@ -202,6 +218,17 @@ class FastPath:
         lender.moved = False
 
     def _run(self, function: Function, call: Call, step: Step, graph: bool) -> tuple[Any, Route]:
+        """The weights are present by now, as they were when the host was timed."""
+        run = partial(self._replay_or_launch, function, call, step, graph)
+        if self._must_page or not self._pace.wants_our_time(call):
+            return run()
+        preparing = step.status.seconds
+        (result, route), seconds = timed(run, call.device)
+        if step.status.seconds == preparing:
+            self._pace.add_our_time(seconds, self._tier)
+        return result, route
+
+    def _replay_or_launch(self, function: Function, call: Call, step: Step, graph: bool) -> tuple[Any, Route]:
         launch = partial(self._launch, function, call, step)
         return self._replays.run(function, launch, call, step) if graph else (launch(), self.compiler.route)
 

@@ -42,6 +42,9 @@ class Callee:
     def __call__(self, name: str, arguments: Any, details: Any) -> Any:
         raise NotImplementedError
 
+    def resume(self, position: int) -> None:
+        """Comes after each answer, whether it is new or kept."""
+
     has_changed_the_options = False
     """Whether it has changed something that the rest of the block reads."""
 
@@ -95,11 +98,7 @@ class Journal:
         if position >= len(script) or (expected := script[position]).name != name:
             raise Diverged
         result = self._answer(position, name, arguments, expected)
-        try:
-            is_as_expected = layout_of(self._entries[position].line.shape) == layout_of(expected.shape)
-        except TypeError:
-            is_as_expected = False
-        if not is_as_expected or self._callee.has_changed_the_options:
+        if not _is_alike(self._entries[position].line.shape, expected.shape) or self._callee.has_changed_the_options:
             raise Diverged
         return result
 
@@ -113,6 +112,7 @@ class Journal:
                 self._faults.append(_difference(arguments, entry.arguments, self._dtype, self._tolerance))
             for index, written in entry.writes.items():
                 tensors[index].copy_(written)
+        self._callee.resume(position)
         # The block may change its copy, and compiled code counts on that copy's strides and alignment.
         return map_tensors(
             lambda each: each.clone(memory_format=torch.contiguous_format), self._entries[position].result
@@ -121,9 +121,22 @@ class Journal:
     def _ask(self, name: str, arguments: Any, details: Any, expected: Line | None) -> _Entry:
         tensors, before = tensors_in(arguments), _on_the_cpu(arguments) if self.script is None else None
         result = self._callee(name, arguments, details)
-        written = expected.written if expected else _changed(tensors, tensors_in(before))
-        line = Line(name, shape_of(result, arguments), written, details)
+        shape = shape_of(result, arguments)
+        if expected is None:
+            written = _changed(tensors, tensors_in(before))
+        elif _is_alike(shape, expected.shape) and not self._callee.has_changed_the_options:
+            written = expected.written
+        else:  # It does something new, and the host will run the block again.
+            written = tuple(index for index, each in enumerate(tensors) if not is_broadcast(each))
+        line = Line(name, shape, written, details)
         return _Entry(line, result, {index: tensors[index].clone() for index in written}, before)
+
+
+def _is_alike(shape: Shape, expected: Shape) -> bool:
+    try:
+        return layout_of(shape) == layout_of(expected)
+    except TypeError:
+        return False
 
 
 def _on_the_cpu(arguments: Any) -> Any:

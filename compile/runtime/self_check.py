@@ -8,6 +8,9 @@ from ..core.agreement import comparable, disagreement
 from ..core.nested import fresh_containers, map_tensors, mutable_containers, tensors_in
 from ..core.outcome import Unchecked
 from .call import Call
+from .pace import timed
+
+_LONGEST_REPEAT_SECONDS = 2.0
 
 
 class SavedInputs:
@@ -32,20 +35,26 @@ def is_broadcast(tensor: torch.Tensor) -> bool:
 
 
 class SelfCheck:
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, is_timed: bool = False) -> None:
         """Makes the host's call. A block's tensors wait on the CPU, since a video's are large."""
         cpu = torch.device("cpu")
         self._call, self.inputs = call, SavedInputs(call.inputs if call.part.in_place else (), cpu)
         try:
-            expected = call.on_plain(fresh_containers(call.inputs))
+            expected, self.seconds = timed(self._plain, call.device) if is_timed else (self._plain(), 0.0)
             is_blind = not comparable(expected)
             self._expected = (
                 map_tensors(lambda each: each.to(cpu, copy=True), expected) if self.inputs.copies else expected
             )
+            if is_timed and self.seconds < _LONGEST_REPEAT_SECONDS:  # The first call loads weights and plans kernels.
+                self.inputs.restore()
+                self.seconds = timed(self._plain, call.device)[1]
         finally:
             self.inputs.restore()
         if is_blind:
             raise Unchecked
+
+    def _plain(self) -> Any:
+        return self._call.on_plain(fresh_containers(self._call.inputs))
 
     def fault_in(self, result: Any, tolerance: float) -> str | None:
         call = self._call

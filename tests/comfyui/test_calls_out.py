@@ -1,13 +1,17 @@
 """Other packs' code in a block runs as it is written, as often as before, between compiled pieces."""
 
+import functools
+import gc
 import types
+import weakref
 from unittest import mock
 
+import comfy.samplers
 import nodes
 import pytest
 import torch
 from families import family_setup, streams_of
-from hosting import conditioning, error, loaded
+from hosting import conditioning, error, loaded, node
 from transformer_setups import TOLERANCE, compiled, plain_setup, prepare, sized, with_lora
 
 
@@ -64,11 +68,12 @@ class Pack:
         self.model.set_model_attn1_patch(before)
         self.model.set_model_attn1_output_patch(after)
 
-    def more_keys_from_the_fourth_call(self):
+    def other_work_from_the_fourth_call(self):
         def patch(query, key, value, pe, **_):
             if self.gain() and len(self.calls) < 4:
                 return {}
-            return {"v": -3 * value, "pe": pe.clone()}
+            value.mul_(-3)
+            return {"k": key, "pe": pe.clone()}
 
         self.model.set_model_attn1_patch(patch)
 
@@ -88,6 +93,20 @@ class Pack:
 
         for path, block in self.blocks():
             self.model.add_object_patch(f"{path}.ffn.forward", types.MethodType(forward, block.ffn))
+
+    def an_override_set_inside_the_block(self):
+        def forward(module, tokens, table, transformer_options):
+            result = type(module).forward(module, tokens, table, transformer_options=transformer_options)
+            transformer_options["optimized_attention_override"] = lambda usual, *args, **named: (
+                usual(*args, **named) * 4 * self.gain()
+            )
+            return result
+
+        for path, block in self.blocks():
+            self.model.add_object_patch(f"{path}.self_attn.forward", types.MethodType(forward, block.self_attn))
+
+    def input_patch(self):
+        self.model.set_model_attn1_patch(lambda query, key, value, **_: {"v": value * 3 * self.gain()})
 
     def _skipping(self, module, img, *args, **kwargs):
         if self.gain() and len(self.calls) % 2:
@@ -172,8 +191,57 @@ def test_inductor_builds_the_pieces_and_only_the_first_change_of_size_compiles(n
 def test_a_patch_whose_result_changes_costs_one_block():
     plain = plain_setup("flux").but(steps=3)
     fast = compiled(plain)
-    assert_same(fast, plain, "more_keys_from_the_fourth_call", paths=("inductor", "host"))
-    assert "change their shape" in fast.status.line() and fast.status.plain_blocks == 2
+    assert_same(fast, plain, "other_work_from_the_fourth_call", paths=("inductor", "host"))
+    assert "changes the shape" in fast.status.line() and fast.status.plain_blocks == 2
+
+
+def test_a_patch_that_changes_the_options_sends_its_block_to_the_host():
+    plain = plain_setup("wan")
+    fast = compiled(plain)
+    assert_same(fast, plain, "an_override_set_inside_the_block", "chunked_feed_forward", paths=["host"])
+
+
+def test_one_kind_of_patch_after_another():
+    plain = plain_setup("flux")
+    fast = compiled(plain)
+    for patch in ("output_patch", "input_patch"):
+        assert_same(fast, plain, patch)
+
+
+def test_what_a_patch_leaves_in_the_options_needs_no_garbage_collection():
+    def patch(output, options):
+        options["note"] = output.clone()
+        notes.append(weakref.ref(options["note"]))
+        return output
+
+    fast, notes = compiled(plain_setup("flux")), []
+    fast.model.set_model_attn1_output_patch(patch)
+    fast.sample()
+    gc.disable()
+    try:
+        fast.sample()
+    finally:
+        gc.enable()
+    assert fast.paths == {"inductor"} and len(notes) == 16 and not any(note() is not None for note in notes[8:])
+
+
+@pytest.mark.parametrize("is_patched", [False, True])
+def test_blocks_that_write_to_a_cache(is_patched):
+    def frame_by_frame(setup):
+        model = setup.model.clone()
+        for number, block in enumerate(model.model.diffusion_model.blocks if is_patched else ()):
+            forward = functools.partial(type(block.self_attn).forward, block.self_attn)
+            model.add_object_patch(f"diffusion_model.blocks.{number}.self_attn.forward", forward)
+        inputs = {name: getattr(setup, name) for name in ("positive", "negative", "latent_image", "cfg")}
+        sampler, sigmas = comfy.samplers.ksampler("ar_video", {"num_frame_per_block": 1}), torch.tensor([1.0, 0.5, 0.0])
+        return node(
+            "SamplerCustom", model=model, add_noise=True, noise_seed=1, sampler=sampler, sigmas=sigmas, **inputs
+        )["samples"]
+
+    plain = family_setup("Wan causal")
+    fast = compiled(plain, build=False)
+    assert error(frame_by_frame(fast), frame_by_frame(plain)) < TOLERANCE
+    assert fast.paths == {"host" if is_patched else "inductor"}, fast.status.line()
 
 
 @pytest.mark.parametrize("failing_call", [1, 6])

@@ -6,12 +6,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import comfy.ops
+import comfy.supported_models
 import pytest
 import torch
 from comfy.ldm.flux.layers import SingleStreamBlock
 from comfy.ldm.modules import attention
 from comfy.ldm.modules.diffusionmodules import model as autoencoder
 from comfy.ldm.modules.diffusionmodules import openaimodel
+from families.weights import random_model
 from hosting import (
     FASTEST,
     TOLERANCE,
@@ -213,3 +215,16 @@ def test_builds_checks_and_loans_stay_out_of_the_hosts_recording(monkeypatch):
     plain = plain_setup("flux")
     assert_matches(compiled(plain), plain, ["inductor"], BLOCK_TOLERANCE)
     assert seen == {("BlockTwin", 1), ("BlockLoans", 1), ("SelfCheck", 1)} and not paused
+
+
+def test_a_unet_of_unknown_blocks_is_still_right():
+    shape = {"model_channels": 64, "num_res_blocks": [1, 1], "channel_mult": [1, 2], "transformer_depth": [1, 1]}
+    shape |= {"transformer_depth_output": [1] * 4, "transformer_depth_middle": 1, "out_channels": 4, "image_size": 32}
+    video = {"extra_ff_mix_layer": True, "use_spatial_context": True, "video_kernel_size": [3, 1, 1]}
+    video |= {"merge_strategy": "learned_with_images", "merge_factor": 0.0, "num_classes": "sequential"}
+    model = random_model(
+        comfy.supported_models.SVD_img2vid, {**shape, **video, "use_spatial_transformer": True, "legacy": False}
+    )
+    text = [[noise(1, 1, 1024), {"concat_latent_image": noise(1, 4, 8, 8)}]]
+    plain = Setup(model, text, text, {"samples": torch.zeros(3, 4, 8, 8)}, steps=2)
+    assert_matches(plain.compiled(), plain, ["fused"], BLOCK_TOLERANCE)

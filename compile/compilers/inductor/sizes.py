@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core.nested import leaves_of, replace_leaves, tensors_in
+from ...core.nested import holds_state, leaves_of, replace_leaves, tensors_in
 
 
 def sizes_in(inputs: Any) -> list[Any]:
@@ -28,10 +28,10 @@ def open_token_counts(inputs: Any) -> None:
 
 
 def with_open_numbers(inputs: Any) -> Any:
-    """`inputs` itself if it has none, and before torch 2.9, where each becomes dynamic when it first changes."""
+    """`inputs` itself if it has none, or may be written to. Before torch 2.9 each opens when it first changes."""
     from torch.fx.experimental import sym_node
 
-    return replace_leaves(_is_count, getattr(sym_node, "DynamicInt", int), inputs)
+    return inputs if holds_state(inputs) else replace_leaves(_is_count, getattr(sym_node, "DynamicInt", int), inputs)
 
 
 def open_image_sizes(tensor: Tensor) -> None:

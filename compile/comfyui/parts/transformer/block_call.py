@@ -9,6 +9,8 @@ from typing import Any
 import torch
 
 from ....compilers import block_ladder
+from ....core.nested import holds_state
+from ....core.outcome import Cause, Obstacle
 from ....runtime.call import Call, Part
 from ....runtime.journal import Journal
 from ...attention import FUNCTIONS, attention_obstacle
@@ -37,7 +39,7 @@ class BlockCall(Call):
         self._twin: BlockTwin | None = None
         self._with_code: dict[str, Any] = {}
         """The options that hold stand-ins."""
-        inputs = without_gguf_types((args[:at], named))
+        inputs = self._bare_inputs = args[:at], named
         # The methods below are not stored: a cycle would keep each block's tensors until the next collection.
         vars(self).update(module=block, part=_BLOCK, dtype=dtype, device=device, inputs=inputs, constants={})
         vars(self).update(place=path, graph_obstacle=attention_obstacle(), patcher=patcher)
@@ -48,11 +50,11 @@ class BlockCall(Call):
         return self._task
 
     def on_plain(self, inputs: Any) -> Any:  # type: ignore[override]
-        options = self._hosts_options or {}
         if self.journal is None or self._twin is None:
-            return without_gguf_types(self.module.forward(*inputs[0], **inputs[1], **self._as_keyword(dict(options))))
+            keyword = self._as_keyword(dict(self._hosts_options or {}))
+            return without_gguf_types(self.module.forward(*inputs[0], **inputs[1], **keyword))
         inputs, with_code, stand_ins = self._foreign.for_the_host((inputs, self._with_code, self._twin.stand_ins))
-        options = marked({**options, **with_code})
+        options = marked({**self._foreign.options_at_first, **with_code})
         self._twin.cue.start((), options)
         with self.journal.run(on_twin=False):
             shown = with_attributes(self.module, stand_ins)
@@ -77,7 +79,10 @@ class BlockCall(Call):
         foreign = self._foreign = Foreign(self.module, twin.cue, hosts, twin.words)
         foreign.functions |= twin.foreign_code(self.module)
         self._with_code = foreign.options_with_code(words_in(self._root))
-        self.inputs = foreign.behind_stand_ins("input", self.inputs, is_function)
+        self.inputs = foreign.behind_stand_ins("input", without_gguf_types(self._bare_inputs), is_function)
+        # Writes would go to copies of the containers.
+        if (twin.stand_ins or self.inputs is not self._bare_inputs) and holds_state(self.inputs):
+            raise Obstacle("the blocks keep a cache that another pack's code is given too", Cause.FOREIGN_CODE)
         options = steady_options(hosts, twin.words)
         if OVERRIDE not in hosts and not twin.chooses_its_attention and self._takes_options:
             if twin.replaces_attention:

@@ -14,6 +14,7 @@ from ...views import real
 from ..unet.patches import OVERRIDE
 
 PATCH_TABLES = ("patches", "patches_replace")
+_GONE = object()
 
 
 class Foreign(Callee):
@@ -23,6 +24,8 @@ class Foreign(Callee):
         """`options` are the host's own, and `read` has the words of the block's code."""
         self._block, self._cue, self._options, self._read = block, cue, options, read
         self._copy: dict[str, Any] | None = None
+        self._changes: list[dict[str, Any]] = []
+        self.options_at_first = options.copy()
         self.functions: dict[str, Callable[..., Any]] = {}
 
     def stand_in(self, name: str, function: Callable[..., Any]) -> StandIn:
@@ -49,7 +52,8 @@ class Foreign(Callee):
         for name, value in self._options.items():
             if name in PATCH_TABLES:
                 inside = {key: each for key, each in value.items() if key in self._read or key not in read_by_model}
-                found |= {name: self.behind_stand_ins(name, inside)} if any(inside.values()) else {}
+                if any(inside.values()):
+                    found[name] = {key: self.behind_stand_ins(key, each) for key, each in inside.items()}
             elif callable(value) and (name == OVERRIDE or name in self._read):
                 found[name] = self.stand_in(name, value)
         return found
@@ -57,32 +61,44 @@ class Foreign(Callee):
     def settled(self, arguments: Any, details: Any) -> tuple[Any, Any]:
         """A trace cannot tell a copy of the options from the options, nor hold a function or a class."""
         copies: list[bool] = []
-
-        def settle(nest: Any) -> Any:
-            if isinstance(nest, list) or type(nest) is tuple:
-                return (list if isinstance(nest, list) else tuple)(map(settle, nest))
-            if not isinstance(nest, dict):
-                return nest
-            nest = {key: settle(each) for key, each in nest.items()}
-            if nest.get(KIND) == "options":
-                copies.append(details[0][len(copies)] if details else nest["is_a_copy"])
-                nest["is_a_copy"] = copies[-1]
-            elif nest.get(KIND) == "module" and not isinstance(nest["name"], str):
-                paths = (path for path, each in self._block.named_modules() if each is real(nest["name"]))
-                nest["name"] = next(paths, nest["name"])
-            return nest
-
-        return settle(arguments), details or (copies, self._cue.named)
+        return self._settle(arguments, copies, details and details[0]), details or (copies, self._cue.named)
 
     def __call__(self, name: str, arguments: Any, details: Any) -> Any:
         args, kwargs = self._unpacked(arguments, details[1])
         before = self._what_the_block_reads()
         result = self.functions[name](*args, **kwargs)
-        self.has_changed_the_options = self._what_the_block_reads() != before
+        after = self._what_the_block_reads()
+        changed = {
+            key: after.get(key, _GONE) for key in before | after if before.get(key, _GONE) is not after.get(key, _GONE)
+        }
+        self._changes.append(changed)
+        self.has_changed_the_options |= bool(changed)
         return result
 
-    def _what_the_block_reads(self) -> list[Any]:
-        return [(name, id(value)) for name, value in self._options.items() if name in self._read or name == OVERRIDE]
+    def resume(self, position: int) -> None:
+        """The host's run reads a copy of the options, which must follow what that call did to the real ones."""
+        for name, value in self._changes[position].items():
+            if value is _GONE:
+                self._cue.options.pop(name, None)
+            else:
+                self._cue.options[name] = self.for_the_host(self.behind_stand_ins(name, value))
+
+    def _what_the_block_reads(self) -> dict[str, Any]:
+        return {name: value for name, value in self._options.items() if name in self._read or name == OVERRIDE}
+
+    def _settle(self, nest: Any, copies: list[bool], known: list[bool] | None) -> Any:
+        if isinstance(nest, list) or type(nest) is tuple:
+            return (list if isinstance(nest, list) else tuple)(self._settle(each, copies, known) for each in nest)
+        if not isinstance(nest, dict):
+            return nest
+        nest = {key: self._settle(each, copies, known) for key, each in nest.items()}
+        if nest.get(KIND) == "options":
+            copies.append(nest["is_a_copy"] if known is None else known[len(copies)])
+            nest["is_a_copy"] = copies[-1]
+        elif nest.get(KIND) == "module" and not isinstance(nest["name"], str):
+            paths = (path for path, each in self._block.named_modules() if each is real(nest["name"]))
+            nest["name"] = next(paths, nest["name"])
+        return nest
 
     def _unpacked(self, nest: Any, named: dict[str, Any]) -> Any:
         if type(nest) in (list, tuple):
