@@ -185,7 +185,7 @@ class FastPath:
         if graph and (obstacle := self._host.graph_obstacle() or call.graph_obstacle):
             self._replays.refuse(obstacle, step)
             graph = False
-        derived = min(best, *self._budget.tiers.values(), tier) is Tier.DERIVED_WEIGHTS
+        derived = min(self._budget.tiers.values(), default=Tier.GRAPHS) is best is Tier.DERIVED_WEIGHTS
         return derived, graph and tier >= Tier.GRAPHS
 
     def _plain_reference(self, call: Call, derived: bool, is_timed: bool, step: Step) -> SelfCheck:

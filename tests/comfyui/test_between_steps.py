@@ -81,8 +81,8 @@ def plain():
 def test_a_change_for_one_step(plain, change):
     with pytest.MonkeyPatch.context() as patch:
         fast, expected = (changed_for_the_second_step(each, change, patch) for each in (plain.compiled(), plain))
-        result = assert_matches(fast, expected, [FASTEST] if change is setting else [FASTEST, "host"])
-    assert fast.status.calls[FASTEST] == (4 if change is setting else 3)
+        result = assert_matches(fast, expected, [FASTEST] if change in (setting, layer) else [FASTEST, "host"])
+    assert fast.status.calls[FASTEST] == (4 if change in (setting, layer) else 3)
     assert error(result, plain.but(steps=4).sample()) > 0.02
 
 

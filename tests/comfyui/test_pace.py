@@ -37,7 +37,7 @@ def test_copies_that_spill_are_given_up_and_that_is_remembered(monkeypatch):
 
 
 def test_one_slow_spell_gives_up_nothing(monkeypatch):
-    times = iter([3.0, 3.0, 3.0, 0.5])
+    times = iter([3.0, 3.0, 3.0, 3.0, 0.5])
     with_times(monkeypatch, lambda _: next(times))
     plain = Setup.of(load_unet(), size=32, steps=8)
     fast = plain.compiled(cuda_graphs=False)

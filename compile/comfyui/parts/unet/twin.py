@@ -57,7 +57,7 @@ class UNetTwin:
                     take_over(kit, child, FoldedUpsample(kit, child.conv, child.forward))
             elif isinstance(child, openaimodel.TimestepEmbedSequential):
                 child.append(self._handover)
-        if hasattr(module, "out") and has_only(kit, module.out, "0", "2"):
+        if hasattr(module, "out") and has_only(kit, module.out, "0", "2") and type(module.out[1]) is nn.SiLU:
             norm, _, conv = module.out
             module.out.forward = lambda image: conv(kit.group_norm(norm, image, silu=True)).contiguous()
         self._timesteps.pack(kit, kit.fusions.packed_timestep)
