@@ -86,6 +86,15 @@ def _routes_depend_on_no_timing():
         hosting.loaded("compile.runtime.pace").is_judged = lambda _: False
 
 
+@pytest.fixture(autouse=True)
+def _skip_what_this_torch_cannot_do(request, monkeypatch):
+    """A test that reaches a back end which this torch is too old for skips, with the reason that users get."""
+    if not request.node.get_closest_marker("any_torch"):
+        from old_torch import skip_refused_back_ends
+
+        skip_refused_back_ends(monkeypatch)
+
+
 @pytest.fixture(scope="session")
 def host_folder():
     return HOST

@@ -11,7 +11,7 @@ PLAIN_TYPES: tuple[type, ...] = (bool, int, float, str, type(None), torch.dtype,
 
 
 def _items(nest: Any) -> Iterable[tuple[Any, Any]] | None:
-    if isinstance(nest, list | tuple):
+    if isinstance(nest, (list, tuple)):  # Dynamo in torch 2.7 cannot trace `list | tuple`.
         return enumerate(nest)
     if isinstance(nest, dict):
         return nest.items()
@@ -55,7 +55,7 @@ def map_leaves(change: Callable[[Any], Any], nest: Any) -> Any:
 
 
 def _refilled(nest: Any, changed: dict[Any, Any]) -> Any:
-    if isinstance(nest, list | tuple):
+    if isinstance(nest, (list, tuple)):
         return getattr(type(nest), "_make", type(nest))(changed.values())
     if type(nest) is dict:  # The ONNX exporter traces this function, and cannot follow `copy`.
         return changed

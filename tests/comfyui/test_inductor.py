@@ -2,11 +2,13 @@
 
 import os
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
-from changes import image_adapter, lora
+from changes import attention_override, image_adapter, lora
 from hosting import FASTEST, ON_GPU, Setup, assert_matches, load_unet, loaded
+from transformer_setups import TOLERANCE, compiled, plain_setup
 
 INDUCTOR = "inductor+graph" if ON_GPU else "inductor"
 
@@ -49,3 +51,13 @@ def test_a_torch_that_is_too_old_falls_back_and_says_so(monkeypatch):
     fast = plain.compiled(backend="inductor")
     assert_matches(fast, plain, [FASTEST if has_kernels else "torch"])
     assert "is too old for Inductor" in fast.status.line()
+
+
+@pytest.mark.any_torch
+def test_before_torch_2_8_blocks_that_call_other_code_stay_plain_and_say_so(monkeypatch):
+    old = SimpleNamespace(__version__=type(torch.__version__)("2.7.1"))
+    monkeypatch.setattr(loaded("compile.compilers.inductor.platform"), "torch", old)
+    plain = attention_override(plain_setup("flux"))
+    fast = compiled(plain)
+    assert_matches(fast, plain, ["host"], TOLERANCE)
+    assert "PyTorch 2.7.1 is too old" in fast.status.line() and not fast.status.builds

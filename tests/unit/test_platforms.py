@@ -163,6 +163,12 @@ def test_a_failed_capture_leaves_its_pool_by_either_name(monkeypatch, name):
 
 
 @pytest.mark.parametrize("name", ["recompile_limit", "cache_size_limit"])
-def test_dynamos_limit_is_set_by_either_name(monkeypatch, name):
-    monkeypatch.setattr(importlib.import_module("torch._dynamo"), "config", SimpleNamespace(patch=dict, **{name: 8}))
-    assert platform.shape_limit(64) == {name: 64}
+def test_dynamos_limit_has_either_name_and_outlasts_the_first_of_two_cards(monkeypatch, name):
+    config = SimpleNamespace(**{name: 8})
+    monkeypatch.setattr(importlib.import_module("torch._dynamo"), "config", config)
+    first = platform.shape_limit(64)
+    first.__enter__()
+    with platform.shape_limit(64):
+        first.__exit__(None, None, None)
+        assert vars(config) == {name: 64}
+    assert vars(config) == {name: 8}

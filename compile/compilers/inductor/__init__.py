@@ -125,8 +125,8 @@ def own_call(name: str) -> Forward:
     of another width is neither a recompile nor a reason to go dynamic.
     """
 
-    def call(block: Forward, /, *inputs: Any) -> Any:
-        return block(*inputs)
+    def call(block: Any, /, *inputs: Any) -> Any:
+        return block.__call__(*inputs)  # Where an object is called, Dynamo in torch 2.7 compiles for that one alone.
 
     return types.FunctionType(call.__code__.replace(co_name=name), globals())
 

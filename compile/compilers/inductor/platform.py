@@ -2,15 +2,20 @@
 
 import importlib.util
 import sys
-from contextlib import AbstractContextManager
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from ...core.outcome import BackendError
+from ...core.outcome import BackendError, Cause, Obstacle
 
 # Their static launcher reads a stream's handle as a C long, which has 32 bits on Windows.
 _OVERFLOWING_LAUNCHER = ("2.8.", "2.9.")
+
+_lock = threading.Lock()
+_limits_found: list[int] = []
 
 
 def require_inductor() -> None:
@@ -19,13 +24,32 @@ def require_inductor() -> None:
         raise BackendError(f"PyTorch {torch.__version__} is too old for Inductor; for more speed update PyTorch")
 
 
-def shape_limit(most: int) -> AbstractContextManager[Any]:
-    """Lets Dynamo compile a function for `most` shapes."""
+def require_stand_ins() -> None:
+    """Raises `Obstacle` before torch 2.8, where Dynamo would compile anew for each object that a block calls."""
+    if torch.__version__ < "2.8":
+        words = f"PyTorch {torch.__version__} is too old to compile blocks that call other code; update PyTorch"
+        raise Obstacle(words, Cause.FOREIGN_CODE)
+
+
+@contextmanager
+def shape_limit(most: int) -> Iterator[None]:
+    """Lets Dynamo compile a function for `most` shapes.
+
+    In older torch all threads share the limit, so the last card's thread to leave puts back what the first one found.
+    """
     from torch._dynamo import config
 
     name = "recompile_limit" if hasattr(config, "recompile_limit") else "cache_size_limit"
-    limit: AbstractContextManager[Any] = config.patch({name: most})
-    return limit
+    with _lock:
+        _limits_found.append(getattr(config, name))
+        setattr(config, name, most)
+    try:
+        yield
+    finally:
+        with _lock:
+            found = _limits_found.pop()
+            if not _limits_found:
+                setattr(config, name, found)
 
 
 def platform_options() -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ....compilers import block_ladder
+from ....compilers.inductor.platform import require_stand_ins
 from ....core.nested import holds_state
 from ....core.outcome import Cause, Obstacle
 from ....runtime.call import Call, Part
@@ -90,6 +91,7 @@ class BlockCall(Call):
             elif self.graph_obstacle:  # Neither can Dynamo trace the attention that the user has picked.
                 self._with_code[OVERRIDE] = foreign.stand_in(OVERRIDE, attend_as_usual)
         if foreign.functions:
+            require_stand_ins()
             self.journal = Journal(foreign, self.dtype, twin.tolerance)
             options = marked({**options, **self._with_code})
         self.constants = self._as_keyword(options)
