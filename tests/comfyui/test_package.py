@@ -86,7 +86,8 @@ def test_the_wheel_holds_the_pack_and_asks_for_nothing(wheel, repository):
     inside = {name for name in names if ".dist-info/" not in name}
     assert inside == {f"comfyui_quickstep/{name}" for name in files_in(repository) | {"LICENSE"}}
     assert metadata["Name"] == "comfyui-quickstep" and any("GPLv3" in each for each in metadata.get_all("Classifier"))
-    assert set(metadata.get_all("Provides-Extra")) == {"diffusers", "nexfort", "onnxruntime", "onnxruntime-gpu"}
+    extras = {"diffusers", "nexfort", "onnxruntime", "onnxruntime-gpu", "ray"}
+    assert set(metadata.get_all("Provides-Extra")) == extras
     assert all("extra ==" in each for each in metadata.get_all("Requires-Dist"))
 
 
