@@ -31,7 +31,8 @@ _ONNX = _pins("onnx==1.24.0", "onnxscript==0.7.2", "onnxruntime==1.32.0")
 _ONNX_GPU = _pins(*_ONNX[:2], "onnxruntime-gpu==1.32.0")
 _PACKAGING = ("build==1.6.1", "hatchling==1.33.0")
 _TESTING = ("gguf==0.19.0", "pytest==9.2.0", "pytest-xdist==3.8.0", "hypothesis==6.177.3", "playwright==1.66.1")
-_TOOLS = {"test": (*_TESTING, *_PACKAGING, *_DIFFUSERS, *_ONNX), "types": ("mypy==2.5.0",)}
+_TRITON = ("triton-windows==3.8.0.post29",) * (sys.platform == "win32")  # Its interpreter runs the kernels' tests.
+_TOOLS = {"test": (*_TESTING, *_TRITON, *_PACKAGING, *_DIFFUSERS, *_ONNX), "types": ("mypy==2.5.0",)}
 
 
 def main() -> int:

@@ -217,6 +217,7 @@ def test_gradients_take_the_hosts_path(plain):
     assert "training" in plain.but(model=model).status.line()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="this PyTorch is too old to keep a compiled model eager")
 def test_the_built_in_compile_node_on_top(plain):
     from comfy_api.torch_helpers import set_torch_compile_wrapper
 

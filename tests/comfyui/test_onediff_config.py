@@ -169,7 +169,8 @@ def test_damaged_text_gives_settings_or_a_short_message(place, dropped, inserted
 def switches():
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
     old = cudnn.benchmark, cudnn.allow_tf32, matmul.allow_tf32, matmul.allow_fp16_reduced_precision_reduction
-    return old, matmul.fp32_precision, cudnn.conv.fp32_precision, torch.get_float32_matmul_precision()
+    new = (matmul.fp32_precision, cudnn.conv.fp32_precision) if hasattr(cudnn, "conv") else None
+    return old, new, torch.get_float32_matmul_precision()
 
 
 @pytest.mark.parametrize("value", [True, False])

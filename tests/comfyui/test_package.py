@@ -21,7 +21,8 @@ pytest.importorskip("hatchling")
 
 
 def run(*words, cwd=None, **variables):
-    environment = {name: value for name, value in os.environ.items() if name not in ("COMFYUI_DIR", "QUICKSTEP_HOME")}
+    left_out = ("COMFYUI_DIR", "QUICKSTEP_HOME", "PYTHONPATH")
+    environment = {name: value for name, value in os.environ.items() if name not in left_out}
     environment |= {"TRITON_INTERPRET": "0", **variables}
     return subprocess.run(list(map(str, words)), cwd=cwd, env=environment, capture_output=True, text=True, check=False)
 
