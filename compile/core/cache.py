@@ -76,8 +76,11 @@ def _write(file: Path, text: str) -> None:
     """All or nothing, since other servers may be reading."""
     draft = file.with_name(uuid.uuid4().hex[:16])
     file.parent.mkdir(parents=True, exist_ok=True)
-    draft.write_text(text, "utf-8", "surrogateescape")
-    draft.replace(file)
+    try:
+        draft.write_text(text, "utf-8", "surrogateescape")
+        draft.replace(file)
+    finally:
+        draft.unlink(missing_ok=True)  # Windows refuses to replace a file that is open.
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-pytest.importorskip("triton")
+pytest.importorskip("triton", "3.3")
 pytest.importorskip("gguf")
 
 import gguf

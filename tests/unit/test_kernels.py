@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-pytest.importorskip("triton")
+pytest.importorskip("triton", "3.3")
 
 from comfyui_quickstep.compile.core.nested import map_tensors, tensors_in
 from comfyui_quickstep.compile.ops.kernels import (

@@ -53,7 +53,7 @@ def _new_sides(image: Tensor, weight: Tensor, stride: Pair, padding: Pair) -> li
 
 def variant(image: Tensor, weight: Tensor, stride: Pair, padding: Pair, dilation: Pair, groups: int) -> bool | None:
     """The copy may be no larger than the weight. Where matmuls sum in fp16, convolutions still must not."""
-    if image.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation:
+    if image.dtype == torch.float16 and getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False):
         return None
     square = all(first == second for first, second, *_ in (weight.shape[2:], stride, padding))
     dense = all(tensor.is_contiguous(memory_format=torch.channels_last) for tensor in (image, weight))
