@@ -13,7 +13,7 @@ from ..core.outcome import Obstacle
 from ..model.layers import Conv, GroupNorm, Layer, LayerNorm, Linear
 from ..model.toolkit import Toolkit
 from ..runtime.call import Call, Twin
-from .gguf import is_gguf_layer, stock_class
+from .gguf import is_gguf_layer, is_packed, stock_class, without_gguf_types
 from .loans import Loans
 from .news import NEW, OtherLayer, holds_an_attention, is_inert
 from .pager import Pager
@@ -130,7 +130,9 @@ class _Copier:
         return copy
 
     def _stand_in(self, host: Any) -> Layer:
-        if host.weight is None or not (type(host.weight) in (nn.Parameter, torch.Tensor) or is_gguf_layer(host)):
+        if type(without_gguf_types(host.weight)) not in (nn.Parameter, torch.Tensor) and not (
+            is_gguf_layer(host) and is_packed(host.weight)
+        ):
             raise Obstacle("the model has quantised or missing weights")
         layer = self._plain_layer(host)
         if layer.has_bias != (getattr(host, "bias", None) is not None):

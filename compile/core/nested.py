@@ -68,7 +68,8 @@ def _refilled(nest: Any, changed: dict[Any, Any]) -> Any:
 def tensors_in(nest: Any) -> list[Tensor]:
     if isinstance(nest, Tensor):
         return [nest]
-    return [tensor for _, item in _items(nest) or () if item is not None for tensor in tensors_in(item)]
+    items = _items(nest)  # Dynamo 2.11 cannot ask whether an iterator is true.
+    return [] if items is None else [tensor for _, item in items if item is not None for tensor in tensors_in(item)]
 
 
 def mutable_containers(nest: Any) -> list[Any]:

@@ -34,12 +34,12 @@ class Builds:
         cache = self.target.cache
         with self.status.working("Building kernels"):
             try:
-                return self._run_in(cache)
+                return self._run_in(cache, is_the_spare=False)
             except Exception as first_error:
                 if is_out_of_memory(first_error) or isinstance(first_error, self.target.cancellations):
                     raise
                 try:
-                    built = self._run_in(cache.spare(), even_over_users=True)
+                    built = self._run_in(cache.spare(), is_the_spare=True)
                 except Exception as error:
                     if is_out_of_memory(error) or isinstance(error, self.target.cancellations):
                         raise
@@ -50,10 +50,10 @@ class Builds:
                 )
                 return built
 
-    def _run_in(self, cache: Cache, even_over_users: bool = False) -> set[Build]:
+    def _run_in(self, cache: Cache, is_the_spare: bool) -> set[Build]:
         from .kernels.launch import Kernel, NotBuilt
 
-        with cache.in_use(even_over_users), ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        with cache.in_use(even_over_users=is_the_spare), ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
             builds, loads = Kernel.builds, Kernel.cache_loads
             needed = [pool.submit(self._on_device, sample) for sample in self.needed]
             optional = {name: pool.submit(self._on_device, sample) for name, sample in self.optional.items()}
@@ -72,8 +72,10 @@ class Builds:
         if Kernel.builds > builds:
             cache.trim()
         failures = {name: error for name, unit in optional.items() if (error := unit.exception())}
-        for failure in filter(is_out_of_memory, failures.values()):
-            raise failure
+        for failure in failures.values():
+            # The needed kernels are mostly prebuilt, so it is these that meet a damaged or full cache.
+            if is_out_of_memory(failure) or (isinstance(failure, OSError | ValueError) and not is_the_spare):
+                raise failure
         if failures:
             logger.debug("These kernels do not run on this card: %s", failures)
         return optional.keys() - failures.keys()

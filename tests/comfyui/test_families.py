@@ -20,6 +20,11 @@ ROUTED = ("Hunyuan3D 2.1",)
 DOC = Path(__file__).resolve().parents[2] / "docs" / "compatibility.md"
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _the_compiler():
+    loaded("compile.ops.preload").preload(inductor=True).join()
+
+
 def differences(actual, expected):
     return [error(*pair) for pair in zip(streams_of(actual), streams_of(expected), strict=True)]
 

@@ -33,7 +33,9 @@ def swapping_classes(wrapper, blocks_of, method, base=lambda block: block.__clas
     def subclass(kind):
         def louder(self, *args, **kwargs):
             result = getattr(kind, method)(self, *args, **kwargs)
-            return result * -2 if isinstance(result, torch.Tensor) else tuple(each * -2 for each in result)
+            return (
+                result.flip(1) * -2 if isinstance(result, torch.Tensor) else tuple(each.flip(1) * -2 for each in result)
+            )
 
         return type("Louder", (kind,), {method: louder})
 

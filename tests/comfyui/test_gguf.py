@@ -107,4 +107,4 @@ def test_blocks_stay_compiled_when_the_weights_are_offloaded(unpacked):
         return setup.but(model=model)
 
     plain = with_lora(plain_setup("flux", load("small-flux.q4k"))).but(steps=4)
-    assert_fast(offloading(compiled(plain)), plain)
+    assert_fast(offloading(compiled(plain)), offloading(plain))

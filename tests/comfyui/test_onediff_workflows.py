@@ -25,7 +25,9 @@ def server(host_folder, models, tmp_path_factory):
 
 
 def plain_prompt(**changes):
-    return Job(MODELS["small-sd15"], CONTESTANTS["plain"], SIDE, SIDE, steps=2, cfg=2.0, **changes).prompt()
+    return Job(
+        MODELS["small-sd15"], CONTESTANTS["plain"], SIDE, SIDE, steps=6 if ON_GPU else 2, cfg=2.0, **changes
+    ).prompt()
 
 
 def speed_up(prompt, kind, user, socket, **inputs):

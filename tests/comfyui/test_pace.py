@@ -50,6 +50,7 @@ def test_blocks_that_really_take_longer_end_on_the_host(models, monkeypatch):
     twin = loaded("compile.comfyui.parts.transformer.twin").BlockTwin
     usual = twin.__call__
     monkeypatch.setattr(twin, "__call__", lambda *call: time.sleep(0.08) or usual(*call))
+    monkeypatch.setattr(loaded("compile.runtime.self_check"), "timed", lambda work, _: (work(), 0.04))
     plain = plain_setup("wan").but(steps=16)
     fast = compiled(plain, build=False)
     assert error(fast.sample(), plain.sample()) < 2 * BLOCK_TOLERANCE and fast.paths == {"inductor", "host"}

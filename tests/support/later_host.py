@@ -122,7 +122,7 @@ def call_with_a_closure(block, inputs, cache, number):
 
     def attention_of_the_block(query, key, value, heads, choice):
         assert choice is block.choice
-        value.tensor[:, :, :20] = cache.setdefault(number, -2 * value.tensor[:, :, :20])
+        value.tensor[:, :, :20] = cache.setdefault(number, -20 * value.tensor[:, :, :20])
         return attend(query, key, value, heads, inputs["transformer_options"], choice)
 
     options = inputs["transformer_options"]

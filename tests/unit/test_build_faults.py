@@ -87,3 +87,12 @@ def test_a_failed_build_names_its_cause(tmp_path, monkeypatch, has_headers, capa
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
     assert words in explain_build_failure(RuntimeError("ptxas failed"))
+
+
+def test_an_optional_kernel_is_built_elsewhere_when_the_cache_is_damaged(builds, tmp_path):
+    def unit():
+        if os.environ["TRITON_CACHE_DIR"].startswith(str(tmp_path)):
+            raise ValueError("Unterminated string")
+
+    build = replace(builds([]), optional={("attention", 64): unit})
+    assert build.run() == {("attention", 64)} and "build cache failed" in build.status.line()

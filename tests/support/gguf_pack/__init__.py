@@ -59,6 +59,8 @@ class Operations(comfy.ops.manual_cast):
                 setattr(self, name, None if found is None else torch.nn.Parameter(found, requires_grad=False))
 
         def forward_comfy_cast_weights(self, tokens):
+            if not is_packed(self.weight):
+                return super().forward_comfy_cast_weights(tokens).as_subclass(torch.Tensor)
             stored = (self.weight, self.bias)
             unpacked = [
                 None if each is None else self.get_weight(each.to(tokens.device), tokens.dtype) for each in stored
@@ -96,6 +98,8 @@ class UnetLoaderGGUF:
         for stored in gguf.GGUFReader(folder_paths.get_full_path("diffusion_models", unet_name)).tensors:
             weights[stored.name] = tensor = GGMLTensor(torch.tensor(stored.data))
             tensor.tensor_type, tensor.tensor_shape = stored.tensor_type, torch.Size(stored.shape[::-1].tolist())
+            if tensor.ndim != 2:  # The pack has a class for each kind of layer, to keep its own from spreading.
+                weights[stored.name] = tensor.as_subclass(torch.Tensor)
         model = comfy.sd.load_diffusion_model_state_dict(weights, {"custom_operations": Operations})
         return (Patcher(model.model, model.load_device, model.offload_device),)
 

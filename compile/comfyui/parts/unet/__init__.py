@@ -13,6 +13,7 @@ from ....core.nested import fresh_containers, leaves_of
 from ....core.outcome import Cause, Obstacle
 from ....runtime.call import Call, Patches
 from ...attention import attention_obstacle
+from ...gguf import without_gguf_types
 from .patches import KNOWN_PATCHES, OVERRIDE
 from .twin import UNET, UNetTwin
 
@@ -33,6 +34,7 @@ def unet_call(base_model: Any, module: Any, fall_back: Callable[[], Any], *args:
         raise Obstacle("this ComfyUI calls the UNet in a new way; update Quickstep")
     inputs = {**dict(zip(names, args, strict=False)), **kwargs}
     options = inputs.pop("transformer_options", {})
+    inputs = without_gguf_types(inputs)
     image, context = inputs["x"], inputs.get("context")
     if type(context) is not Tensor or type(image) is not Tensor or image.ndim != 4:
         raise Obstacle("the model is called without the usual image and prompt")
@@ -51,7 +53,7 @@ def unet_call(base_model: Any, module: Any, fall_back: Callable[[], Any], *args:
         device=image.device,
         working_bytes=base_model.memory_required(image.shape),
         inputs=fresh_containers(inputs),
-        on_plain=lambda fresh: module._forward(**fresh, transformer_options={}),
+        on_plain=lambda fresh: without_gguf_types(module._forward(**fresh, transformer_options={})),
         on_twin=_without_patches,
         fall_back=fall_back,
         patches=Patches(patches, with_patches) if patches else None,
