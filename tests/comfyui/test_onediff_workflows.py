@@ -6,7 +6,7 @@ import pytest
 from comfyui_quickstep.bench.client import PromptError, run_prompt
 from comfyui_quickstep.bench.prompts import CONTESTANTS, MODELS, Job
 from comfyui_quickstep.bench.server import Server
-from hosting import TOLERANCE, error
+from hosting import ON_GPU, TOLERANCE, error
 from repository import git, make_repository
 from test_servers import BEST, SIDE
 
