@@ -22,7 +22,8 @@ def edited(setup, edit):
 def assert_follows(change, fast, plain, paths, usual_paths, tolerance):
     """With the change and after it, on a model that has run fast before."""
     before = assert_matches(fast, plain, usual_paths, tolerance)
-    assert error(assert_matches(change(fast), change(plain), paths, tolerance), before) > 10 * tolerance
+    strict = min(tolerance, TOLERANCE) if paths == ["host"] else tolerance
+    assert error(assert_matches(change(fast), change(plain), paths, strict), before) > 10 * strict
     line = fast.status.line()
     assert_matches(fast, plain, usual_paths, tolerance)
     assert not fast.status.checks, "nothing is rebuilt"

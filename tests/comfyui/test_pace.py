@@ -52,7 +52,7 @@ def test_blocks_that_really_take_longer_end_on_the_host(models, monkeypatch):
     monkeypatch.setattr(twin, "__call__", lambda *call: time.sleep(0.08) or usual(*call))
     monkeypatch.setattr(loaded("compile.runtime.self_check"), "timed", lambda work, _: (work(), 0.04))
     plain = plain_setup("wan").but(steps=16)
-    fast = compiled(plain, build=False)
+    fast = compiled(plain, build=False, cuda_graphs=False)  # A replay would skip the sleep.
     assert error(fast.sample(), plain.sample()) < 2 * BLOCK_TOLERANCE and fast.paths == {"inductor", "host"}
     assert_matches(fast.but(steps=1), plain.but(steps=1), ["host"], 1e-6)
     assert "measured slower than plain ComfyUI on this card" in fast.status.line()

@@ -39,7 +39,7 @@ def _norm(kit: Toolkit, norm: Any, silu: bool) -> nn.Module:
         return RMSNorm(kit.ops, norm, silu)
     has_kernel = isinstance(kit.ops, FusedOperations) and kit.fusions.group_norm
     if not has_kernel and kit.buffers.device.type == "cuda":
-        raise Obstacle("this VAE gains only from the group_norm kernel, which is off or has no Triton")
+        raise Obstacle("this VAE gains only from the group_norm kernel, which is off or cannot run here")
     vars(norm)["forward"] = partial(_group_norm, kit, norm, silu)
     return norm
 
