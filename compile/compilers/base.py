@@ -59,8 +59,9 @@ class Compiler:
         return listed("ignored here (only the inductor back end reads them)", ignored) + self.foreign_notes()
 
     def foreign_notes(self) -> list[str]:
-        """The part of `notes` that names the settings of the optional back ends."""
-        return self._nexfort_notes() + self._onnx_notes()
+        """The part of `notes` that names the settings of the optional back ends, and those of none."""
+        heading = "ignored (not among the Inductor options that a workflow may set)"
+        return self._nexfort_notes() + self._onnx_notes() + listed(heading, self.target.settings.ignored_options)
 
     def _nexfort_notes(self) -> list[str]:
         return listed("no counterpart outside nexfort", self.target.settings.onediff.without_counterpart)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from .inductor_options import OptionValue, checked_option
-from .text import SettingsError, choice, json_object, quoted, refuse_unknown, switch
+from .inductor_options import OptionValue, checked_option, checked_value
+from .text import SettingsError, choice, json_object, quoted, refuse_unknown
 
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 """torch.compile's modes."""
@@ -46,7 +46,7 @@ _COUNTERPARTS: dict[str, Place] = {
     "inductor.dynamic": ("inputs", "dynamic"),
     "cudagraphs": ("inputs", "cuda_graphs"),
 }
-_NUMBERS = ("inductor.max_autotune_cublaslt_algos", "triton.max_num_imprecise_acc")
+_NUMBERS = {"inductor.max_autotune_cublaslt_algos": range(64 + 1), "triton.max_num_imprecise_acc": range(2**30 + 1)}
 _SWITCHES = {
     "": "graph_cache ignore_warnings disable_custom_passes pre_dispatch yield_to_mixed_mm gemm_use_fast_accum",
     "pre_aot.": "disable",
@@ -84,6 +84,7 @@ class Translation:
     options: dict[str, OptionValue] = field(default_factory=dict)
     overrides: dict[str, bool] = field(default_factory=dict)
     fusions: dict[str, bool] = field(default_factory=dict)
+    ignored_options: tuple[str, ...] = ()
     original: OneDiff = field(default_factory=OneDiff)
 
 
@@ -92,6 +93,8 @@ def translate(mode: object, options: dict[str, Any]) -> Translation:
     result, words = Translation(), _words(mode)
     meanings = {word: TOKENS.get(word, {("inputs", "mode"): word}) for word in words if word != "default"}
     own, inductors = _sorted_out(options)
+    result.ignored_options = tuple(name for name, value in inductors.items() if value is None)
+    inductors = {name: value for name, value in inductors.items() if value is not None}
     meanings |= {name: {_COUNTERPARTS[name]: value} if name in _COUNTERPARTS else None for name, value in own.items()}
     for meaning in filter(None, meanings.values()):
         for (table, name), value in meaning.items():
@@ -115,7 +118,7 @@ def _words(mode: object) -> list[str]:
 
 
 def _sorted_out(options: dict[str, Any]) -> tuple[dict[str, OptionValue], dict[str, OptionValue]]:
-    """nexfort's own options and Inductor's, all checked."""
+    """nexfort's own options and Inductor's, all checked. One that is to be ignored has the value None."""
     if "dump_graph" in options:
         raise SettingsError('Option "dump_graph" is refused: it is for debugging or exporting.')
     nested = json_object(INDUCTOR_OPTIONS, options.get(INDUCTOR_OPTIONS, {}))
@@ -131,8 +134,4 @@ def _sorted_out(options: dict[str, Any]) -> tuple[dict[str, OptionValue], dict[s
 def _checked(name: str, value: object) -> OptionValue:
     if name == "inductor.mode":
         return choice(name, value, MODES)
-    if name not in _NUMBERS:
-        return switch(f"Option {quoted(name)}", value)
-    if type(value) is not int:
-        raise SettingsError(f"Option {quoted(name)} must be a whole number, not {quoted(value)}.")
-    return value
+    return checked_value(name, value, _NUMBERS.get(name, bool))

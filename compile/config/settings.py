@@ -48,6 +48,8 @@ class Settings:
     """One of torch.compile's modes, whichever spelling the user chose."""
     options: tuple[tuple[str, OptionValue], ...] = ()
     """Inductor's options, whichever spelling the user chose."""
+    ignored_options: tuple[str, ...] = ()
+    """The names of those that reach no compiler."""
     channels_last: bool = True
     cuda_graphs: bool = True
     dynamic: str = "auto"
@@ -100,6 +102,7 @@ def parse_settings(
         backend=choice("backend", "auto" if backend is None else backend, BACKENDS),
         mode=translated.inputs.get("mode", "default"),
         options=tuple(sorted(translated.options.items())),
+        ignored_options=translated.ignored_options,
         channels_last=_is_on("channels_last", channels_last),
         cuda_graphs=_is_on("cuda_graphs", translated.inputs.get("cuda_graphs", cuda_graphs)),
         dynamic=choice("dynamic", "auto" if wanted_dynamic is None else wanted_dynamic, DYNAMIC),

@@ -1,5 +1,6 @@
 """The inductor back end, which runs on the CPU too."""
 
+import json
 import os
 import sys
 from types import SimpleNamespace
@@ -7,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from changes import attention_override, image_adapter, lora
-from hosting import FASTEST, ON_GPU, Setup, assert_matches, load_unet, loaded
+from hosting import FASTEST, ON_GPU, QUICK, Setup, assert_matches, load_unet, loaded
 from transformer_setups import TOLERANCE, compiled, plain_setup
 
 INDUCTOR = "inductor+graph" if ON_GPU else "inductor"
@@ -61,3 +62,10 @@ def test_before_torch_2_8_blocks_that_call_other_code_stay_plain_and_say_so(monk
     fast = compiled(plain)
     assert_matches(fast, plain, ["host"], TOLERANCE)
     assert "PyTorch 2.7.1 is too old" in fast.status.line() and not fast.status.builds
+
+
+def test_an_option_that_is_not_on_the_list_is_named_and_the_job_runs():
+    plain = Setup.of(load_unet(), steps=1)
+    fast = plain.compiled(config=json.dumps({**json.loads(QUICK or "{}"), "options": {"cpp.vec_isa_ok": False}}))
+    assert_matches(fast, plain)
+    assert "ignored (not among the Inductor options that a workflow may set): cpp.vec_isa_ok" in fast.status.notes

@@ -4,9 +4,13 @@ import json
 import time
 
 import pytest
-from comfyui_quickstep.compile.config.onediff import OneDiff
+from comfyui_quickstep.compile.config.inductor_options import ALLOWED
+from comfyui_quickstep.compile.config.onediff import KEYS, TOKENS, OneDiff
 from comfyui_quickstep.compile.config.settings import Fusions, Settings, parse_settings
 from comfyui_quickstep.compile.config.text import SettingsError
+from hypothesis import given, seed, settings
+from hypothesis import strategies as st
+from torch._inductor import config as inductor
 
 
 @pytest.mark.parametrize("text", ["", "  \r\n", "{}", "\ufeff{}", '{"mode": null}', None])
@@ -97,9 +101,7 @@ def test_options_that_reach_outside_are_refused_by_name(name, value):
 
 
 def test_no_option_takes_free_text():
-    from torch._inductor import config
-
-    for name in config._config:
+    for name in inductor._config:
         with pytest.raises(SettingsError):
             parse_settings(config=json.dumps({"options": {name: "some/path"}}))
 
@@ -114,3 +116,83 @@ def test_oversized_text_is_refused_at_once(text, message):
     with pytest.raises(SettingsError, match=message):
         parse_settings(config=text)
     assert time.process_time() - began < 1
+
+
+def with_options(options):
+    return parse_settings(config=json.dumps({"options": options}))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("cpp.threads", 2_000_000_000),
+        ("cpp.threads", -2),
+        ("coordinate_descent_search_radius", 10**6),
+        ("max_fusion_size", 0),
+        ("inductor.max_autotune_cublaslt_algos", 10**9),
+        ("triton.max_num_imprecise_acc", -1),
+    ],
+)
+def test_a_number_out_of_range_is_refused_by_name(name, value):
+    with pytest.raises(SettingsError, match=rf'"{name}" must be a whole number from -?\d+ to \d+, not {value}'):
+        with_options({name: value})
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_an_option_that_is_not_on_the_list_reaches_no_compiler(nested):
+    options = {"cpp.vec_isa_ok": False, "cpp.min_chunk_size": 2**40}
+    got = with_options({"inductor.options": options} if nested else options)
+    assert got == Settings(ignored_options=("cpp.min_chunk_size", "cpp.vec_isa_ok")) and not got.wants_inductor
+
+
+def test_a_listed_option_that_this_torch_lacks_is_ignored(monkeypatch):
+    monkeypatch.delitem(inductor._config, "epilogue_fusion_first")
+    assert with_options({"epilogue_fusion_first": True}) == Settings(ignored_options=("epilogue_fusion_first",))
+
+
+def names(valid):
+    return st.sampled_from(sorted(valid))
+
+
+NUMBERS = st.integers(-3, 300) | st.integers() | st.floats()
+ANY_JSON = st.recursive(
+    st.none() | st.booleans() | NUMBERS | st.text(max_size=8) | names([*TOKENS, "on", "ATEN,CPP", "cpu"]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=4), inner, max_size=3),
+    max_leaves=4,
+)
+INDUCTORS = st.dictionaries(names(ALLOWED) | names(inductor._config), st.booleans() | NUMBERS | ANY_JSON, max_size=2)
+OPTIONS = INDUCTORS | st.fixed_dictionaries({"inductor.options": INDUCTORS}) | st.dictionaries(names(KEYS), ANY_JSON)
+OTHER_KEYS = names(["mode", "options", "memory_format", "dynamic", "fullgraph", "fusions", "provider", "backend"])
+property_test = settings(max_examples=400, deadline=None, database=None)
+
+
+def parsed_or_refused(text):
+    try:
+        got = parse_settings(config=text)
+    except SettingsError as error:
+        assert 10 < len(str(error).encode()) < 1000 and "\n" not in str(error)
+        return None
+    assert hash(got) == hash(parse_settings(config=text))
+    return got
+
+
+@seed(17)
+@property_test
+@given(OPTIONS)
+def test_any_option_is_refused_or_named_or_listed_and_in_range(options):
+    if got := parsed_or_refused(json.dumps({"options": options})):
+        for name, value in got.options + got.onediff.inductor_options:
+            allowed = ALLOWED[name]
+            if isinstance(allowed, set):
+                assert set(value.split(",")) <= allowed
+            else:
+                assert type(value) is bool if allowed is bool else type(value) is int and value in allowed
+        wanted = {name for name, value in options.get("inductor.options", options).items() if value is not None}
+        assert wanted == {*dict(got.onediff.options + got.onediff.inductor_options), *got.ignored_options}
+
+
+@seed(17)
+@property_test
+@given(st.dictionaries(OTHER_KEYS, ANY_JSON, max_size=2).map(json.dumps) | ANY_JSON.map(repr) | st.text())
+def test_any_text_gives_settings_or_one_short_line(text):
+    parsed_or_refused(text)
