@@ -3,7 +3,6 @@
 import importlib
 import os
 import platform
-import shutil
 import sys
 import tempfile
 from collections.abc import Callable
@@ -11,8 +10,8 @@ from functools import partial
 from pathlib import Path
 
 from ..bench.places import CommandError, typed_path
-from ..compile.comfyui.host_source import optimisations_off
-from ..compile.core.status import Status, summary
+from ..compile.comfyui import findings
+from ..compile.core.status import Status
 from .environment import given_host
 from .install import custom_nodes_of, installed_copies
 
@@ -22,24 +21,16 @@ def doctor(host: str | None) -> None:
     checks: dict[str, Callable[[], str]] = {
         "ComfyUI": partial(_comfyui, host),
         "its version": partial(_version, host),
-        "PyTorch": _torch,
-        "CUDA graphs": _gpu,
+        "PyTorch": findings.pytorch,
+        "CUDA graphs": findings.gpu,
         "fused": _fused,
-        "inductor": _inductor,
+        "inductor": findings.inductor,
         "nexfort": _nexfort,
         "onnxruntime": _onnxruntime,
         "diffusers": _diffusers,
     }
     for name, check in checks.items():
-        try:
-            answer = f"yes  {check()}"
-        except ModuleNotFoundError as error:
-            remedy = "run this with ComfyUI's Python, or: pip install" if error.name == "torch" else "pip install"
-            answer = f"no   needs {error.name}; {remedy} {error.name}"
-        except Exception as error:
-            is_ours = type(error).__name__ in ("BackendError", "CommandError")
-            answer = f"no   {error if is_ours else summary(error)}"
-        print(f"{name:13}{answer}", flush=True)
+        print(f"{name:13}{findings.answer(check)}", flush=True)
 
 
 def _host(folder: str | None) -> Path:
@@ -54,9 +45,7 @@ def _version(folder: str | None) -> str:
     comfy = custom_nodes_of(_host(folder)).parent / "comfy"
     if not comfy.is_dir():
         raise CommandError(f"{comfy.parent} does not hold ComfyUI's code; pass --host with the folder that has main.py")
-    if losses := optimisations_off(comfy):
-        raise CommandError(f"it differs from those that Quickstep knows, so {'; '.join(losses)}. Update both")
-    return "every optimisation is on"
+    return findings.host_version(comfy)
 
 
 def _comfyui(folder: str | None) -> str:
@@ -69,20 +58,6 @@ def _comfyui(folder: str | None) -> str:
     return f"the nodes are in {copies[0]}"
 
 
-def _torch() -> str:
-    return str(importlib.import_module("torch").__version__)
-
-
-def _gpu() -> str:
-    import torch
-
-    if not torch.cuda.is_available():
-        built_for_one = torch.version.cuda or torch.version.hip
-        remedy = "check the card and its driver" if built_for_one else "install a CUDA or ROCm build of PyTorch"
-        raise CommandError(f"PyTorch sees no NVIDIA or AMD GPU; {remedy}")
-    return torch.cuda.get_device_name()
-
-
 def _fused() -> str:
     """Loads or builds the kernels, and runs them."""
     import torch
@@ -93,30 +68,13 @@ def _fused() -> str:
     from ..compile.ops.fused import FusedOperations
     from ..compile.ops.triton_support import triton_obstacle
 
-    _gpu()
+    findings.gpu()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         target = Target(Settings(), torch.float16, torch.device("cuda", 0), Cache(Path(scratch)), lambda: None)
         FusedOperations(target).build(Status())
     if obstacle := triton_obstacle():
         return f"the prebuilt kernels run. {obstacle}"
     return f"the kernels build with Triton {importlib.import_module('triton').__version__}"
-
-
-def _inductor() -> str:
-    import torch
-
-    from ..compile.compilers.inductor.platform import require_inductor
-    from ..compile.ops.triton_support import require_triton
-
-    require_inductor()
-    if torch.cuda.is_available():
-        require_triton()
-        return "with Triton"
-    usual = {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
-    compiler = shutil.which(os.environ.get("CXX", usual))
-    if compiler is None:
-        raise CommandError(f"on a CPU it needs a C++ compiler; install {usual}, or set CXX to one")
-    return f"with {compiler}"
 
 
 def _nexfort() -> str:

@@ -2,15 +2,17 @@
 
 from comfy_api.latest import ComfyExtension, io
 
-from .benchmark.node import Benchmark
+from .benchmark.node import Benchmark, BenchmarkAdvanced
 from .compile_parts import CompileCLIP, CompileControlNet, CompileVAE
 from .compile_unet import CompileUNet
 from .onediff import OneDiffSettings, register_replacements
+from .routes import register_routes
 
 
 class Quickstep(ComfyExtension):
     async def on_load(self) -> None:
+        register_routes()
         await register_replacements()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [CompileUNet, CompileVAE, CompileControlNet, CompileCLIP, Benchmark, OneDiffSettings]
+        return [CompileUNet, CompileVAE, CompileControlNet, CompileCLIP, Benchmark, BenchmarkAdvanced, OneDiffSettings]

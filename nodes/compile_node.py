@@ -4,7 +4,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..compile.comfyui.notify import status_listener
+from ..compile.comfyui.notify import expect_status, status_listener
 from ..compile.config.settings import BACKENDS, DYNAMIC, MODES, parse_settings
 from ..compile.config.text import SettingsError
 from ..compile.core.status import Status
@@ -13,13 +13,13 @@ from ..compile.runtime.run import Compiled
 CATEGORY = "Quickstep"
 
 
-def compile_schema(part: str, socket: Any, input_name: str, description: str) -> io.Schema:
+def compile_schema(part: str, socket: Any, input_name: str, description: str, *aliases: str) -> io.Schema:
     return io.Schema(
         node_id=f"QuickstepCompile{part}",
         display_name=f"Compile {part}",
         category=CATEGORY,
         description=description,
-        search_aliases=["speed up", "faster", "torch compile", "cuda graph", "accelerate"],
+        search_aliases=["speed up", "faster", "torch compile", "cuda graph", "accelerate", *aliases],
         inputs=[socket.Input(input_name, tooltip="What to speed up. It is not changed."), *_settings_inputs()],
         outputs=[socket.Output(tooltip="Use this in place of the input.")],
         hidden=[io.Hidden.unique_id],
@@ -80,14 +80,34 @@ class CompileNode(io.ComfyNode):
     @classmethod
     def validate_inputs(cls, config: str | None = "") -> bool | str:
         """Refuses a bad config when the job is queued. A linked one is None here, and checked later."""
+        return cls.input_errors(config=config).get("config", True)
+
+    @classmethod
+    def input_errors(cls, config: str | None = "", **_: Any) -> dict[str, str]:
         try:
             parse_settings(config=config)
         except SettingsError as error:
-            return str(error)
-        return True
+            return {"config": str(error)}
+        return {}
 
     @classmethod
-    def compiled(cls, **settings: Any) -> Compiled:
-        compiled = Compiled(parse_settings(**settings), Status(status_listener(cls.hidden.unique_id)))
-        compiled.status.publish()
-        return compiled
+    def fingerprint_inputs(cls, **_: Any) -> str:
+        """Never changes. ComfyUI asks for it at the start of each job, even of a node that it has cached."""
+        expect_status(cls.hidden.unique_id)
+        return ""
+
+    @classmethod
+    def compiled(cls, source: Any = None, **inputs: Any) -> Compiled:
+        """`source` is what the node speeds up."""
+        settings = parse_settings(**inputs)
+        defaults = vars(parse_settings())
+        changed = ", ".join(name for name, value in vars(settings).items() if value != defaults[name])
+        facts = {"Model": _kind_of(source), "Back end": settings.backend, "Changed settings": changed or "none"}
+        return Compiled(settings, Status(status_listener(cls.hidden.unique_id, facts)))
+
+
+def _kind_of(source: Any) -> str:
+    for name in ("model", "first_stage_model", "control_model", "cond_stage_model"):
+        if (module := getattr(source, name, None)) is not None:
+            return type(getattr(module, "model_config", module)).__name__
+    return "unknown"

@@ -17,7 +17,7 @@ class CompileVAE(CompileNode):
 
     @classmethod
     def execute(cls, vae: Any, **settings: Any) -> io.NodeOutput:
-        return io.NodeOutput(compile_vae(vae, cls.compiled(**settings)))
+        return io.NodeOutput(compile_vae(vae, cls.compiled(vae, **settings)))
 
 
 class CompileControlNet(CompileNode):
@@ -28,7 +28,7 @@ class CompileControlNet(CompileNode):
 
     @classmethod
     def execute(cls, control_net: Any, **settings: Any) -> io.NodeOutput:
-        return io.NodeOutput(compile_controlnet(control_net, cls.compiled(**settings)))
+        return io.NodeOutput(compile_controlnet(control_net, cls.compiled(control_net, **settings)))
 
 
 class CompileCLIP(CompileNode):
@@ -38,4 +38,4 @@ class CompileCLIP(CompileNode):
 
     @classmethod
     def execute(cls, clip: Any, **settings: Any) -> io.NodeOutput:
-        return io.NodeOutput(compile_clip(clip, cls.compiled(**settings)))
+        return io.NodeOutput(compile_clip(clip, cls.compiled(clip, **settings)))

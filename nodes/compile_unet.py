@@ -12,11 +12,13 @@ class CompileUNet(CompileNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
         purpose = (
-            "Gives the same picture faster, from a UNet or a transformer. Put it between the loader and the "
+            "Gives the same picture or video faster, from any diffusion model: Stable Diffusion, Flux, Qwen-Image, "
+            "Z-Image, Wan, LTX and others, from fp8, int8 and GGUF files too. Put it between the loader and the "
             "sampler; LoRAs and patches work before or after it."
         )
-        return compile_schema("UNet", io.Model, "model", purpose)
+        aliases = ("compile model", "flux", "video", "transformer", "qwen", "z-image", "wan", "ltx", "sdxl", "gguf")
+        return compile_schema("UNet", io.Model, "model", purpose, *aliases)
 
     @classmethod
     def execute(cls, model: Any, **settings: Any) -> io.NodeOutput:
-        return io.NodeOutput(compile_model(model, cls.compiled(**settings)))
+        return io.NodeOutput(compile_model(model, cls.compiled(model, **settings)))

@@ -1,16 +1,21 @@
 // The Benchmark node's panel. Its result lives in a node property, so it is saved with the workflow.
 
-import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { html } from "./dom.js";
-import { activeTab, Mailbox, onJobEnd } from "./owner.js";
+import { allPlaces, idOf } from "./graph.js";
+import { inputErrors } from "./input_errors.js";
+import { onChange, tabState } from "./jobs.js";
 import { drawResult, hint } from "./report.js";
+import { ask } from "./server.js";
+import { activeTab, amend, isLoading } from "./tabs.js";
 import { addPanel } from "./widget.js";
 
 const KEY = "quickstep_benchmark";
 const WIDTH = 620;
 const EMPTY_HEIGHT = 48;
 const panels = new WeakMap();
+
+export const isBenchmark = (node) => Boolean(node.comfyClass?.startsWith("QuickstepBenchmark"));
 
 function draw(node) {
   const result = node.properties[KEY];
@@ -19,35 +24,50 @@ function draw(node) {
 }
 
 function store(node, result) {
-  if (!panels.has(node)) return;
   node.properties[KEY] = result;
   draw(node);
-  const tracker = activeTab().changeTracker;
+  amend(node, (saved) => (saved.properties = { ...saved.properties, [KEY]: result }), { always: true });
   // With "Run (On Change)", announcing the result as a change would measure for ever.
-  if (app.extensionManager.queueSettings?.mode === "change") {
-    tracker.activeState = JSON.parse(JSON.stringify(app.rootGraph.serialize()));
-  } else {
-    (tracker.captureCanvasState ?? tracker.checkState).call(tracker);
+  if (app.extensionManager.queueSettings?.mode !== "change") activeTab().changeTracker.updateModified();
+}
+
+/** The tone and the text of the line above the result. */
+function noticeFor(node, phase, state) {
+  const result = node.properties[KEY];
+  const errors = inputErrors(node);
+  if (errors.length) return ["error", errors.join(" ")];
+  if (phase) return state.isOffline ? ["idle", "No connection to ComfyUI"] : ["working", `Measuring ${phase}`];
+  if (!result || (result.job && result.job === state.started.at(-1))) return ["idle", ""];
+  const date = new Date(result.report?.created);
+  return ["idle", `From an earlier job${isNaN(date) ? "" : `, ${date.toLocaleString()}`}`];
+}
+
+async function drawAll() {
+  const [tab, state] = [activeTab(), tabState()];
+  const places = allPlaces().filter(({ node }) => panels.has(node));
+  for (const node of new Set(places.map((place) => place.node))) {
+    const ids = places.filter((place) => place.node === node).map(idOf);
+    const job = state.started.findLast((each) => ids.some((id) => state.results[id] === each));
+    if (job && node.properties[KEY]?.job !== job) {
+      const result = await ask("result", { job, node: ids.find((id) => state.results[id] === job) });
+      if (tab !== activeTab() || isLoading()) return;
+      if (result) store(node, result);
+    }
+    const now = tabState();
+    const [tone, text] = noticeFor(node, ids.map((id) => now.phases[id]).find(Boolean), now);
+    const { notice } = panels.get(node);
+    notice.hidden = !text;
+    notice.dataset.tone = tone;
+    notice.lastChild.textContent = text;
   }
 }
 
-function showPhase(node, text) {
-  if (!panels.has(node)) return;
-  const { phase } = panels.get(node);
-  phase.hidden = !text;
-  phase.lastChild.textContent = text ? `Measuring ${text}` : "";
-}
-
 export function addBenchmarkPanel(node) {
-  const phase = html(
-    "div",
-    { class: "quickstep-phase", "data-tone": "working", role: "status", hidden: "" },
-    html("span", { class: "quickstep-dot" }),
-    html("span"),
-  );
+  const parts = [html("span", { class: "quickstep-dot" }), html("span")];
+  const notice = html("div", { class: "quickstep-notice", role: "status", hidden: "" }, parts);
   const body = html("div", { class: "quickstep-body" });
-  addPanel(node, "quickstep-benchmark", EMPTY_HEIGHT).append(phase, body);
-  panels.set(node, { phase, body });
+  addPanel(node, "quickstep-benchmark", EMPTY_HEIGHT).append(notice, body);
+  panels.set(node, { notice, body });
   node.setSize([WIDTH, node.computeSize()[1]]);
   draw(node);
   const { onConfigure } = node;
@@ -57,25 +77,4 @@ export function addBenchmarkPanel(node) {
   };
 }
 
-export function followBenchmarks() {
-  const results = new Mailbox(store, { once: true });
-  const phases = new Mailbox(showPhase);
-  let measuring = null;
-  const stop = () => {
-    if (measuring) phases.post(measuring, null);
-    measuring = null;
-  };
-
-  api.addEventListener("quickstep.benchmark", ({ detail }) => {
-    measuring = detail;
-    phases.post(detail, detail.phase);
-  });
-  api.addEventListener("executed", ({ detail }) => {
-    const shown = detail.output?.[KEY]?.at(-1);
-    if (!shown) return;
-    const { workflow_id, ...result } = shown;
-    stop();
-    results.post({ node: detail.display_node ?? detail.node, prompt_id: detail.prompt_id, workflow_id }, result);
-  });
-  onJobEnd(stop);
-}
+export const followBenchmarks = () => onChange(drawAll);

@@ -1,21 +1,35 @@
 // Registers Quickstep with the frontend.
 
 import { app } from "../../scripts/app.js";
-import { addBenchmarkPanel, followBenchmarks } from "./benchmark.js";
+import { addBenchmarkPanel, followBenchmarks, isBenchmark } from "./benchmark.js";
+import { commands } from "./commands.js";
 import { html } from "./dom.js";
-import { deliverAfterLoad } from "./owner.js";
-import { addStatusLine, followStatus } from "./status.js";
+import { followJobs, refresh } from "./jobs.js";
+import { addStatusPanel, followStatus, hasStatus } from "./status.js";
+import { noteLoad } from "./tabs.js";
 
 app.registerExtension({
   name: "Quickstep",
+  commands,
+  menuCommands: [{ path: ["Edit"], commands: commands.map(({ id }) => id) }],
+  getCanvasMenuItems: () => [
+    null,
+    ...commands.map(({ id, label }) => ({ content: label, callback: () => app.extensionManager.command.execute(id) })),
+  ],
   init() {
     document.head.append(html("link", { rel: "stylesheet", href: new URL("./quickstep.css", import.meta.url) }));
     followStatus();
     followBenchmarks();
+    followJobs();
   },
   nodeCreated(node) {
-    if (node.comfyClass === "QuickstepBenchmark") addBenchmarkPanel(node);
-    else if (node.comfyClass?.startsWith("QuickstepCompile")) addStatusLine(node);
+    if (isBenchmark(node)) addBenchmarkPanel(node);
+    else if (hasStatus(node)) addStatusPanel(node);
+    else return;
+    setTimeout(refresh); // By then it is in a graph.
   },
-  afterConfigureGraph: () => deliverAfterLoad(),
+  afterConfigureGraph() {
+    noteLoad();
+    setTimeout(refresh);
+  },
 });

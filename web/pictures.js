@@ -1,4 +1,4 @@
-// The two pictures, with a slider between them.
+// The two pictures, with a slider between them and a choice of frame.
 
 import { api } from "../../scripts/api.js";
 import { html } from "./dom.js";
@@ -14,16 +14,28 @@ function picture({ file, jpeg }, label) {
   return image;
 }
 
-export function pictureSlider(pictures, sides) {
-  if (pictures.length !== sides.length) return null;
-  const images = sides.map(({ label }, index) => picture(pictures[index], label));
-  const frame = html("div", { class: "quickstep-pictures" }, images);
-  if (images.length === 2) {
+/** `first` has a picture for each side. Each of `frames` has a `label` and, but for the first, its own `pictures`. */
+export function comparison(first, frames, sides) {
+  if (first.length !== sides.length) return null;
+  const drawn = (pictures) => sides.map(({ label }, index) => picture(pictures[index], label));
+  const frame = html("div", { class: "quickstep-pictures" }, drawn(first));
+  if (sides.length === 2) {
     const label = `Divider between ${sides[0].label} and ${sides[1].label}`;
     const slider = html("input", { type: "range", min: 0, max: 100, step: 0.5, value: 50, "aria-label": label });
     slider.addEventListener("input", () => frame.style.setProperty("--split", `${slider.value}%`));
     const tags = sides.map(({ name, label }) => html("span", { class: "quickstep-tag", "data-side": name }, label));
     frame.append(...tags, html("span", { class: "quickstep-divider" }), slider);
   }
-  return frame;
+  if (frames.length < 2) return frame;
+  const picker = html("input", { type: "range", min: 0, max: frames.length - 1, value: 0, "aria-label": "Frame" });
+  const caption = html("span", {}, frames[0].label);
+  picker.addEventListener("input", () => {
+    const { label, pictures = first } = frames[picker.value];
+    const images = drawn(pictures);
+    frame.querySelectorAll("img").forEach((image, index) => image.replaceWith(images[index]));
+    caption.textContent = label;
+  });
+  // With Vue nodes, a drag would move the node.
+  picker.addEventListener("pointerdown", (event) => event.stopPropagation());
+  return [frame, html("label", { class: "quickstep-picker" }, picker, caption)];
 }

@@ -1,43 +1,18 @@
 // Draws one stored Benchmark result.
 
+import { button, copy } from "./buttons.js";
 import { bars, stepPlot } from "./charts.js";
 import { html } from "./dom.js";
 import { csv, markdown } from "./exports.js";
-import { pictureSlider } from "./pictures.js";
+import { comparison } from "./pictures.js";
 
 const VERSION = 1;
-const FEEDBACK_MS = 1500;
 
 export const hint = (text) => html("p", { class: "quickstep-hint" }, text);
 
 function table([heading, ...rows]) {
   const row = (cells, tag) => html("tr", {}, cells.map((text) => html(tag, {}, text)));
   return html("table", {}, html("thead", {}, row(heading, "th")), html("tbody", {}, rows.map((each) => row(each, "td"))));
-}
-
-/** `action` returns what the button says for a moment afterwards. */
-function button(label, action) {
-  const element = html("button", { type: "button" }, label);
-  element.addEventListener("click", async () => {
-    element.textContent = await action();
-    setTimeout(() => (element.textContent = label), FEEDBACK_MS);
-  });
-  return element;
-}
-
-async function copy(text) {
-  try {
-    await navigator.clipboard.writeText(text);
-    return "Copied";
-  } catch {
-    // A page served over plain HTTP from another computer has no clipboard API.
-    const area = document.body.appendChild(html("textarea", { style: "position: fixed; opacity: 0" }, text));
-    area.addEventListener("copy", (event) => event.stopPropagation());
-    area.select();
-    const copied = document.execCommand("copy");
-    area.remove();
-    return copied ? "Copied" : "Not allowed";
-  }
 }
 
 function download(text, created) {
@@ -47,10 +22,10 @@ function download(text, created) {
   return "Downloaded";
 }
 
-function parts({ report, summary, csv: rows, pictures, saved_as }) {
+function parts({ report, summary, csv: rows, pictures, frames, saved_as }) {
   const sides = ["baseline", "model"].map((name) => ({ name, label: summary.labels[name] })).filter((side) => side.label);
   const series = sides.map(({ name }) => report.results[0][name].each_step_ms);
-  const slider = pictureSlider(pictures, sides);
+  const slider = comparison(pictures, frames ?? [], sides);
   const likeness = summary.likeness && html("p", { class: "quickstep-likeness" }, summary.likeness);
   const charts = [summary.bars.map((chart) => bars(chart, sides)), stepPlot(series, sides)];
   return [

@@ -1,45 +1,85 @@
-// The live line on every Compile node.
+// The status on every Compile node, and on each subgraph node that holds one.
 
-import { api } from "../../scripts/api.js";
+import { button, copy } from "./buttons.js";
 import { html } from "./dom.js";
-import { Mailbox, onJobEnd } from "./owner.js";
-import { addPanel } from "./widget.js";
+import { allPlaces, BYPASSED, hasMode, idOf, isUsed, MUTED } from "./graph.js";
+import { inputErrors } from "./input_errors.js";
+import { onChange, tabState } from "./jobs.js";
+import { ask } from "./server.js";
+import { addPanel, removePanel } from "./widget.js";
 
 const LINE_HEIGHT = 16;
-const lines = new WeakMap();
+const PANEL = "quickstep-statuses";
+const panels = new WeakMap();
+const drawn = new WeakMap();
 
-function tone({ activity, calls, fallbacks }) {
-  if (activity) return "working";
-  if (fallbacks) return "fallback";
-  return Object.keys(calls).length ? "fast" : "idle";
+export const hasStatus = (node) => Boolean(node.comfyClass?.startsWith("QuickstepCompile"));
+
+const idle = (headline, remark) => ({ tone: "idle", headline, remark });
+
+function statusAt(place, state) {
+  if (hasMode(place, MUTED)) return idle("Muted");
+  if (hasMode(place, BYPASSED)) return idle("Bypassed", "Nothing is sped up here.");
+  const [error] = inputErrors(place.node);
+  if (error) return { tone: "error", headline: "This setting cannot be used", remark: error };
+  if (!isUsed(place)) return idle("Not in use", "Its output leads to nothing that is saved or shown.");
+  if (state.isOffline) return idle("No connection to ComfyUI");
+  const status = state.statuses[idOf(place)];
+  if (!status) return idle(state.started.length ? "Not run in the latest job" : "Not run yet");
+  const remark = status.is_earlier ? `From an earlier job · ${status.remark}` : status.remark;
+  return { ...status, remark, address: { job: state.started.at(-1), node: idOf(place) } };
 }
 
-function draw(line, tone, text) {
-  line.dataset.tone = tone;
-  line.replaceChildren(html("span", { class: "quickstep-dot" }), html("span", {}, text));
+/** Says which of several it is. `owner` shows it, and is its node or one of its parents. */
+function labelOf({ node, parents }, owner, count) {
+  const uses = count > 1 ? parents.filter((parent) => parent !== owner).map(({ title, id }) => `${title} #${id}`) : [];
+  return [...uses, ...(node === owner ? [] : [node.title])].join(" › ");
 }
 
-export function addStatusLine(node) {
-  const line = addPanel(node, "quickstep-status", LINE_HEIGHT);
-  line.setAttribute("role", "status");
-  draw(line, "idle", "Not run yet");
-  lines.set(node, line);
+function newRow() {
+  const row = html("details", { class: "quickstep-status" }, html("summary", { role: "status" }), html("div"));
+  row.firstChild.addEventListener("click", (event) => "opens" in row.dataset || event.preventDefault());
+  return row;
 }
 
-export function followStatus() {
-  const mailbox = new Mailbox((node, { tone, text }) => lines.has(node) && draw(lines.get(node), tone, text));
-  const working = new Map();
-  api.addEventListener("quickstep.status", ({ detail }) => {
-    if (detail.activity) working.set(detail.node, detail);
-    else working.delete(detail.node);
-    const stopping = detail.activity && detail.cancelling ? " · stopping after this part" : "";
-    mailbox.post(detail, { tone: tone(detail), text: detail.line + stopping });
-  });
-  // A job that is cancelled in the middle of a build sends no last word.
-  onJobEnd(() => {
-    for (const status of working.values()) {
-      mailbox.post(status, { tone: tone({ ...status, activity: "" }), text: status.path || "Stopped" });
+/** The row itself stays, so that it stays open. */
+function drawRow(row, label, status) {
+  const key = JSON.stringify([label, status]);
+  if (drawn.get(row) === key) return;
+  drawn.set(row, key);
+  const { tone, headline, remark, details = [], address } = status;
+  row.dataset.tone = tone;
+  row.toggleAttribute("data-opens", Boolean(address));
+  row.open &&= Boolean(address);
+  const texts = [label && html("small", {}, label), html("b", {}, headline), remark && html("small", {}, remark)];
+  row.firstChild.replaceChildren(html("span", { class: "quickstep-dot" }), html("span", {}, texts));
+  const facts = details.map(([name, text]) => [html("dt", {}, name), html("dd", {}, text)]);
+  const report = button("Copy report", () => ask("report", address).then(copy, () => "No answer"));
+  row.lastChild.replaceChildren(...(address ? [html("dl", {}, facts), report] : []));
+}
+
+export function addStatusPanel(node) {
+  panels.set(node, addPanel(node, PANEL, LINE_HEIGHT));
+}
+
+function drawAll() {
+  const [state, everywhere] = [tabState(), allPlaces()];
+  const ours = everywhere.filter(({ node }) => hasStatus(node));
+  const statuses = new Map(ours.map((place) => [place, statusAt(place, state)]));
+  for (const owner of new Set(everywhere.map(({ node }) => node))) {
+    const places = ours.filter(({ node, parents }) => node === owner || parents.includes(owner));
+    if (!places.length) {
+      if (panels.delete(owner)) removePanel(owner, PANEL);
+      continue;
     }
-    working.clear();
-  });
+    if (!panels.has(owner)) addStatusPanel(owner);
+    const panel = panels.get(owner);
+    while (panel.children.length > places.length) panel.lastChild.remove();
+    places.forEach((place, index) => {
+      const uses = places.filter(({ node }) => node === place.node).length;
+      drawRow(panel.children[index] ?? panel.appendChild(newRow()), labelOf(place, owner, uses), statuses.get(place));
+    });
+  }
 }
+
+export const followStatus = () => onChange(drawAll);

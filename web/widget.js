@@ -2,6 +2,8 @@
 
 import { app } from "../../scripts/app.js";
 import { html } from "./dom.js";
+import { claimQueuedJobs } from "./jobs.js";
+import { amend, loaded } from "./tabs.js";
 
 const MARGIN = 10;
 
@@ -16,6 +18,7 @@ export function addPanel(node, name, height) {
     getMaxHeight: needed,
   });
   widget.serialize = false; // Keeps it out of the saved workflow.
+  widget.afterQueued = claimQueuedJobs;
 
   let drawn = false;
   new ResizeObserver(() => {
@@ -27,6 +30,7 @@ export function addPanel(node, name, height) {
     const fitting = Math.max(node.size[1] - shrunk, least);
     if (fitting !== node.size[1]) node.setSize([node.size[0], fitting]);
     node.setDirtyCanvas(true, true);
+    keepSize(node);
   }).observe(content);
 
   // The canvas renderer's panels lie over the canvas, and would swallow its zoom.
@@ -34,4 +38,18 @@ export function addPanel(node, name, height) {
     if (content.closest(".dom-widget")) app.canvas.processMouseWheel(event);
   });
   return content;
+}
+
+export function removePanel(node, name) {
+  const widget = node.widgets.find((each) => each.name === name);
+  if (widget) node.removeWidget(widget);
+}
+
+/** Were its new height a change, each undo would make one more. A Vue node takes a frame or two to follow. */
+async function keepSize(node) {
+  for (let frames = 0; frames < 3; frames++) {
+    await loaded();
+    amend(node, (saved) => (saved.size = [node.size[0], node.size[1]]));
+    await new Promise(requestAnimationFrame);
+  }
 }

@@ -16,6 +16,7 @@ import folder_paths
 import torch
 from torch import Tensor, nn
 
+from ..config.settings import Settings
 from ..core.cache import Cache
 from ..runtime.call import Call, Host
 from ..runtime.run import Compiled
@@ -59,6 +60,13 @@ def runner_of(module: nn.Module, device: torch.device, patcher: Any) -> Runner:
             host.keep, host.unrecorded, host.without_evictions = claim.keep, _unrecorded, without_evictions
             _when_dropped(module, patcher, partial(_close, by_device, device, [claim]))
         return by_device[device]
+
+
+def has_run(module: nn.Module, device: torch.device, settings: Settings) -> bool:
+    """Whether `module`, or a part of it, has a fast path ready for these settings."""
+    with _runners_lock:
+        runners = [_runners.get(each, {}).get(device) for each in (module, *module.children())]
+    return any(runner.is_ready_for(settings) for runner in runners if runner)
 
 
 def _unrecorded() -> AbstractContextManager[Any]:

@@ -75,6 +75,20 @@ def layer_class(module: Any) -> type:
     return kind
 
 
+def require_plain_layers(root: nn.Module) -> None:
+    """Raises `Obstacle` if a twin could not take the weights of `root`."""
+    for module in root.modules():
+        if hasattr(module, "comfy_cast_weights"):
+            _require_plain_weight(module)
+
+
+def _require_plain_weight(layer: Any) -> None:
+    is_dense = type(without_gguf_types(layer.weight)) in (nn.Parameter, torch.Tensor)
+    is_readable = is_dense or (is_gguf_layer(layer) and is_packed(layer.weight))
+    if layer_class(layer) not in HOST_LAYERS or not is_readable:
+        raise Obstacle("the model has quantised or missing weights; a 16-bit or GGUF file can be sped up")
+
+
 def bare_copy(module: nn.Module, copy_child: Callable[[nn.Module], nn.Module], kind: Any = None) -> nn.Module:
     """A module of the same class, or of `kind`, with its settings and without weights, hooks or replaced methods."""
     kind = kind or type(module)
@@ -130,10 +144,7 @@ class _Copier:
         return copy
 
     def _stand_in(self, host: Any) -> Layer:
-        if type(without_gguf_types(host.weight)) not in (nn.Parameter, torch.Tensor) and not (
-            is_gguf_layer(host) and is_packed(host.weight)
-        ):
-            raise Obstacle("the model has quantised or missing weights")
+        _require_plain_weight(host)
         layer = self._plain_layer(host)
         if layer.has_bias != (getattr(host, "bias", None) is not None):
             raise Obstacle("the model has a normalisation without a bias")
@@ -146,8 +157,6 @@ class _Copier:
         kit, shape, has_bias = self._kit, host.weight.shape, getattr(host, "bias", None) is not None
         dtype = kit.buffers.dtype
         if layer_class(host) not in _LAYER_CLASSES:
-            if layer_class(host) not in HOST_LAYERS:
-                raise Obstacle("the model has quantised or missing weights")
             torchs = next(kind for kind in type(host).__mro__ if kind.__module__.startswith("torch."))
             other = OtherLayer(bare_copy(host, self.copy, torchs), shape, has_bias, dtype)
             vars(other)[NEW] = True

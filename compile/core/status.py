@@ -3,12 +3,20 @@
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+from .gain import Gain, StepTimes
 from .outcome import PLAIN, Cause, Reason, Route
+
+
+class Forecast(NamedTuple):
+    """What to expect, as far as the model shows it before it runs."""
+
+    is_fast: bool = True
+    words: str = "Ready. It speeds up at the first step"
 
 
 @dataclass
@@ -34,6 +42,16 @@ class Status:
     held_bytes: int = 0
     activity: str = ""
     host_name: str = "ComfyUI"
+    compiled_blocks: int = 0
+    """Of the latest call, if the model is compiled block by block."""
+    forecast: Forecast = field(default_factory=Forecast)
+    is_stopped: bool = False
+    """Whether the run ended while it was getting ready."""
+    unit: str = "call"
+    """What a gain is given for: one call, or one of a sampler's steps."""
+    times: StepTimes = field(default_factory=lambda: StepTimes("call"))
+    gain: Gain | None = None
+    _benchmarks: dict[Hashable, Gain] = field(default_factory=dict)
     _activity_began: float = 0.0
 
     @property
@@ -62,16 +80,42 @@ class Status:
 
     def begin(self) -> None:
         self.routes, self.reasons, self.seconds, self.plain_blocks, self.blocks = Counter(), [], 0.0, 0, 0
-        self.builds = self.cache_loads = self.captures = self.checks = self.piece_replays = 0
+        self.builds = self.cache_loads = self.captures = self.checks = self.piece_replays = self.compiled_blocks = 0
+        self.times, self.gain, self.is_stopped = StepTimes(self.unit), None, False
 
     def count(self, regions: Counter[Route]) -> None:
         """Record one model call, by the routes that its regions took."""
         if self.plain_blocks < regions[PLAIN] < regions.total():
             self.plain_blocks, self.blocks = regions[PLAIN], regions.total()
+        self.compiled_blocks = regions.total() - regions[PLAIN] if regions.total() > 1 else 0
+        if regions.keys() == {PLAIN}:
+            self.times.spoil_step()
         news = not self.routes.keys() >= regions.keys()
         self.routes.update(route for route, _ in regions.most_common())
         if news:
             self.publish()
+
+    def end_step(self, wait: bool = False) -> None:
+        """To `wait` for the device costs nothing where the result is needed next."""
+        self.times.end_step()
+        self.reckon_gain(wait)
+
+    def reckon_gain(self, wait: bool) -> None:
+        self.times.read(wait)
+        steps = self.times.steps
+        if wait or self.gain is None or steps & (steps - 1) == 0:  # Ever more rarely.
+            before, self.gain = self.gain, self._benchmarks.get(self._job()) or self.times.gain()
+            if self.gain != before:
+                self.publish()
+
+    def set_benchmark(self, gain: Gain) -> None:
+        """For the latest run, and for later ones that do the same work on the same routes."""
+        self.gain = self._benchmarks[self._job()] = gain
+        self.publish()
+
+    def stop(self) -> None:
+        self.is_stopped = True
+        self.publish()
 
     def note(self, words: str, cause: Cause = Cause.REMARK) -> None:
         if (reason := Reason(words, cause)) not in self.reasons:
@@ -97,8 +141,8 @@ class Status:
             clock.join()
             self.activity = ""
             self.seconds += time.perf_counter() - self._activity_began
-            if self.routes:
-                self.publish()
+            self.times.spoil_step()
+            self.publish()
 
     def publish(self) -> None:
         if self.listener is not None:
@@ -111,7 +155,11 @@ class Status:
     def line(self) -> str:
         if self.activity:
             return f"{self.activity}… {time.perf_counter() - self._activity_began:.0f} s"
-        parts = [self.path() or "Ready. It speeds up at the first step"]
+        if self.is_stopped:
+            return "Stopped before it was ready"
+        if not self.routes:
+            return "Getting ready…" if self.seconds else " · ".join([self.forecast.words, *self.notes])
+        parts = [self.path()]
         if self.piece_replays:
             parts.append("small CUDA graphs replay")
         if self.seconds >= 0.05:
@@ -130,6 +178,9 @@ class Status:
             "held_bytes": self.held_bytes,
             **{name: getattr(self, name) for name in names},
         }
+
+    def _job(self) -> Hashable:
+        return self.times.job, frozenset(self.routes)
 
     def _label(self, route: Route) -> str:
         return f"{route.label} {self.host_name}" if route == PLAIN else route.label + " + CUDA graph" * route.graph

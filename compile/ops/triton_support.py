@@ -1,6 +1,6 @@
 """Whether Triton can run here, and what to tell the user when it cannot."""
 
-import importlib
+import importlib.util
 import os
 import shutil
 import sys
@@ -38,6 +38,12 @@ def triton_obstacle() -> str | None:
     if _release(version) < _OLDEST:
         return f"Triton {version} is too old; for more speed {_install_steps()}"
     return None if interpreting() else _missing_tool()
+
+
+def evident_triton_obstacle() -> str | None:
+    """As much of `triton_obstacle` as shows without importing Triton, which takes seconds."""
+    is_there = sys.modules.get("triton") or importlib.util.find_spec("triton")
+    return _missing_tool() if is_there else f"Triton is not installed; for more speed {_install_steps()}"
 
 
 def explain_build_failure(error: Exception) -> str:

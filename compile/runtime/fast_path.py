@@ -14,7 +14,7 @@ from .call import Call, Host
 from .graphs import can_replay
 from .journal import Script
 from .memory import Budget, Tier
-from .pace import Pace, timed
+from .pace import Pace, size_of, timed
 from .pieces import Pieces
 from .replays import BlockReplays, Function, ModelReplays
 from .run import Step
@@ -40,6 +40,8 @@ class Record:
     """Those that have run, and will compile nothing."""
     dropped: dict[Route, Reason] = field(default_factory=dict)
     paces: dict[Route, Pace] = field(default_factory=dict)
+    plain_seconds: dict[Hashable, float | None] = field(default_factory=dict)
+    """The host's warm time at the sizes of the self-checks."""
     pieces: Pieces | None = None
     """The small graphs of all its regions, which share their buffers and their memory pool."""
 
@@ -130,9 +132,15 @@ class FastPath:
         proof, check = (self.compiler.route, derived, call.task), None
         if proof not in self.record.checked and call.rehearsal is not None:
             self._call(replace(call, inputs=call.rehearsal(), rehearsal=None), step)
-        is_timed = call.rehearsal is None and not self._must_page and self._pace.wants_the_hosts_time(call)
-        if proof not in self.record.checked or is_timed:
-            check = self._plain_reference(call, derived, is_timed, step)
+        size = call.task if call.part.in_place else size_of(call)
+        can_time = call.rehearsal is None and not self._must_page and journal is None
+        is_paced = can_time and self._pace.wants_the_hosts_time(call)
+        if proof not in self.record.checked or is_paced:
+            check = self._plain_reference(call, derived, can_time, step)
+            if is_paced:
+                self._pace.set_the_hosts_time(check.seconds)
+            if can_time:
+                _remember(self.record.plain_seconds, size, check.warm_seconds)
         if journal is not None:
             journal.script = journal.learn() if check else self.record.checked[proof]
         self._borrow(call, derived, step)
@@ -157,6 +165,8 @@ class FastPath:
                 route = Compiler.route
         for note in self.kit.notes:
             step.status.note(note)
+        is_like_the_check = can_time and call.patches is None
+        step.add_region(call, size, self.record.plain_seconds.get(size) if is_like_the_check else None)
         return result, route
 
     def _fit(self, call: Call, step: Step) -> tuple[bool, bool]:
@@ -194,8 +204,6 @@ class FastPath:
         self.lender.let_go()
         with step.status.working(f"Checking against plain {step.status.host_name}"):
             check = SelfCheck(call, is_timed)
-        if is_timed:
-            self._pace.set_the_hosts_time(check.seconds)
         self._watch.has_changed(call.module)  # What the host's own forward leaves on its modules is no change.
         return check
 

@@ -32,6 +32,31 @@ def timed(work: Callable[[], Any], device: torch.device) -> tuple[Any, float]:
     return result, time.perf_counter() - began
 
 
+class Stopwatch:
+    """On a GPU its marks are events in the queue, so nothing waits."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._began = self._ended = self._mark()
+
+    def stop(self) -> None:
+        self._ended = self._mark()
+
+    def milliseconds(self, wait: bool) -> float | None:
+        if self._device.type != "cuda":
+            return float(self._ended - self._began) * 1000
+        if wait:
+            self._ended.synchronize()
+        return float(self._began.elapsed_time(self._ended)) if self._ended.query() else None
+
+    def _mark(self) -> Any:
+        if self._device.type != "cuda":
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self._device))
+        return event
+
+
 def is_judged(device: torch.device) -> bool:
     return device.type == "cuda"
 
@@ -40,7 +65,7 @@ class Pace:
     """Of one kind of region on one route, at the size of its first self-check."""
 
     def __init__(self, cache: Cache, route: str, call: Call) -> None:
-        self._cache, self._size = cache, _size_of(call)
+        self._cache, self._size = cache, size_of(call)
         card = torch.cuda.get_device_name(call.device) if call.device.type == "cuda" else "CPU"
         region = (type(call.module).__name__, sum(1 for _ in call.module.modules()), call.dtype)
         elements = size_class(sum(each.numel() for each in tensors_in(call.inputs)))
@@ -55,8 +80,7 @@ class Pace:
         self._findings = 0
 
     def wants_the_hosts_time(self, call: Call) -> bool:
-        """Never at the price of a call that runs another pack's code."""
-        return self.is_open and self._host_seconds is None and call.journal is None and _size_of(call) == self._size
+        return self.is_open and self._host_seconds is None and size_of(call) == self._size
 
     def set_the_hosts_time(self, seconds: float) -> None:
         self._host_seconds, self._trials = seconds, []
@@ -64,7 +88,7 @@ class Pace:
 
     def wants_our_time(self, call: Call) -> bool:
         is_unpatched = call.journal is None and call.patches is None
-        return self.is_open and self._host_seconds is not None and is_unpatched and _size_of(call) == self._size
+        return self.is_open and self._host_seconds is not None and is_unpatched and size_of(call) == self._size
 
     def add_our_time(self, seconds: float, tier: Tier) -> None:
         self._trials.append(seconds)
@@ -82,5 +106,5 @@ class Pace:
         self._cache.remember(self._question, self.best.name)
 
 
-def _size_of(call: Call) -> Hashable:
+def size_of(call: Call) -> Hashable:
     return tuple(each.shape for each in tensors_in(call.inputs))

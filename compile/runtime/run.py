@@ -10,8 +10,11 @@ from typing import Any, Protocol
 
 from ..compilers import Compiler
 from ..config.settings import Settings
+from ..core.gain import CallKind, Source
 from ..core.outcome import PLAIN, Cause, Route
-from ..core.status import Status
+from ..core.status import Forecast, Status
+from .call import Call
+from .pace import Stopwatch
 
 _repeating = ContextVar("repeating", default=False)
 
@@ -75,6 +78,10 @@ class Compiled:
             self.user = user
             self.status.begin()
 
+    def expect(self, forecast: Forecast) -> None:
+        self.status.forecast = forecast
+        self.status.publish()
+
     def stay_plain(self, words: str, cause: Cause = Cause.UNSUPPORTED) -> None:
         """Record a call that never reaches the Runner. Loans are returned, since the host will use the weights."""
         for participant in () if self.run is None else list(self.run.participants):
@@ -100,6 +107,31 @@ class Step:
         self._introduced: set[Route] = set()
         self._entered: set[Route] = set()
         self._stack = ExitStack()
+        self.stopwatch: Stopwatch | None = None
+        """Runs from the first region on."""
+        self._kind: CallKind | None = None
+        self._is_lone = False
+
+    def add_region(self, call: Call, size: Hashable, plain_seconds: float | None) -> None:
+        """It has run on a fast path. `plain_seconds` is what the host takes for it, if that is known."""
+        if self._kind is None:
+            patches = (tuple(call.patches.names) if call.patches else (), call.journal is not None)
+            self._kind = CallKind((size, patches), 0.0, Source.BLOCKS if call.part.in_place else Source.WHOLE_CALL)
+            self._is_lone = not call.part.replays
+        size, so_far, source = self._kind
+        self._kind = CallKind(
+            size, None if so_far is None or plain_seconds is None else so_far + 1000 * plain_seconds, source
+        )
+
+    def finish(self) -> None:
+        self.status.count(self.routes)
+        if self.stopwatch is not None and self._kind is not None:
+            self.stopwatch.stop()
+            self.status.times.add(
+                self._kind._replace(plain_ms=None) if PLAIN in self.routes else self._kind, self.stopwatch
+            )
+        if self.status.unit == "call":
+            self.status.end_step(wait=self._is_lone)
 
     def introduce(self, compiler: Compiler) -> None:
         if compiler.route not in self._introduced:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ..config.settings import Settings
 from ..config.target import Target
 from ..core.outcome import (
     PLAIN,
@@ -27,6 +28,7 @@ from ..core.outcome import (
 from ..core.status import summary
 from .call import Call, Host
 from .fast_path import FastPath, Record
+from .pace import Stopwatch
 from .run import Compiled, Run, Step
 from .watch import Watch
 
@@ -77,12 +79,17 @@ class Runner:
     def step(self, model: Callable[[RunRegion], Any], compiled: Compiled, repeatable: bool = False) -> Any:
         """`model` makes one call of the whole model, and hands each region's call to the function that it is given."""
         step, record_failure = Step(compiled, repeatable), None
+        preparing = step.status.seconds
         with Run() if compiled.run is None else nullcontext(compiled.run) as run:
             run.participants[self] = None
             try:
                 result = model(partial(self._run_region, step))
             except _InputsSpoiled as spoiled:
                 (record_failure,) = spoiled.args
+            except BaseException:
+                if step.status.seconds > preparing or not step.status.routes:
+                    step.status.stop()
+                raise
             finally:
                 step.leave_compilers()
             if record_failure is not None:
@@ -90,7 +97,7 @@ class Runner:
                 result = model(lambda call: call.fall_back())
                 record_failure()
         step.status.held_bytes = self.held_bytes
-        step.status.count(step.routes)
+        step.finish()
         return result
 
     def give_back(self) -> None:
@@ -117,6 +124,10 @@ class Runner:
     def close(self) -> None:
         self.release()
         self._regions = {}
+
+    def is_ready_for(self, settings: Settings) -> bool:
+        has_checked = any(region.path and region.path.record.checked for region in list(self._regions.values()))
+        return has_checked and isinstance(self._purpose, tuple) and self._purpose[0] == settings
 
     @property
     def held_bytes(self) -> int:
@@ -209,6 +220,7 @@ class Runner:
         step.restore_inputs = _leave_inputs
         if reason := self._given_up or region.given_up or _unusual_mode(call):
             raise Obstacle(*reason)
+        step.stopwatch = step.stopwatch or Stopwatch(call.device)
         self._look(step, call, region)
         try:
             result, route = self._path(step, call, region)(call, step)

@@ -10,7 +10,8 @@ from ..core.outcome import Unchecked
 from .call import Call
 from .pace import timed
 
-_LONGEST_REPEAT_SECONDS = 2.0
+_LONGEST_REPEAT_SECONDS = 10.0
+_LONGEST_REPEAT_OF_A_LONE_CALL = 2.0
 
 
 class SavedInputs:
@@ -39,15 +40,17 @@ class SelfCheck:
         """Makes the host's call. A block's tensors wait on the CPU, since a video's are large."""
         cpu = torch.device("cpu")
         self._call, self.inputs = call, SavedInputs(call.inputs if call.part.in_place else (), cpu)
+        self.warm_seconds: float | None = None
+        patience = _LONGEST_REPEAT_SECONDS if call.part.replays else _LONGEST_REPEAT_OF_A_LONE_CALL
         try:
             expected, self.seconds = timed(self._plain, call.device) if is_timed else (self._plain(), 0.0)
             is_blind = not comparable(expected)
             self._expected = (
                 map_tensors(lambda each: each.to(cpu, copy=True), expected) if self.inputs.copies else expected
             )
-            if is_timed and self.seconds < _LONGEST_REPEAT_SECONDS:  # The first call loads weights and plans kernels.
+            if is_timed and self.seconds < patience:  # The first call loads weights and plans kernels.
                 self.inputs.restore()
-                self.seconds = timed(self._plain, call.device)[1]
+                self.seconds = self.warm_seconds = timed(self._plain, call.device)[1]
         finally:
             self.inputs.restore()
         if is_blind:

@@ -2,12 +2,14 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from .records import Measurement
 
 FASTER, SLOWER, NO_GAIN = "faster", "slower", "no gain"
+TOO_NOISY, SAME_CODE = "too noisy", "same code"
+_WORTH_KNOWING = 1.10
 # Clocks and temperature drift between the two sides by about this much, which repeats do not show.
 _LEAST_NOISE = 0.03
 _NOISE_OF_ONE_VALUE = 0.10
@@ -23,13 +25,17 @@ def noise(model: Sequence[float], baseline: Sequence[float]) -> float:
     return max(_LEAST_NOISE, math.expm1(student_t * _MEDIAN_OVER_MEAN_ERROR * error))
 
 
-def gain(model: Sequence[float], baseline: Sequence[float], chance: float) -> dict[str, Any]:
+def gain(model: Sequence[float], baseline: Sequence[float], chance: float, differs: bool = True) -> dict[str, Any]:
     speedup = statistics.median(baseline) / statistics.median(model)
     outcome = FASTER if speedup > 1 + chance else SLOWER if 1 / speedup > 1 + chance else NO_GAIN
-    return {"speedup": speedup, "noise": chance, "outcome": outcome}
+    may_hide_a_change = outcome == NO_GAIN and max(speedup, 1 / speedup) * (1 + chance) >= _WORTH_KNOWING
+    finding = SAME_CODE if not differs else TOO_NOISY if may_hide_a_change else outcome
+    return {"speedup": speedup, "noise": chance, "outcome": outcome, "finding": finding}
 
 
-def compare_speed(model: Measurement, baseline: Measurement, batch: int) -> dict[str, Any]:
+def compare_speed(
+    model: Measurement, baseline: Measurement, batch: int, differing_parts: Collection[str]
+) -> dict[str, Any]:
     ours, theirs = ([run.step_ms for run in side.timed] for side in (model, baseline))
     our_seconds, their_seconds = ([run.seconds for run in side.timed] for side in (model, baseline))
     if len(ours) > 1:
@@ -37,14 +43,14 @@ def compare_speed(model: Measurement, baseline: Measurement, batch: int) -> dict
     else:
         step_noise = noise(model.timed[0].steps_ms, baseline.timed[0].steps_ms)
         total_noise = max(step_noise, _NOISE_OF_ONE_VALUE)
-    total = gain(our_seconds, their_seconds, total_noise)
+    total = gain(our_seconds, their_seconds, total_noise, bool(differing_parts))
     saved = statistics.median(their_seconds) - statistics.median(our_seconds)
     cost = _warm_up_cost(model, baseline, saved)
     return {
-        "step": gain(ours, theirs, step_noise),
+        "step": gain(ours, theirs, step_noise, any(part != "vae" for part in differing_parts)),
         "end_to_end": total,
         "warm_up_seconds": cost,
-        "break_even_images": max(1, math.ceil(cost / saved)) * batch if total["outcome"] == FASTER else None,
+        "break_even_images": max(1, math.ceil(cost / saved)) * batch if total["finding"] == FASTER else None,
     }
 
 

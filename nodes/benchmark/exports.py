@@ -27,6 +27,8 @@ _COLUMNS = {
     **{n: f"comparison.{n}" for n in ("warm_up_seconds", "break_even_images", "latent_error", "psnr_db", "ssim")},
     "notes": "side.notes",
     "error": "result.error",
+    **{f"{name}_finding": f"comparison.{name}.finding" for name in ("step", "end_to_end")},
+    "guider": "settings.guider",
 }
 
 
@@ -58,7 +60,7 @@ def csv_text(rows: list[list[str]]) -> str:
 
 def _look_up(value: Any, path: str) -> str:
     for key in path.split("."):
-        value = value[key]
+        value = value.get(key)
         if value is None:
             return ""
     return "; ".join(value) if isinstance(value, list) else str(value)

@@ -7,16 +7,19 @@ import json
 import re
 import unicodedata
 import uuid
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import folder_paths
 from PIL import Image
 from torch import Tensor
 
 from .exports import csv_rows, csv_text
+from .records import Pictures
 from .report import Report
 
-_THUMBNAIL_PIXELS = 384
+_FIRST_THUMBNAIL_PIXELS, _THUMBNAIL_PIXELS = 384, 224
 _LONGEST_NAME_BYTES = 200
 _AROUND = "\"'“”„‘’‚«» \t\r\n\xa0\u202f\u3000"
 _FORBIDDEN = re.compile(r'[<>:"|?*\x00-\x1f]')
@@ -59,13 +62,23 @@ def save_report(report: Report, name: str) -> str:
     return Path(subfolder, stem).as_posix()
 
 
-def keep_picture(picture: Tensor) -> dict[str, str]:
+def keep_frames(sides: Sequence[Pictures]) -> list[dict[str, Any]]:
+    """Each has a `label`, and a picture for each side."""
+    labels = [label for label in sides[0].shown if all(label in side.shown for side in sides)] if sides else []
+    pixels = itertools.chain([_FIRST_THUMBNAIL_PIXELS], itertools.repeat(_THUMBNAIL_PIXELS))
+    return [
+        {"label": label, "pictures": [_keep_picture(side.shown[label], most) for side in sides]}
+        for label, most in zip(labels, pixels, strict=False)
+    ]
+
+
+def _keep_picture(picture: Tensor, thumbnail_pixels: int) -> dict[str, str]:
     """The name of a lossless copy, which lasts until ComfyUI restarts, and a small one for the workflow to keep."""
-    image = Image.fromarray((picture[..., :3].nan_to_num().clamp(0, 1) * 255).round().byte().numpy())
+    image = Image.fromarray(picture.numpy())
     file = Path(folder_paths.get_temp_directory(), f"quickstep_{uuid.uuid4().hex}.png")
     file.parent.mkdir(parents=True, exist_ok=True)
     image.save(file, compress_level=1)
-    image.thumbnail((_THUMBNAIL_PIXELS, _THUMBNAIL_PIXELS))
+    image.thumbnail((thumbnail_pixels, thumbnail_pixels))
     small = io.BytesIO()
     image.save(small, "JPEG", quality=80)
     return {"file": file.name, "jpeg": base64.b64encode(small.getvalue()).decode()}

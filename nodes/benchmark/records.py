@@ -2,6 +2,7 @@
 
 import statistics
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
@@ -51,6 +52,17 @@ class Route:
     """One of "built", "cached" and "warm". None if nothing was compiled."""
     ready_seconds: float = 0.0
     notes: list[str] = field(default_factory=list)
+    fast_parts: frozenset[str] = frozenset()
+    """Those of "model", "controlnet" and "vae" that ran any of our code."""
+
+
+@dataclass(frozen=True)
+class Pictures:
+    """A few, spread over the batch or the video."""
+
+    compared: Tensor
+    shown: dict[str, Tensor]
+    """In 8 bits, by their labels."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +77,7 @@ class Measurement:
     route: Route
     latent: list[Tensor]
     """Its parts: more than one for models that make sound and video together."""
-    pictures: Tensor | None = None
+    pictures: Pictures | None = None
 
 
 @dataclass
@@ -76,3 +88,14 @@ class Trial:
     model: Measurement | None = None
     baseline: Measurement | None = None
     error: str | None = None
+    differing_parts: frozenset[str] = frozenset({"model"})
+    """Those for which the two sides ran different code."""
+
+
+def size_in_words(shape: dict[str, Any]) -> str:
+    parts = [f"{shape['width']}×{shape['height']}"] if shape["width"] else []
+    if (shape["latent_frames"] or 1) > 1:
+        parts.append(f"{shape['latent_frames']} latent frames")
+    if shape["batch"] > 1 or not parts:
+        parts.append(f"batch {shape['batch']}")
+    return ", ".join(parts)

@@ -31,7 +31,9 @@ def make_report(trials: Sequence[Trial], settings: dict[str, Any], machine: dict
 def _result(trial: Trial) -> dict[str, Any]:
     model, baseline, comparison = trial.model, trial.baseline, None
     if model and baseline:
-        comparison = compare_speed(model, baseline, trial.shape.batch) | _difference(model, baseline)
+        comparison = compare_speed(model, baseline, trial.shape.batch, trial.differing_parts) | _difference(
+            model, baseline
+        )
     return {
         **asdict(trial.shape),
         "error": trial.error,
@@ -67,7 +69,7 @@ def _side(side: Measurement) -> dict[str, Any]:
 
 def _difference(model: Measurement, baseline: Measurement) -> dict[str, float | None]:
     figures = {"latent_error": latent_error(model.latent, baseline.latent), "psnr_db": None, "ssim": None}
-    ours, theirs = model.pictures, baseline.pictures
+    ours, theirs = (side.pictures.compared if side.pictures else None for side in (model, baseline))
     if ours is not None and theirs is not None and ours.shape == theirs.shape:
         figures |= {"psnr_db": psnr(ours, theirs), "ssim": ssim(ours, theirs)}
     return figures

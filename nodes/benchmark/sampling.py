@@ -1,4 +1,4 @@
-"""One run of ComfyUI's own sampler and VAE, as KSampler and VAE Decode make it, with a clock on it."""
+"""One run of ComfyUI's own sampler and VAE, with a clock on it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,39 +11,20 @@ import torch
 from torch import Tensor
 
 from .clock import StepClock, finished_at
-from .records import Shape, Timing
+from .records import Pictures, Shape, Timing
+from .samplers import Latent, Pipeline, Sampler
 from .sweep import Size, SweepError
 
 _RATIOS = ("downscale_ratio_spacial", "downscale_ratio_temporal")
-_MOST_PICTURES_KEPT = 4
+_MOST_COMPARED, _MOST_SHOWN = 4, 7
 _SHORTEST_MS = 1e-3
-
-Latent = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Pipeline:
-    model: Any
-    positive: Any
-    negative: Any
-    vae: Any = None
-
-
-@dataclass(frozen=True)
-class Sampler:
-    seed: int
-    steps: int
-    cfg: float
-    sampler_name: str
-    scheduler: str
 
 
 @dataclass(frozen=True)
 class Output:
     timing: Timing
     latent: Latent
-    pictures: Tensor | None
-    """A few, spread over the batch or the video."""
+    pictures: Pictures | None
 
 
 def run_once(pipeline: Pipeline, sampler: Sampler, latent: Latent, on_step: Callable[[], None]) -> Output:
@@ -61,21 +42,7 @@ def run_once(pipeline: Pipeline, sampler: Sampler, latent: Latent, on_step: Call
     management.throw_exception_if_processing_interrupted()
     began = finished_at(device)
     latent = _fitted(pipeline.model, latent)
-    samples = comfy.sample.sample(
-        pipeline.model,
-        comfy.sample.prepare_noise(latent["samples"], sampler.seed, latent.get("batch_index")),
-        sampler.steps,
-        sampler.cfg,
-        sampler.sampler_name,
-        sampler.scheduler,
-        pipeline.positive,
-        pipeline.negative,
-        latent["samples"],
-        noise_mask=latent.get("noise_mask"),
-        callback=callback,
-        disable_pbar=True,
-        seed=sampler.seed,
-    )
+    samples = sampler.sample(pipeline, latent, callback)
     sampled = finished_at(device)
     pictures = vae_seconds = None
     if pipeline.vae is not None:
@@ -124,9 +91,18 @@ def _pixels_per_cell(model: Any) -> int:
     return int(model.get_model_object("latent_format").spacial_downscale_ratio)
 
 
-def _a_few(decoded: Tensor) -> Tensor | None:
+def _a_few(decoded: Tensor) -> Pictures | None:
     if decoded.ndim < 4 or decoded.shape[-1] not in (3, 4):  # Sound or a mesh.
         return None
     pictures = decoded.flatten(0, -4)
-    chosen = torch.linspace(0, len(pictures) - 1, min(len(pictures), _MOST_PICTURES_KEPT)).round().long()
-    return pictures[chosen].float().cpu()
+    compared, shown = (
+        torch.linspace(0, len(pictures) - 1, min(len(pictures), most)).round().long().tolist()
+        for most in (_MOST_COMPARED, _MOST_SHOWN)
+    )
+    noun = "Frame" if decoded.ndim == 5 and decoded.shape[1] > 1 else "Picture"
+    labelled = {f"{noun} {index + 1} of {len(pictures)}": _as_bytes(pictures[index]) for index in shown}
+    return Pictures(pictures[compared].float().cpu(), labelled)
+
+
+def _as_bytes(picture: Tensor) -> Tensor:
+    return (picture[..., :3].float().nan_to_num().clamp(0, 1) * 255).round().byte().cpu()

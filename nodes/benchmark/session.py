@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 import comfy.model_management as management
@@ -12,12 +12,12 @@ from ...compile.core.outcome import is_out_of_memory
 from ...compile.core.peak_memory import PeakMemory
 from ...compile.core.status import summary
 from ...compile.runtime.run import runs_that_repeat
-from . import words
-from .machine import describe_machine
-from .records import Measurement, Memory, Trial
+from ..machine import describe_machine
+from .records import Measurement, Memory, Trial, size_in_words
 from .report import Report, make_report
-from .sampling import Latent, Output, Pipeline, Sampler, empty_latent, parts_of, run_once, shape_of
-from .sides import baseline_for, begin_records, route_of
+from .samplers import Latent, Pipeline, Sampler
+from .sampling import Output, empty_latent, parts_of, run_once, shape_of
+from .sides import baseline_for, begin_records, differing_parts, route_of, tell_the_nodes
 from .summary import LABELS
 from .sweep import Size
 
@@ -42,8 +42,9 @@ class Session:
         baseline = baseline_for(pipeline, baseline_model)
         self._kind = None if baseline is None else "plain" if baseline_model is None else "connected"
         self._sides = {"model": pipeline} if baseline is None else {"baseline": baseline, "model": pipeline}
+        self._baseline_model = baseline_model
         self._sampler, self._runs, self._announce = sampler, runs, announce
-        self._short = replace(sampler, steps=min(sampler.steps, _STEPS_TO_SEE_MEMORY))
+        self._short = sampler.shortened(_STEPS_TO_SEE_MEMORY)
         self._latents = {shape_of(pipeline.model, latent): latent}
         for size in sweep:
             empty = empty_latent(pipeline.model, latent, size)
@@ -72,7 +73,7 @@ class Session:
 
     def _measure(self, name: str, trial: Trial) -> None:
         pipeline, latent = self._sides[name], self._latents[trial.shape]
-        where = f"{LABELS[self._kind][name]}, {words.size(asdict(trial.shape))}"
+        where = f"{LABELS[self._kind][name]}, {size_in_words(asdict(trial.shape))}"
 
         def run(what: str, sampler: Sampler) -> Output:
             self._announce(f"{where}: {what}")
@@ -99,15 +100,20 @@ class Session:
         setattr(
             trial, name, Measurement(first, first_memory, first_route, timed, memory, route, parts, output.pictures)
         )
+        if name == "model" and trial.baseline is not None:
+            trial.differing_parts = differing_parts(pipeline.model, self._baseline_model, route, trial.baseline.route)
+            if self._baseline_model is None:
+                tell_the_nodes(pipeline, trial)
         if name == "model" and trial is self.trials[0]:
             self.latent = output.latent
 
     def _settings(self, model: Any) -> dict[str, Any]:
+        sampler = self._sampler.settings()
         return {
             "model": type(model.model.model_config).__name__,
             "dtype": str(model.get_model_object("manual_cast_dtype") or model.model_dtype()).removeprefix("torch."),
-            **asdict(self._sampler),
-            "seed": str(self._sampler.seed),  # JavaScript would round a number this long.
+            **sampler,
+            "seed": str(sampler["seed"]),  # JavaScript would round a number this long.
             "runs": self._runs,
             "baseline": self._kind,
         }

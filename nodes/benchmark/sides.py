@@ -1,15 +1,20 @@
 """The two sides of a comparison, and what Quickstep says that each ran."""
 
+import statistics
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from ...compile.comfyui.parts.controlnet import plain_conditioning
 from ...compile.comfyui.parts.denoiser import compiled_of, plain_model
 from ...compile.comfyui.parts.vae import plain_vae
+from ...compile.core.gain import Gain, Source
+from ...compile.core.outcome import PLAIN
 from ...compile.core.status import Status
-from .records import Route
-from .sampling import Pipeline
+from .comparison import noise
+from .records import Route, Trial
+from .samplers import Pipeline
 
 _WARM_UPS = ("built", "cached", "warm")
 _NOTE_PREFIXES = {"model": "", "vae": "in the VAE, ", "controlnet": "in the ControlNet, "}
@@ -21,9 +26,36 @@ def baseline_for(pipeline: Pipeline, baseline_model: Any) -> Pipeline | None:
         return replace(pipeline, model=baseline_model)
     if not any(_statuses(pipeline).values()):
         return None
-    both, split = plain_conditioning([*pipeline.positive, *pipeline.negative]), len(pipeline.positive)
-    vae = None if pipeline.vae is None else plain_vae(pipeline.vae)
-    return Pipeline(plain_model(pipeline.model), both[:split], both[split:], vae)
+    joined = iter(plain_conditioning([each for conds in pipeline.conditioning.values() for each in conds]))
+    conditioning = {role: [next(joined) for _ in conds] for role, conds in pipeline.conditioning.items()}
+    return Pipeline(
+        plain_model(pipeline.model), conditioning, None if pipeline.vae is None else plain_vae(pipeline.vae)
+    )
+
+
+def differing_parts(model: Any, baseline_model: Any, ours: Route, theirs: Route) -> frozenset[str]:
+    """The parts for which the sides ran different code. `baseline_model` is None unless the user connected one."""
+    if baseline_model is None:
+        return ours.fast_parts
+    is_plain = "model" not in ours.fast_parts | theirs.fast_parts
+    is_same = model is baseline_model or (is_plain and _input_of(model) is _input_of(baseline_model))
+    return frozenset() if is_same else frozenset({"model"})
+
+
+def tell_the_nodes(pipeline: Pipeline, trial: Trial) -> None:
+    """Gives the Compile nodes their gain over a plain baseline, where it is theirs alone."""
+    if trial.model is None or trial.baseline is None:
+        return
+    sides, statuses = (trial.model.timed, trial.baseline.timed), _statuses(pipeline)
+    times = {
+        "model": [[run.step_ms for run in side] for side in sides],
+        "vae": [[1000 * (run.vae_seconds or 0) for run in side] for side in sides],
+    }
+    for part, unit in (("model", "step"), ("vae", "decode")):
+        if part in trial.differing_parts and (part == "vae" or "controlnet" not in trial.differing_parts):
+            ours, theirs = times[part]
+            gain = Gain(statistics.median(ours), statistics.median(theirs), unit, Source.BENCHMARK, noise(ours, theirs))
+            statuses[part][0].set_benchmark(gain)
 
 
 def begin_records(pipeline: Pipeline) -> None:
@@ -45,6 +77,7 @@ def route_of(pipeline: Pipeline) -> Route:
         warm_up=min((status.warm_up for status in statuses), key=_WARM_UPS.index, default=None),
         ready_seconds=sum(status.seconds for status in statuses),
         notes=[_NOTE_PREFIXES[name] + note for name, each in parts.items() for status in each for note in status.notes],
+        fast_parts=frozenset(name for name, each in parts.items() if any(set(one.routes) - {PLAIN} for one in each)),
     )
 
 
@@ -57,12 +90,18 @@ def _statuses(pipeline: Pipeline) -> dict[str, list[Status]]:
     return {name: [compiled.status for compiled in dict.fromkeys(each) if compiled] for name, each in parts.items()}
 
 
+def _input_of(model: Any) -> Any:
+    """`model`, or what a Compile node made it from."""
+    is_our_output = compiled_of(model) is not None and compiled_of(model) is not compiled_of(model.parent)
+    return model.parent if is_our_output else model
+
+
 def _compiled(owner: Any, module: str) -> Any:
     return getattr(getattr(owner, module, None), "quickstep", None)
 
 
 def _controlnets(pipeline: Pipeline) -> Iterator[Any]:
-    for _, extras in (*pipeline.positive, *pipeline.negative):
+    for _, extras in chain.from_iterable(pipeline.conditioning.values()):
         control = extras.get("control")
         while control is not None:
             yield control

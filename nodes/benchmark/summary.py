@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from . import words
+from ...compile.core import words
+from ...compile.core.words import NONE
+from .records import size_in_words
 from .report import Report
 from .verdict import break_even, gain_in_words, verdict
-from .words import NONE
 
 LABELS = {
     "plain": {"baseline": "Plain", "model": "Quickstep"},
@@ -25,7 +26,12 @@ def summarise(report: Report) -> dict[str, Any]:
     settings, results = report["settings"], report["results"]
     main, labels = results[0], LABELS[settings["baseline"]]
     sides = [main[name] for name in labels]
-    job = [settings["model"], words.size(main), words.counted(settings["steps"], "step"), report["machine"]["device"]]
+    job = [
+        settings["model"],
+        size_in_words(main),
+        words.counted(settings["steps"], "step"),
+        report["machine"]["device"],
+    ]
     return {
         **verdict(main),
         "job": " · ".join(job),
@@ -111,17 +117,19 @@ def _sweep_table(results: Sequence[dict[str, Any]], labels: dict[str, str]) -> T
         if comparison := result["comparison"]:
             error = comparison["latent_error"]
             versus = [gain_in_words(comparison["step"]), NONE if error is None else words.percent(error)]
-        table.append([words.size(result), *steps, *versus])
+        table.append([size_in_words(result), *steps, *versus])
     return table
 
 
 def _setup_table(report: Report) -> Table:
     settings, machine = report["settings"], report["machine"]
     memory = f", {words.gibibytes(machine['gpu_bytes'])}" if machine["gpu_bytes"] else ""
+    guidance = settings["guider"] if settings["cfg"] is None else f"cfg {settings['cfg']:g}"
+    sampler = [settings["sampler_name"], settings["scheduler"] or "custom sigmas", guidance]
     return [
         ["Setup", ""],
         ["Model", f"{settings['model']}, {settings['dtype']}"],
-        ["Sampler", "{sampler_name}, {scheduler}, cfg {cfg:g}, seed {seed}".format(**settings)],
+        ["Sampler", ", ".join([*sampler, f"seed {settings['seed']}"])],
         ["Timed", f"{words.counted(settings['runs'], 'run')} of {words.counted(settings['steps'], 'step')}"],
         ["Device", f"{machine['device']}{memory}, {machine['system']}"],
         ["Versions", ", ".join(f"{name} {machine[key]}" for key, name in _VERSIONS.items() if machine[key])],
@@ -132,7 +140,7 @@ def _setup_table(report: Report) -> Table:
 def _notes(results: Sequence[dict[str, Any]], labels: dict[str, str]) -> list[str]:
     notes = [f"{label}: {note}" for name, label in labels.items() for note in results[0][name]["notes"]]
     for result in results[1:]:
-        where = f"At {words.size(result)}"
+        where = f"At {size_in_words(result)}"
         if result["error"]:
             notes.append(f"{where}: {result['error']}")
         for name, label in labels.items():

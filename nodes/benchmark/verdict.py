@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from . import words
-from .comparison import FASTER, NO_GAIN, SLOWER
+from ...compile.core import words
+from .comparison import FASTER, NO_GAIN, SAME_CODE, SLOWER, TOO_NOISY
 
 MEASURED = "measured"
 # Rounding in 16 bits adds up to a few percent over a run. Beyond this, the eye sees another picture.
@@ -18,23 +18,36 @@ def verdict(result: dict[str, Any]) -> dict[str, str]:
         rest = f"{words.number(side['step_ms']['median'])} ms a step · no Compile node, so nothing to compare"
         return {"outcome": MEASURED, "headline": f"{words.number(side['its_per_second'])} it/s", "rest": rest}
     step, total = comparison["step"], comparison["end_to_end"]
-    if step["outcome"] != NO_GAIN:
+    if finding_of(step) in (FASTER, SLOWER):
         leading, parts = step, [f"per step, {gain_in_words(total).lower()} end to end"]
-    elif total["outcome"] != NO_GAIN:
-        leading, parts = total, ["end to end, no gain per step"]
+    elif finding_of(total) in (FASTER, SLOWER):
+        leading, parts = total, [f"end to end, {gain_in_words(step).lower()} per step"]
+    elif finding_of(total) == SAME_CODE:
+        leading, parts = total, ["ran on both sides, so any difference is noise"]
     else:
-        leading, parts = step, [f"within the noise of ±{words.percent(step['noise'])}"]
+        leading = total if finding_of(step) == SAME_CODE else step
+        spread = f"noise of ±{words.percent(leading['noise'])}"
+        parts = [f"within the {spread}" if finding_of(leading) == NO_GAIN else f"with {spread}; try more runs"]
     if comparison["break_even_images"] is not None:
         parts.append(break_even(result))
     if comparison["latent_error"] is None or comparison["latent_error"] > _LARGE_LATENT_ERROR:
         parts.append("the result differs")
-    return {"outcome": leading["outcome"], "headline": gain_in_words(leading), "rest": " · ".join(parts)}
+    return {"outcome": finding_of(leading), "headline": gain_in_words(leading), "rest": " · ".join(parts)}
+
+
+def finding_of(gain: dict[str, Any]) -> str:
+    """The first reports had only an outcome."""
+    return str(gain.get("finding", gain["outcome"]))
 
 
 def gain_in_words(gain: dict[str, Any]) -> str:
-    if gain["outcome"] == FASTER:
-        return f"{words.times(gain['speedup'])} as fast"
-    return f"{words.times(1 / gain['speedup'])} as slow" if gain["outcome"] == SLOWER else "No gain"
+    return {
+        FASTER: f"{words.times(gain['speedup'])} as fast",
+        SLOWER: f"{words.times(1 / gain['speedup'])} as slow",
+        NO_GAIN: "No gain",
+        TOO_NOISY: "Too noisy to tell",
+        SAME_CODE: "The same code",
+    }[finding_of(gain)]
 
 
 def break_even(result: dict[str, Any]) -> str:

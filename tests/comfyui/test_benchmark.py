@@ -11,6 +11,7 @@ import folder_paths
 import nodes
 import pytest
 import torch
+from families import family_setup
 from hosting import (
     DEFAULTS,
     ON_GPU,
@@ -21,10 +22,14 @@ from hosting import (
     conditioning,
     error,
     load_unet,
+    loaded,
     model_file,
     node,
     outputs,
 )
+from PIL import Image
+from transformer_setups import TOLERANCE as BLOCK_TOLERANCE
+from transformer_setups import compiled, prepare
 
 PLAIN, FAST = "Without Quickstep", "Fused kernels" + " + CUDA graph" * ON_GPU
 
@@ -96,12 +101,12 @@ def test_it_compares_with_the_same_model_and_lora_uncompiled(plain):
 
 
 def test_the_baseline_has_the_plain_vae_and_controlnet(plain, vae):
-    loaded = node("ControlNetLoader", control_net_name=model_file("controlnet/small-sd15"))
+    control = node("ControlNetLoader", control_net_name=model_file("controlnet/small-sd15"))
     positive, negative = outputs(
         "ControlNetApplyAdvanced",
         positive=plain.positive,
         negative=plain.negative,
-        control_net=node("QuickstepCompileControlNet", control_net=loaded, config=QUICK, **DEFAULTS),
+        control_net=node("QuickstepCompileControlNet", control_net=control, config=QUICK, **DEFAULTS),
         image=torch.rand(1, SIZE, SIZE, 3),
         strength=1.0,
         start_percent=0.0,
@@ -163,6 +168,65 @@ def test_a_video_keeps_its_frames():
     assert torch.equal(latent, setup.sample())
 
 
+def findings(report):
+    return [report["results"][0]["comparison"][name]["finding"] for name in ("step", "end_to_end")]
+
+
+def test_noise_is_not_credited_where_both_sides_ran_the_same_code(plain, vae):
+    short = plain.but(steps=2)
+    fell_back = without_the_model(short).compiled()
+    assert findings(benchmark(fell_back)[2]) == ["same code"] * 2 and fell_back.status.gain is None
+    assert findings(benchmark(fell_back, baseline=fell_back.model.parent)[2]) == ["same code"] * 2
+    assert findings(benchmark(fell_back, baseline=without_the_model(short).model)[2])[0] != "same code"
+    fast_vae = node("QuickstepCompileVAE", vae=vae, config=QUICK, **DEFAULTS)
+    step, total = findings(benchmark(without_the_model(short), vae=fast_vae)[2])
+    assert step == "same code" != total
+
+
+@pytest.mark.parametrize("family", ["MiniMax H3", pytest.param("LTX-2", marks=pytest.mark.slow)])
+def test_a_guider_with_custom_sigmas_samples_video_and_sound(family, models):
+    prepare(models)
+    plain = family_setup(family)
+    fast, sigmas = compiled(plain, build=False, fullgraph=False), torch.tensor([1.0, 0.7, 0.2, 0.0])
+    inputs = {"noise": node("RandomNoise", noise_seed=3), "sampler": node("KSamplerSelect", sampler_name="heun")}
+    inputs |= {"sigmas": sigmas, "latent_image": plain.latent_image}
+    guiders = [node("BasicGuider", model=each.model, conditioning=plain.positive) for each in (plain, fast)]
+    vae = SimpleNamespace(decode=lambda video: video[:, :3].movedim(1, -1).repeat(1, 4, 1, 1, 1).sigmoid())
+    latent, text, data = outputs(
+        "QuickstepBenchmarkAdvanced", **inputs, guider=guiders[1], runs=1, vae=vae, sweep="x2" * (family == "LTX-2")
+    )
+    expected = node("SamplerCustomAdvanced", **inputs, guider=guiders[0])
+    for ours, theirs in zip(latent["samples"].unbind(), expected["samples"].unbind(), strict=True):
+        assert error(ours, theirs) < BLOCK_TOLERANCE
+    report = json.loads(data)
+    for result in report["results"]:
+        assert (result["baseline"]["path"], result["model"]["path"], result["latent_frames"]) == (PLAIN, "Inductor", 3)
+        assert result["comparison"]["latent_error"] < BLOCK_TOLERANCE and result["comparison"]["ssim"] > 0.99
+    assert guiders[1].model_patcher is fast.model and report["settings"]["steps"] == 3
+    assert "heun, custom sigmas, Guider\\_Basic, seed 3" in text
+    step_ms = report["results"][-1]["model"]["step_ms"]["median"]
+    assert fast.status.gain.ours_ms == pytest.approx(step_ms, rel=1e-3)
+
+
+def test_a_video_offers_frames_from_its_first_to_its_last():
+    video = torch.arange(81.0).view(1, 81, 1, 1, 1).expand(1, 81, 8, 8, 3) / 255
+    pictures = loaded("nodes.benchmark.sampling")._a_few(video)
+    frames = loaded("nodes.benchmark.files").keep_frames([pictures, pictures])
+    assert [frame["label"] for frame in frames[::3]] == ["Frame 1 of 81", "Frame 41 of 81", "Frame 81 of 81"]
+    with Image.open(Path(folder_paths.get_temp_directory(), frames[3]["pictures"][1]["file"])) as kept:
+        assert kept.getpixel((0, 0)) == (40, 40, 40)
+    assert len(pictures.compared) == 4
+
+
+def test_no_node_starts_the_profiler(plain):
+    """It slows all later work in the process."""
+    seen = []
+    benchmark(
+        around_each_call(plain.but(steps=1), lambda _: seen.append(torch.autograd._profiler_enabled())).compiled()
+    )
+    assert seen and not any(seen)
+
+
 def test_reports_are_saved_under_new_numbers(plain):
     reports = [benchmark(plain.but(steps=1), save_as=" my runs\\card ")[2] for _ in range(2)]
     folder = Path(folder_paths.get_output_directory(), "my runs")
@@ -197,8 +261,9 @@ def test_steps_that_are_reported_in_groups_share_their_time(plain):
 def test_bad_text_is_refused_before_any_sampling(plain):
     calls = []
     validate = nodes.NODE_CLASS_MAPPINGS["QuickstepBenchmark"].validate_inputs
-    assert "not a size" in validate(sweep="huge")
-    assert "inside the output folder" in validate(save_as="../report")
+    for name, text, words in (("sweep", "huge", "not a size"), ("save_as", "../report", "inside the output folder")):
+        with pytest.raises(ValueError, match=f"^{name}: .*{words}"):
+            validate(**{name: text})
     assert validate(sweep=None, save_as=None) is True
     with pytest.raises(ValueError, match="inside the output folder"):
         benchmark(around_each_call(plain, calls.append), save_as="../report")

@@ -9,16 +9,16 @@ import random
 import pytest
 import torch
 from comfyui_quickstep.bench.places import PACK
-from comfyui_quickstep.nodes.benchmark import words
+from comfyui_quickstep.compile.core import words
 from comfyui_quickstep.nodes.benchmark.comparison import gain, noise
 from comfyui_quickstep.nodes.benchmark.difference import latent_error, psnr, ssim
 from comfyui_quickstep.nodes.benchmark.exports import csv_rows, csv_text, markdown
 from comfyui_quickstep.nodes.benchmark.files import SaveNameError, save_name
-from comfyui_quickstep.nodes.benchmark.machine import describe_machine
 from comfyui_quickstep.nodes.benchmark.records import Measurement, Memory, Route, Shape, Timing, Trial
 from comfyui_quickstep.nodes.benchmark.report import make_report
 from comfyui_quickstep.nodes.benchmark.summary import summarise
 from comfyui_quickstep.nodes.benchmark.sweep import Size, SweepError, parse_sweep
+from comfyui_quickstep.nodes.machine import describe_machine
 from hosting import noise as random_tensor
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -35,9 +35,9 @@ def side(*step_ms, first=None, ready=0.0, vae=None, latent=1.0, notes=()):
     return Measurement(first, memory, route, timed, memory, route, [torch.full((4,), latent)])
 
 
-def report_of(model, baseline, batch=1):
+def report_of(model, baseline, batch=1, differing=("model",)):
     chosen = {**SETTINGS, "sampler_name": "euler", "scheduler": "normal"}
-    trial = Trial(Shape(512, 512, None, batch), model, baseline)
+    trial = Trial(Shape(512, 512, None, batch), model, baseline, differing_parts=frozenset(differing))
     return make_report([trial], chosen, describe_machine(torch.device("cpu")))
 
 
@@ -63,6 +63,42 @@ def test_a_sweep_is_read_as_people_type_it(text):
     assert parse_sweep(text) == CLEAN
 
 
+@pytest.mark.parametrize(
+    ("text", "sizes"),
+    [
+        ("512², 768^2 x4, 1,024²", [(512, 512), (768, 768, 4), (1024, 1024)]),
+        ("1920x1,080", [(1920, 1080)]),
+        ("1,024x1,280, 2,560 x 1,440 x2", [(1024, 1280), (2560, 1440, 2)]),
+        ("512x512, batch 4", [(512, 512, 4)]),
+        ("512x512, batch 2, 4, 768x768, Batch size: 8", [(512, 512, 2), (512, 512, 4), (768, 768, 8)]),
+        ("512x512\nbatch 4", [(512, 512), (None, None, 4)]),
+        ("512x512x2,768x768,64,128", [(512, 512, 2), (768, 768), (64, 64), (128, 128)]),
+        ("768x2,512x512 batch 4,640", [(768, 768, 2), (512, 512, 4), (640, 640)]),
+    ],
+)
+def test_a_sweep_gets_its_plain_meaning(text, sizes):
+    assert parse_sweep(text) == [Size(*size) for size in sizes]
+
+
+SIDES = st.integers(100, 9999)
+
+
+@settings(database=None, deadline=None, derandomize=True)
+@given(
+    st.lists(st.tuples(SIDES, SIDES, st.none() | st.integers(1, 64)), max_size=8),
+    st.sampled_from(["{}x{}", "{} × {}", "{}px by {}px", "{:,}x{:,}", "{:,} * {:,}"]),
+    st.sampled_from([" x{}", "x{}", " batch {}", ", batch {}", " Batch size: {}"]),
+    st.sampled_from([", ", "; ", "\n", "\r\n"]),
+)
+def test_any_spelling_of_a_sweep_gives_its_sizes_or_a_message(sizes, size, batch, between):
+    text = between.join(size.format(*each) + (batch.format(each[2]) if each[2] else "") for each in sizes)
+    try:
+        assert parse_sweep(text) == list(dict.fromkeys(Size(*each) for each in sizes))
+    except SweepError as error:
+        assert "one number or two" in str(error) or "after several sizes" in str(error)
+        assert "," in size + batch
+
+
 def test_a_sweep_may_leave_things_out():
     assert parse_sweep(None) == parse_sweep(" ,\n") == []
     assert parse_sweep("x4, batch 2, 768 x4") == [Size(batch=4), Size(batch=2), Size(768, 768, 4)]
@@ -81,10 +117,17 @@ def test_a_batch_size_is_not_taken_for_pixels():
         ("512x", "not a size"),
         ("-512x512", "not a size"),
         ("512.5x512", "not a size"),
-        ("1,024x1,024", "width must be from 16 to 16384"),
+        ("16x512x512", "the batch size comes last"),
+        ("81 x 832 x 480", "the batch size comes last"),
+        ("512³", "not part of a size"),
+        ("512x512½", "not part of a size"),
+        ("1920x1 080", "starts with 0"),
+        ("1440x2,560", "may be one number or two"),
+        ("512x512, 768x768, batch 4", "after several sizes"),
         ("512x99999", "height must be from 16 to 16384"),
         ("512x512 x0", "batch size must be from 1 to 4096"),
-        pytest.param("9" * 5000, "width must be", id="endless"),
+        pytest.param("9" * 1000, "width must be", id="long"),
+        pytest.param("512x512, " * 10**6, "2000 is the most", id="endless"),
         pytest.param(",".join(str(64 + 8 * n) for n in range(40)), "40 sizes, and 32 is the most", id="many"),
     ],
 )
@@ -93,8 +136,8 @@ def test_a_bad_sweep_names_its_cause(text, cause):
         parse_sweep(text)
 
 
-@settings(database=None, deadline=None)
-@given(st.text() | st.text("0123456789x× ,\nbatch"))
+@settings(database=None, deadline=None, derandomize=True)
+@given(st.text() | st.text("0123456789x× ,²\nbatch"))
 def test_any_sweep_gives_valid_sizes_or_a_message(text):
     try:
         sizes = parse_sweep(text)
@@ -134,7 +177,26 @@ def test_a_cold_baseline_does_not_hide_the_warm_up():
 def test_a_difference_within_the_noise_is_no_gain():
     assert line(side(49, 49, 49), side(50, 50, 50)) == "No gain within the noise of ±3%"
     assert line(side(45, 45, 45), side(50, 50, 50)).startswith("1.11× as fast")
-    assert line(side(38, 45, 55), side(42, 50, 60)).startswith("No gain")
+
+
+def test_noise_that_could_hide_a_gain_is_told_apart():
+    ours, theirs = side(38, 45, 55), side(42, 50, 60)
+    assert line(ours, theirs).startswith("Too noisy to tell with noise of")
+    step = report_of(ours, theirs)["results"][0]["comparison"]["step"]
+    assert (step["outcome"], step["finding"]) == ("no gain", "too noisy")
+
+
+def test_a_difference_between_two_runs_of_the_same_code_is_not_credited():
+    ours, theirs = side(40, 40, 40), side(50, 50, 50)
+    report = report_of(ours, theirs, differing=())
+    step = report["results"][0]["comparison"]["step"]
+    assert (step["outcome"], step["finding"]) == ("faster", "same code")
+    assert (
+        "{headline} {rest}".format(**summarise(report)) == "The same code ran on both sides, so any difference is noise"
+    )
+    assert summarise(report_of(ours, theirs, differing=["vae"]))["rest"].startswith(
+        "end to end, the same code per step"
+    )
 
 
 def test_chance_is_rarely_called_a_gain():

@@ -2,8 +2,10 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
+import urllib.request
 
 import pytest
 from comfyui_quickstep.bench.ablation import COLUMNS, RUNGS, figure_name
@@ -32,6 +34,31 @@ def test_the_demo_reports_both_speeds_and_leaves_the_host_alone(host_folder, mod
     assert 0 < float(lines["Difference"].split()[0]) < 0.05
     assert ("Fused kernels + CUDA graph" if ON_GPU else "PyTorch kernels") in lines["Path"]
     assert snapshot(host_folder) == before
+
+
+@pytest.mark.slow
+def test_the_demos_server_keeps_what_the_user_made(models, tmp_path):
+    (tmp_path / "models").symlink_to(models("checkpoints/small-sd15"))
+    made = [
+        tmp_path / "demo" / "output" / "mine.png",
+        tmp_path / "demo" / "user" / "default" / "workflows" / "mine.json",
+    ]
+    for file in made:
+        file.parent.mkdir(parents=True)
+        file.write_text("mine")
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "QUICKSTEP_HOME": str(tmp_path)}
+    words = [sys.executable, "-B", str(PACK / "run.py"), "demo", "--ui", "--current-python"]
+    with subprocess.Popen(words, env=environment, stdout=subprocess.PIPE, text=True) as demo:
+        try:
+            told = next(line for line in demo.stdout if "kept in" in line)
+            url = next(demo.stdout).split()[3].rstrip(".")
+            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+                f"{url}/userdata?dir=workflows"
+            ) as listed:
+                assert json.load(listed) == ["mine.json"]
+        finally:
+            demo.send_signal(signal.SIGINT)
+    assert all(file.read_text() == "mine" and str(file.parent) in told for file in made)
 
 
 @pytest.mark.slow

@@ -105,7 +105,9 @@ def test_our_nodes_in_a_saved_workflow_accept_what_was_saved(file):
 
 def test_a_saved_benchmark_is_read_as_before():
     report = released("benchmark.json")
-    assert csv_text(csv_rows(report)).splitlines() == (RELEASED / "benchmark.csv").read_text("utf-8").splitlines()
+    old = (RELEASED / "benchmark.csv").read_text("utf-8").splitlines()
+    columns = old[0].count(",") + 1
+    assert csv_text([row[:columns] for row in csv_rows(report)]).splitlines() == old
     assert summarise(report)["headline"] == released("offers.json")["benchmark_headline"]
 
 

@@ -78,7 +78,7 @@ class Frontend:
         self._wait_until_started()
 
     def reload(self):
-        self.page.reload()
+        self.page.goto(self.server.url)
         self._wait_until_started()
 
     def _wait_until_started(self):

@@ -3,9 +3,8 @@
 import sys
 
 import pytest
-from comfyui_quickstep.bench.places import CommandError
 from comfyui_quickstep.cli import doctor
-from comfyui_quickstep.compile.comfyui import host_source
+from comfyui_quickstep.compile.comfyui import findings, host_source
 from comfyui_quickstep.compile.core.outcome import BackendError
 
 
@@ -21,7 +20,7 @@ def test_it_takes_the_folders_that_install_takes(tmp_path):
 def test_inductor_is_a_no_on_the_torch_that_nexfort_needs(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch._inductor.custom_graph_pass", None)
     with pytest.raises(BackendError, match="too old"):
-        doctor._inductor()
+        findings.inductor()
 
 
 def test_it_names_the_optimisations_that_a_changed_host_has_switched_off(host_folder, tmp_path):
@@ -33,5 +32,5 @@ def test_it_names_the_optimisations_that_a_changed_host_has_switched_off(host_fo
         (tmp_path / "comfy" / name).parent.mkdir(parents=True, exist_ok=True)
         text = (host_folder / "comfy" / name).read_text("utf-8")
         (tmp_path / "comfy" / name).write_text(text.replace("vbar.prioritize()", "vbar.do_more()"), "utf-8")
-    with pytest.raises(CommandError, match=r"so an unchanged model is set up again for each run\. "):
+    with pytest.raises(BackendError, match=r"so an unchanged model is set up again for each run\. "):
         doctor._version(str(tmp_path))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ...compilers import Compiler
 from ...runtime.call import Call, Part
 from ...runtime.run import Compiled
+from ..forecast import forecast
 from ..host import make_call
 from ..reloading import skip_idle_reloads
 from ..twin import Family
@@ -33,6 +34,8 @@ def compile_clip(clip: Any, compiled: Compiled) -> Any:
     if not paths:
         compiled.stay_plain("only CLIP-L, OpenCLIP-H and CLIP-G gain; this text encoder has none of them")
         return clone
+    encoder = model.get_submodule(paths[0])
+    compiled.expect(forecast(compiled.settings, clone.patcher.load_device, encoder, has_back_ends=False))
     skip_idle_reloads(clone.patcher)
     encode = partial(_encode, compiled, model, clip.patcher, paths)
     clone.cond_stage_model = view(model, quickstep=compiled, encode_token_weights=encode)

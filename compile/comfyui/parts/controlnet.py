@@ -13,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ...runtime.call import Call
 from ...runtime.run import Compiled
 from ..attention import attention_obstacle
+from ..forecast import forecast
 from ..host import make_call
 from ..reloading import reload_as_usual, skip_idle_reloads
 from ..views import real, view
@@ -36,6 +37,7 @@ def compile_controlnet(control: Any, compiled: Compiled) -> Any:
         compiled.stay_plain("a union ControlNet builds tensors on the CPU at every step, and cannot be replayed")
     else:
         clone.control_model_wrapped = patcher = control.control_model_wrapped.clone()
+        compiled.expect(forecast(compiled.settings, patcher.load_device, module))
         skip_idle_reloads(patcher)
         forward = partial(_forward, compiled, module, patcher, WeakIdKeyDictionary())
         clone.control_model = view(module, quickstep=compiled, forward=forward)

@@ -9,15 +9,19 @@ from comfy.conds import CONDCrossAttn, CONDRegular
 from comfy.patcher_extension import WrapperExecutor, WrappersMP
 from torch import Tensor, nn
 
-from ...core.outcome import Cause, Obstacle
+from ...config.settings import Settings
+from ...core.outcome import Cause, Obstacle, Reason
 from ...core.stack import on_a_roomy_stack
+from ...core.status import Forecast
 from ...ops.preload import preload
 from ...runtime.run import Compiled, Run
+from ..forecast import forecast
 from ..host import make_call
 from ..reloading import reload_as_usual, skip_idle_reloads
+from ..twin import require_plain_layers
 from .controlnet import compiled_links, drop_endless_range
-from .transformer import call_transformer, transformer_obstacle
-from .unet import is_unet, unet_call
+from .transformer import call_transformer, lasting_obstacle, transformer_obstacle
+from .unet import is_unet, patches_in, unet_call
 
 KEY = "quickstep"
 _OTHER_COMPILERS_KEY = "torch.compile"
@@ -30,6 +34,8 @@ def compile_model(model: Any, compiled: Compiled) -> Any:
     """A clone of `model` that runs through Quickstep. It replaces an earlier Compile node's work."""
     if model.load_device.type == "cuda":
         preload(inductor=compiled.settings.wants_inductor or not is_unet(getattr(model.model, "diffusion_model", None)))
+    compiled.status.unit = "step"
+    compiled.expect(_forecast(model, compiled.settings))
     clone = plain_model(model)
     skip_idle_reloads(clone)
     clone.set_attachments(KEY, compiled)
@@ -54,6 +60,30 @@ def compiled_of(model: Any) -> Compiled | None:
     return compiled
 
 
+def _forecast(model: Any, settings: Settings) -> Forecast:
+    module: Any = getattr(model.model, "diffusion_model", None)
+    device = model.load_device
+    try:
+        if reason := _other_runner(module, model.wrappers):
+            raise Obstacle(*reason)
+        if is_unet(module):
+            require_plain_layers(module)
+            patches_in(model.model_options.get("transformer_options", {}))
+        elif reason := lasting_obstacle(settings, module, device):
+            raise Obstacle(*reason)
+    except Obstacle as obstacle:
+        return Forecast(False, obstacle.reason.words)
+    return forecast(settings, device, module, by_blocks=not is_unet(module))
+
+
+def _other_runner(module: Any, wrappers: Any) -> Reason | None:
+    if not isinstance(module, nn.Module):
+        return Reason(f"the model is a {type(module).__name__}, which runs in its own way", Cause.FOREIGN_CODE)
+    if wrappers.get(WrappersMP.APPLY_MODEL, {}).get(_OTHER_COMPILERS_KEY) or hasattr(module, "_orig_mod"):
+        return Reason("another compile node is in charge; keep only one", Cause.FOREIGN_CODE)
+    return None
+
+
 def _sample(compiled: Compiled, executor: Any, *args: Any, **kwargs: Any) -> Any:
     compiled.status.begin()
     try:
@@ -61,8 +91,10 @@ def _sample(compiled: Compiled, executor: Any, *args: Any, **kwargs: Any) -> Any
             result = on_a_roomy_stack(partial(executor, *args, **kwargs))
         if not compiled.status.routes:
             compiled.stay_plain("another node runs the model in its own way", Cause.FOREIGN_CODE)
+        compiled.status.reckon_gain(wait=True)
         return result
     finally:
+        compiled.status.is_stopped |= not compiled.status.routes
         compiled.status.publish()
 
 
@@ -75,18 +107,19 @@ def _without_waits(compiled: Compiled, executor: Any, guider: Any, *args: Any, *
             drop_endless_range(control)
             if compiled.run is not None:  # Its weights then stay borrowed from step to step.
                 joined.enter_context(control.control_model.quickstep.within(compiled.run))
-        return executor(guider, *_counting_steps(compiled.run, args), **kwargs)
+        return executor(guider, *_counting_steps(compiled, args), **kwargs)
 
 
-def _counting_steps(run: Run | None, args: Any) -> Any:
-    """A sampler's arguments, with a callback that tells `run` how many steps are left."""
-    if run is None or len(args) < 3:
+def _counting_steps(compiled: Compiled, args: Any) -> Any:
+    """A sampler's arguments, with a callback that tells us of each step's end."""
+    if (run := compiled.run) is None or len(args) < 3:
         return args
     sigmas, extras, callback, *rest = args
     run.steps_left = len(sigmas) - 1
 
     def after_a_step(index: int, *details: Any) -> Any:
         run.steps_left = len(sigmas) - 2 - index
+        compiled.status.end_step()
         return None if callback is None else callback(index, *details)
 
     return sigmas, extras, after_a_step, *rest
@@ -112,10 +145,8 @@ def _apply_model(compiled: Compiled, executor: Any, *args: Any, **kwargs: Any) -
     wrappers = options.get("wrappers", {})
     if compiled.run is None or base_model.current_patcher is None:
         compiled.stay_plain("the model is called outside a sampler")
-    elif not isinstance(module, nn.Module):
-        compiled.stay_plain(f"the model is a {type(module).__name__}, which runs in its own way", Cause.FOREIGN_CODE)
-    elif wrappers.get(WrappersMP.APPLY_MODEL, {}).get(_OTHER_COMPILERS_KEY) or hasattr(module, "_orig_mod"):
-        compiled.stay_plain("another compile node is in charge; keep only one", Cause.FOREIGN_CODE)
+    elif reason := _other_runner(module, wrappers):
+        compiled.stay_plain(*reason)
     elif is_unet(module):
         # Ours is the innermost DIFFUSION_MODEL wrapper, so that other packs' wrappers stay outside graphs.
         innermost = [partial(_diffusion_model, compiled, base_model)]

@@ -14,6 +14,7 @@ from ...model.toolkit import Toolkit
 from ...model.upsample import FoldedUpsample
 from ...runtime.call import Call, Part
 from ...runtime.run import Compiled
+from ..forecast import forecast
 from ..host import make_call
 from ..news import has_only, take_over
 from ..reloading import reload_as_usual, skip_idle_reloads
@@ -37,6 +38,7 @@ def compile_vae(vae: Any, compiled: Compiled) -> Any:
         known = "the SD, SDXL and Flux kinds of image VAE and the Wan, Hunyuan and LTX kinds of video VAE"
         compiled.stay_plain(f"only {known} are sped up; this is a {type(autoencoder).__name__}")
         return vae
+    compiled.expect(forecast(compiled.settings, vae.patcher.load_device, autoencoder, has_back_ends=kind is None))
     skip_idle_reloads(vae.patcher)
     methods = {name: partial(_method, compiled, kind, autoencoder, vae.patcher, name) for name in _HALVES}
     vae.first_stage_model = view(autoencoder, quickstep=compiled, **methods)

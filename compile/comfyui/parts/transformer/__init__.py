@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ....config.settings import Settings
 from ....core.outcome import Reason
 from ....model.repeated_blocks import repeated_blocks
 from ....ops.preload import preload
@@ -23,15 +24,19 @@ _blocks: "weakref.WeakKeyDictionary[nn.Module, dict[str, Hashable]]" = weakref.W
 
 def transformer_obstacle(compiled: Compiled, base_model: Any, device: torch.device) -> Reason | None:
     """Why no block of this model can be compiled now."""
-    module, settings = base_model.diffusion_model, compiled.settings
+    if compiled.settings.backend not in ("auto", "inductor", "fused"):
+        compiled.status.note(f"the {compiled.settings.backend} back end is for UNets, so auto runs")
+    reason = lasting_obstacle(compiled.settings, base_model.diffusion_model, device)
+    if reason is None and device.type == "cuda" and preload(inductor=True).is_alive():
+        return Reason("steps ran without the speed-up while the compiler was loading")
+    return reason
+
+
+def lasting_obstacle(settings: Settings, module: nn.Module, device: torch.device) -> Reason | None:
     if settings.backend == "fused":
         return Reason("the fused back end is for UNets; set backend to auto")
-    if settings.backend not in ("auto", "inductor"):
-        compiled.status.note(f"the {settings.backend} back end is for UNets, so auto runs")
     if device.type == "cpu" and not settings.wants_inductor:
         return Reason("on a CPU, compiling a transformer rarely repays the wait; set backend to inductor to try")
-    if device.type == "cuda" and preload(inductor=True).is_alive():
-        return Reason("steps ran without the speed-up while the compiler was loading")
     if module not in _blocks:
         _blocks[module] = repeated_blocks(module)
     if not _blocks[module]:

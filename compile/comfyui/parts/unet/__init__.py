@@ -38,7 +38,7 @@ def unet_call(base_model: Any, module: Any, fall_back: Callable[[], Any], *args:
     image, context = inputs["x"], inputs.get("context")
     if type(context) is not Tensor or type(image) is not Tensor or image.ndim != 4:
         raise Obstacle("the model is called without the usual image and prompt")
-    patches = _patches_in(options)
+    patches = patches_in(options)
     options["original_shape"] = list(image.shape)  # As the host's forward leaves it for the wrappers around it.
 
     def with_patches(twin: UNetTwin, fresh: dict[str, Any]) -> Any:
@@ -71,7 +71,7 @@ def _without_patches(twin: UNetTwin, inputs: dict[str, Any]) -> Any:
         return module._forward(**inputs, transformer_options=twin.plain_options())
 
 
-def _patches_in(options: dict[str, Any]) -> list[str]:
+def patches_in(options: dict[str, Any]) -> list[str]:
     patches = [name for name, each in options.get("patches", {}).items() if each]
     replaced = [name for name, each in options.get("patches_replace", {}).items() if each]
     unknown = [name for name in options if name in _words_the_host_reads() and name not in _KNOWN_OPTIONS]

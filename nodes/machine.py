@@ -10,7 +10,7 @@ import comfy.model_management as management
 import comfyui_version
 import torch
 
-_PROJECT_FILE = Path(__file__).resolve().parents[2] / "pyproject.toml"
+_PROJECT_FILE = Path(__file__).resolve().parents[1] / "pyproject.toml"
 
 
 def describe_machine(device: torch.device) -> dict[str, Any]:
@@ -23,7 +23,7 @@ def describe_machine(device: torch.device) -> dict[str, Any]:
         "comfyui": comfyui_version.__version__,
         "quickstep": _own_version(),
         "torch": str(torch.__version__),
-        "triton": _installed("triton", "triton-windows", "triton-rocm", "pytorch-triton", "pytorch-triton-rocm"),
+        "triton": installed("triton", "triton-windows", "triton-rocm", "pytorch-triton", "pytorch-triton-rocm"),
         "python": platform.python_version(),
     }
 
@@ -33,5 +33,5 @@ def _own_version() -> str | None:
     return match[1] if match else None
 
 
-def _installed(*names: str) -> str | None:
+def installed(*names: str) -> str | None:
     return next((found.version for name in names for found in metadata.distributions(name=name)), None)

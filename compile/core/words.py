@@ -1,7 +1,6 @@
 """Figures as people read them."""
 
 import math
-from typing import Any
 
 NONE = "–"
 _GIB = 1024**3
@@ -31,12 +30,3 @@ def times(ratio: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
-
-
-def size(shape: dict[str, Any]) -> str:
-    parts = [f"{shape['width']}×{shape['height']}"] if shape["width"] else []
-    if (shape["latent_frames"] or 1) > 1:
-        parts.append(f"{shape['latent_frames']} latent frames")
-    if shape["batch"] > 1 or not parts:
-        parts.append(f"batch {shape['batch']}")
-    return ", ".join(parts)

@@ -1,0 +1,53 @@
+"""Reads the prompt that ComfyUI is running."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from comfy_execution.graph_utils import is_link
+from server import PromptServer
+
+Prompt = dict[str, Any]
+Recipe = tuple[str, int]
+"""A node's class, and a hash of all that leads to it, without the ids. ComfyUI gives equal nodes one output."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """One sent through the API has no workflow."""
+
+    prompt_id: str | None = None
+    workflow_id: str | None = None
+    prompt: Prompt = field(default_factory=dict)
+
+
+def running_job() -> Job:
+    """Read from the queue, because a clock's thread has no executing context."""
+    server = getattr(PromptServer, "instance", None)
+    for _, prompt_id, prompt, extra, *_ in list(server.prompt_queue.currently_running.values()) if server else ():
+        for key in ("extra_pnginfo", "workflow", "id"):
+            extra = extra.get(key) if isinstance(extra, dict) else None
+        return Job(prompt_id, extra if isinstance(extra, str) else None, prompt)
+    return Job()
+
+
+def recipe_of(prompt: Prompt, node_id: Any, known: dict[Any, Recipe | None]) -> Recipe | None:
+    """Adds the node and all that leads to it to `known`."""
+    if node_id in prompt and node_id not in known:
+        known[node_id] = None  # Ends a cycle among nodes that never run.
+        inputs = [
+            (name, (recipe_of(prompt, value[0], known), value[1]) if is_link(value) else repr(value))
+            for name, value in sorted(prompt[node_id].get("inputs", {}).items())
+        ]
+        known[node_id] = (prompt[node_id].get("class_type"), hash(tuple(inputs)))
+    return known.get(node_id)
+
+
+def nodes_like(prompt: Prompt, recipe: Recipe, user: str | None) -> list[str]:
+    """Those that lead to the node `user`. If none does, as when another node has made `user`, all."""
+    known: dict[Any, Recipe | None] = {}
+    for starts in ([user], [each for each, node in prompt.items() if node.get("class_type") == recipe[0]]):
+        for start in starts:
+            recipe_of(prompt, start, known)
+        if found := [node_id for node_id, each in known.items() if each == recipe]:
+            return found
+    return []

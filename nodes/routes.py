@@ -1,0 +1,41 @@
+"""What the page asks the server. These routes serve web/ alone, and may change with it."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import nodes
+from aiohttp import web
+from server import PromptServer
+
+from ..compile.comfyui.board import BOARD
+from .benchmark.embedding import drop_results
+from .bug_report import bug_report
+from .model_files import parts_that_gain
+
+
+def register_routes() -> None:
+    if hasattr(PromptServer, "instance"):
+        for name, answer in _ANSWERS.items():
+            PromptServer.instance.routes.post(f"/quickstep/{name}")(_handler(answer))
+        PromptServer.instance.add_on_prompt_handler(drop_results)
+
+
+def _handler(answer: Callable[..., Any]) -> Any:
+    async def handle(request: web.Request) -> web.Response:
+        try:
+            return web.json_response(await asyncio.to_thread(partial(answer, **await request.json())))
+        except (TypeError, ValueError, KeyError, AttributeError) as error:
+            raise web.HTTPBadRequest(text=f"Quickstep cannot answer this request: {error!r}") from error
+
+    return handle
+
+
+_ANSWERS: dict[str, Callable[..., Any]] = {
+    "state": lambda jobs: BOARD.state(set(jobs)),
+    "result": BOARD.result,
+    "report": lambda job, node: bug_report(BOARD.state({job})["statuses"][node]),
+    "input-errors": lambda kind, inputs: nodes.NODE_CLASS_MAPPINGS[kind].input_errors(**inputs),
+    "parts-that-gain": parts_that_gain,
+}

@@ -1,0 +1,141 @@
+"""What the Compile nodes say before, during and after a run."""
+
+import time
+
+import comfy.model_management
+import pytest
+import torch
+from hosting import Setup, compile_part, load_unet, loaded, model_file, node, status_of, vae_status
+from transformer_setups import compiled, plain_setup, prepare
+
+
+def shown(status):
+    return loaded("compile.core.headline").as_shown(status, False)
+
+
+def test_a_unets_gain_is_measured_at_the_size_of_its_check_alone(monkeypatch):
+    setup = Setup.of(load_unet(), size=32, steps=4).compiled(cuda_graphs=False)
+    check = loaded("compile.runtime.self_check").SelfCheck
+    usual, delays = check._plain, iter([1.5, 0.5])
+    monkeypatch.setattr(check, "_plain", lambda self: time.sleep(next(delays)) or usual(self))
+    began = time.perf_counter()
+    setup.sample()
+    gain = setup.status.gain
+    assert 500 < gain.plain_ms < 1500, "the warm call counts"
+    assert 0 < gain.ours_ms < (time.perf_counter() - began - 2) * 1000 / 2
+    assert shown(setup.status)["headline"] == gain.words() and "as fast" in gain.words()
+    setup.but(latent_image={"samples": torch.zeros(1, 4, 4, 6)}).sample()
+    assert shown(setup.status)["headline"] == "On the fast path"
+    setup.patched("FreeU_V2", b1=1.3, b2=1.4, s1=0.9, s2=0.2).sample()
+    assert shown(setup.status)["headline"] == "On the fast path", "the plain time is without patches"
+
+
+def test_a_transformers_gain_is_worked_out_from_its_blocks(models, monkeypatch):
+    prepare(models)
+    monkeypatch.setattr(loaded("compile.runtime.self_check"), "timed", lambda work, _: (work(), 0.5))
+    setup = compiled(plain_setup("wan").but(steps=3, cfg=1.0), build=False)
+    assert "A build comes first" in setup.status.line()
+    setup.sample()
+    count = len(setup.model.model.diffusion_model.blocks)
+    assert setup.status.gain.plain_ms == pytest.approx(500 * count)
+    assert shown(setup.status)["headline"].startswith("About ")
+    assert ("Blocks compiled", f"All {count}") in shown(setup.status)["details"]
+    assert compiled(setup, build=False).status.line().startswith("Ready, though")
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "headline", "words"),
+    [
+        ("small-sd15", {}, "Fast path ahead", "No long build"),
+        ("small-sd15", {"backend": "inductor"}, "Fast path ahead", "A build comes first"),
+        ("small-flux", {"backend": "fused"}, "Plain speed ahead", "set backend to auto"),
+        ("small-sd15.fp8", {}, "Plain speed ahead", "a 16-bit or GGUF file can be sped up"),
+    ],
+)
+def test_the_forecast_comes_with_the_model_and_holds(name, settings, headline, words):
+    setup = (plain_setup("flux") if "flux" in name else Setup.of(load_unet(name))).but(steps=1).compiled(**settings)
+    assert shown(setup.status)["headline"] == headline and words in shown(setup.status)["remark"]
+    if headline.startswith("Plain"):
+        setup.sample()
+        assert setup.paths == {"host"} and words in setup.status.line()
+
+
+def test_a_cancel_while_getting_ready_is_told_and_forgotten(monkeypatch):
+    setup = Setup.of(load_unet(), size=32, steps=1).compiled()
+    with monkeypatch.context() as patch, pytest.raises(comfy.model_management.InterruptProcessingException):
+        check = loaded("compile.runtime.self_check").SelfCheck
+        usual = check._plain
+        patch.setattr(
+            check, "_plain", lambda self: comfy.model_management.interrupt_current_processing() or usual(self)
+        )
+        setup.sample()
+    assert shown(setup.status)["headline"] == "Stopped before it was ready"
+    setup.sample()
+    assert shown(status_of(setup.model))["tone"] == "fast"
+
+
+def test_a_cancelled_decode_is_told_too(monkeypatch):
+    vae = compile_part("VAE", vae=node("VAELoader", vae_name=model_file("vae/sd15")))
+    check = loaded("compile.runtime.self_check").SelfCheck
+    usual = check._plain
+    monkeypatch.setattr(
+        check, "_plain", lambda self: comfy.model_management.interrupt_current_processing() or usual(self)
+    )
+    with pytest.raises(comfy.model_management.InterruptProcessingException):
+        node("VAEDecode", vae=vae, samples={"samples": torch.zeros(1, 4, 4, 4)})
+    assert shown(vae_status(vae))["headline"] == "Stopped before it was ready"
+
+
+def test_a_shared_output_reports_to_the_node_that_feeds_the_sampler():
+    prompts = loaded("compile.comfyui.prompts")
+    prompt = {"1": {"class_type": "Loader"}}
+    for use in "23":
+        prompt[f"{use}:5"] = {"class_type": "Compile", "inputs": {"model": ["1", 0]}}
+        prompt[f"{use}:6"] = {"class_type": "Sampler", "inputs": {"model": [f"{use}:5", 0], "seed": use}}
+    recipe = prompts.recipe_of(prompt, "2:5", {})
+    assert prompts.nodes_like(prompt, recipe, "3:6") == ["3:5"]
+    assert prompts.nodes_like(prompt, recipe, "made by another node") == ["2:5", "3:5"]
+
+
+@pytest.mark.parametrize(
+    ("text", "told"),
+    [
+        (
+            r'install: "C:\Users\Jo (work)\python.exe" -m pip install "triton>=3"',
+            'install: <path> -m pip install "triton>=3"',
+        ),
+        ("no file '/home/jo/it's mine.bin' here", "no file <path> here"),
+        ("into D:/My ComfyUI (2)/python\nnext: 3 it/s and/or 2 / 3", "into <path>\nnext: 3 it/s and/or 2 / 3"),
+        (r"failed (OSError: \\nas\jo\x)", "failed (OSError: <path>"),
+    ],
+)
+def test_a_report_names_no_path(text, told):
+    assert loaded("nodes.bug_report").without_paths(text) == told
+
+
+@pytest.mark.parametrize(
+    ("file", "parts"),
+    [
+        ("checkpoints/small-sd15", ["VAE", "CLIP"]),
+        ("controlnet/small-sd15", ["CONTROL_NET"]),
+        *(
+            pytest.param(f"vae/{name}", ["VAE"], marks=pytest.mark.slow)
+            for name in ("wan", "wan22", "hunyuan", "hunyuan15", "ltx")
+        ),
+    ],
+)
+def test_a_files_names_tell_which_parts_gain(file, parts):
+    name = model_file(file)
+    assert set(loaded("nodes.model_files").parts_that_gain([name, "default"])) >= set(parts)
+
+
+def test_files_of_other_kinds_get_no_node(tmp_path, monkeypatch):
+    from safetensors.torch import save_file
+
+    keys = ("audio_vae.decoder.up.0.block.0.conv1.conv.weight", "encoder.block.0.layer.0.SelfAttention.q.weight")
+    keys += ("vision_model.encoder.layers.0.mlp.fc1.weight", "zero_convs.0.0.weight", "task_embedding")
+    save_file({key: torch.zeros(1) for key in keys}, tmp_path / "other.safetensors")
+    (tmp_path / "old.ckpt").write_bytes(b"PK" * 50)
+    files = loaded("nodes.model_files")
+    monkeypatch.setitem(files.folder_paths.folder_names_and_paths, "vae", ([str(tmp_path)], set()))
+    assert files.parts_that_gain(["other.safetensors", "old.ckpt", "absent", "", "a\0b"]) == []

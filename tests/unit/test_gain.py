@@ -1,0 +1,87 @@
+"""What a node claims, from times whose answer is known."""
+
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+from comfyui_quickstep.compile.comfyui.board import Board
+from comfyui_quickstep.compile.core.gain import CallKind, Gain, Source
+from comfyui_quickstep.compile.core.headline import as_shown
+from comfyui_quickstep.compile.core.outcome import PLAIN, Route
+from comfyui_quickstep.compile.core.status import Status
+
+FAST = Route("fast", "Fast")
+
+
+def run(status, *steps, source=Source.WHOLE_CALL, size=1):
+    """Each step lists its calls, as our time and the plain one."""
+    status.begin()
+    for calls in steps:
+        for ours, plain in calls:
+            status.count(Counter([FAST]))
+            status.times.add(CallKind(size, plain, source), SimpleNamespace(milliseconds=lambda _, ms=ours: ms))
+        status.end_step(wait=True)
+    shown = as_shown(status, False)
+    return shown["tone"], shown["headline"]
+
+
+@pytest.mark.parametrize(
+    ("steps", "source", "shown"),
+    [
+        ([[(92, 131)]] * 3, Source.WHOLE_CALL, ("fast", "1.4× as fast (92 ms a step, was 131)")),
+        ([[(46, 65.5)] * 2] * 3, Source.BLOCKS, ("fast", "About 1.4× as fast (92 ms a step, was 131)")),
+        (
+            [[(10, 40)], [], [(900, 40)], [(10, 40)]],
+            Source.WHOLE_CALL,
+            ("fast", "4.0× as fast (7.5 ms a step, was 30)"),
+        ),
+        ([[(2000, 31000)]], Source.WHOLE_CALL, ("fast", "15.5× as fast (2.0 s a step, was 31)")),
+        ([[(100, 103)]], Source.WHOLE_CALL, ("fallback", "No clear gain (100 ms a step, was 103)")),
+        ([[(100, 80)]], Source.WHOLE_CALL, ("fallback", "Slower than plain (100 ms a step, was 80)")),
+        ([[(100, 80)]], Source.BLOCKS, ("fast", "On the fast path")),
+        ([[(10, 40), (10, None)]], Source.WHOLE_CALL, ("fast", "On the fast path")),
+    ],
+)
+def test_the_headline(steps, source, shown):
+    assert run(Status(unit="step"), *steps, source=source) == shown
+
+
+def test_a_step_that_got_ready_or_ran_plain_does_not_count():
+    status = Status(unit="step")
+    run(status, [(10, 40)])
+    with status.working("Building"):
+        status.times.add(CallKind(1, None, Source.WHOLE_CALL), None)
+    status.end_step()
+    status.count(Counter([PLAIN]))
+    status.end_step(wait=True)
+    assert status.gain.words() == "4.0× as fast (10 ms a step, was 40)"
+
+
+def test_a_benchmark_holds_for_later_runs_of_its_size_alone():
+    status = Status(unit="step")
+    run(status, [(10, None)])
+    status.set_benchmark(Gain(11, 33, "step", Source.BENCHMARK, 0.03))
+    assert run(status, [(10, None)], size=2)[1] == "On the fast path"
+    assert run(status, [(10, None)])[1] == "3.0× as fast (11 ms a step, was 33)"
+    assert Gain(10, 12, "step", Source.BENCHMARK, 0.3).words().startswith("No clear gain")
+
+
+def test_a_cancelled_build_says_so_while_it_ends_and_after():
+    status = Status()
+    with status.working("Building"):
+        assert [as_shown(status, each)["headline"] for each in (False, True)] == ["Building… 0 s", "Stopping…"]
+    status.stop()
+    assert as_shown(status, False)["headline"] == "Stopped before it was ready"
+
+
+def test_a_cached_node_keeps_its_own_record_and_an_equal_one_shares_it():
+    board = Board()
+    for job in ("first", "second"):
+        for node, recipe in (("1:5", "a"), ("2:5", "a"), ("3:5", "a"), ("9", job)):
+            board.expect(job, node, recipe)
+        for node in ("1:5", "2:5", "9") if job == "first" else ():
+            board.set_status(job, node, {"of": node})
+    assert board.state({"first"})["statuses"]["3:5"] == {"of": "1:5"}
+    state = board.state({"second", "first", "queued"})
+    assert state["started"] == ["first", "second"] and state["statuses"]["9"] is None
+    assert state["statuses"]["2:5"] == {"of": "2:5", "is_earlier": True}

@@ -1,0 +1,57 @@
+// Puts a node into the links of an output, and takes one out again.
+
+import { linksFrom } from "./graph.js";
+
+const GAP = 50;
+const GRID = 40;
+const FARTHEST = 60;
+
+/** Makes the link from the start of `from` to the end of `to`. Either may be the edge of a subgraph. */
+function join(graph, from, to) {
+  const [source, target] = [graph.getNodeById(from.origin_id), graph.getNodeById(to.target_id)];
+  const reroute = to.parentId ?? from.parentId;
+  if (!source) graph.inputs[from.origin_slot].connect(target.inputs[to.target_slot], target, reroute);
+  else if (!target) graph.outputs[to.target_slot].connect(source.outputs[from.origin_slot], source, reroute);
+  else source.connect(from.origin_slot, target, to.target_slot, reroute);
+}
+
+/** `node` has one output, and `links` all leave one output of `source`. */
+export function insert(node, source, links) {
+  const { graph } = source;
+  node.pos = freePlace(node, source);
+  graph.add(node);
+  source.connect(links[0].origin_slot, node, 0);
+  for (const link of links) join(graph, { origin_id: node.id, origin_slot: 0 }, link);
+}
+
+/** Joins what feeds the node's first input to all that read its output. `places` are the workflow's. */
+export function takeOut(node, places) {
+  bridge(node, 0, 0, places);
+  node.graph.remove(node);
+}
+
+function bridge(node, input, output, places) {
+  const { graph } = node;
+  const from = graph.getLink(node.inputs[input].link);
+  for (const to of from ? linksFrom(node, output) : []) {
+    if (graph.getNodeById(from.origin_id) || graph.getNodeById(to.target_id)) {
+      join(graph, from, to);
+      continue;
+    }
+    // No link can run straight through a subgraph, so it goes around.
+    for (const use of new Set(places.map((place) => place.node).filter((each) => each.subgraph === graph))) {
+      bridge(use, use.findInputSlot(graph.inputs[from.origin_slot].name), to.target_slot, places);
+    }
+  }
+}
+
+/** The nearest to the right of `source` that covers no node. */
+function freePlace(node, source) {
+  const [width, height] = node.size;
+  const covers = ([x, y], { pos, size }) =>
+    x < pos[0] + size[0] + GAP && pos[0] < x + width + GAP && y < pos[1] + size[1] + GAP && pos[1] < y + height + 2 * GAP;
+  const steps = Array.from({ length: 2 * FARTHEST + 1 }, (_, index) => (index - FARTHEST) * GRID);
+  const moves = steps.flatMap((x) => steps.map((y) => [x, y])).sort((a, b) => Math.hypot(...a) - Math.hypot(...b));
+  const spots = moves.map(([x, y]) => [source.pos[0] + source.size[0] + GAP + x, source.pos[1] + y]);
+  return spots.find((spot) => !source.graph.nodes.some((other) => covers(spot, other))) ?? spots[0];
+}
