@@ -24,41 +24,21 @@ from comfyui_quickstep.bench.server import Server  # noqa: E402
 from comfyui_quickstep.cli.environment import find_host  # noqa: E402
 
 BENCHMARK = "QuickstepBenchmark"
-BOUNDS = """() => {
-    const boxes = app.rootGraph.nodes.map((node) => node.getBounding());
-    const [left, top] = [0, 1].map((axis) => Math.min(...boxes.map((box) => box[axis])));
-    const [right, bottom] = [0, 1].map((axis) => Math.max(...boxes.map((box) => box[axis] + box[axis + 2])));
-    return [left, top, right - left, bottom - top];
-}"""
 MARGIN = 28
 
 
-def show(frontend, shown, checkpoint):
-    """Sets the Benchmark workflow to what was measured, and replays the job's events."""
+def show(frontend, shown):
+    """Opens a lone Benchmark node that is set to what was measured, and holds the result."""
     settings, results = shown["report"]["settings"], shown["report"]["results"]
-    main, graph = results[0], workflow("Benchmark")
-    graph["nodes"][0]["widgets_values"] = [checkpoint]
-    frontend.open(graph, "Benchmark")
-    frontend.fill("EmptyLatentImage", width=main["width"], height=main["height"], batch_size=main["batch"])
+    graph = workflow("Benchmark")
+    (node,) = (each for each in graph["nodes"] if each["type"] == BENCHMARK)
+    node["properties"]["quickstep_benchmark"] = shown
+    frontend.open({**graph, "nodes": [node], "links": []}, "Benchmark")
     sweep = ", ".join(
         f"{each['width']}x{each['height']}" + f" x{each['batch']}" * (each["batch"] > 1) for each in results[1:]
     )
     widgets = {name: settings[name] for name in ("steps", "cfg", "sampler_name", "scheduler", "runs")}
     frontend.fill(BENCHMARK, **widgets, seed=int(settings["seed"]), sweep=sweep)
-    for kind, path in (
-        ("QuickstepCompileUNet", main["model"]["path"]),
-        ("QuickstepCompileVAE", main["model"]["vae_path"]),
-    ):
-        if path is None:
-            frontend.on_nodes(kind, "{ node.mode = 4 }")
-        else:
-            status = {"line": path, "calls": {path: 1}, "fallbacks": "Plain ComfyUI" in path}
-            detail = "{ ...argument, node: String(node.id), workflow_id: app.rootGraph.id }"
-            frontend.on_nodes(kind, f"app.api.dispatchCustomEvent('quickstep.status', {detail})", status)
-    output = "{ quickstep_benchmark: [{ ...argument, workflow_id: app.rootGraph.id }] }"
-    frontend.on_nodes(
-        BENCHMARK, f"app.api.dispatchCustomEvent('executed', {{ node: String(node.id), output: {output} }})", shown
-    )
     frontend.page.wait_for_selector(".quickstep-verdict")
     frontend.settle()
 
@@ -70,13 +50,11 @@ def main():
     parser.add_argument("--host", metavar="DIR", help="the ComfyUI to use")
     parser.add_argument("--renderer", choices=RENDERERS, default="canvas")
     parser.add_argument("--theme", choices=("dark", "light"), default="dark")
-    parser.add_argument("--checkpoint", default="random-weights.safetensors", help="the name that the loader shows")
     options = parser.parse_args()
     shown = json.loads(options.result.read_text("utf-8"))["quickstep_benchmark"][-1]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         base, models = Path(scratch, "base"), Path(scratch, "models")
-        (models / "checkpoints").mkdir(parents=True)
-        (models / "checkpoints" / options.checkpoint).touch()
+        models.mkdir()
         with Server(find_host(options.host, None), base, models) as server, chromium() as browser:
             (base / "temp").mkdir(exist_ok=True)
             for picture in options.result.parent.glob("quickstep_*.png"):
@@ -84,8 +62,8 @@ def main():
             frontend = Frontend(browser, server, size=(1800, 1500), scale=1.5)
             frontend.use(options.renderer, options.theme)
             frontend.set("Comfy.Graph.CanvasInfo", False)
-            show(frontend, shown, options.checkpoint)
-            left, top, width, height = frontend.page.evaluate(BOUNDS)
+            show(frontend, shown)
+            ((left, top, width, height),) = frontend.on_nodes(BENCHMARK, "[...node.getBounding()]")
             x, y = frontend.look_at(left - MARGIN, top - MARGIN)
             clip = {"x": x, "y": y, "width": width + 2 * MARGIN, "height": height + 3 * MARGIN}
             frontend.page.screenshot(path=options.png, clip=clip)
