@@ -35,8 +35,9 @@ class Board:
     def expect(self, job: str | None, node: str, recipe: Any) -> None:
         """At the start of a job. If ComfyUI has cached all that uses the node, the last that it did still holds."""
         with self._lock:
-            found = (each.status_for(node, recipe) for each in reversed(self._jobs.values()))
-            earlier, now = next(filter(None, found), None), self._job(job)
+            now = self._job(job)
+            found = (each.status_for(node, recipe) for each in reversed(self._jobs.values()) if each is not now)
+            earlier = next(filter(None, found), None)
             now.recipes[node] = recipe
             if earlier is not None:
                 now.statuses.setdefault(node, {**earlier, "is_earlier": True})

@@ -10,7 +10,8 @@ _PIXELS = range(16, 16384 + 1)
 _BATCHES = range(1, 4096 + 1)
 _TIMES = re.compile(r"[×✕✖⨯*х]|(?<![a-z])by(?![a-z])")
 _LINES, _COMMAS = re.compile(r"[;\r\n]"), re.compile(r"[,、]")
-_SQUARED = re.compile(r"(\d+)\s?(?:px)?\s?(?:²|\^\s?2(?!\d)|\*\*\s?2(?!\d))")
+_POWER_OF_TWO = re.compile(r"\s?(?:px)?\s?(?:²|(?:\^|\*\*)\s?2(?!\d))")
+_SQUARED = re.compile(r"(\d+)\^2")
 # No side is shorter than 16, so a smaller number before a comma and three digits is its thousands, or a batch size.
 _THOUSANDS = re.compile(r"(?<![\d.])([1-9]|1[0-6]),(\d{3})(?!\d)", re.ASCII)
 _BEFORE_A_BATCH = re.compile(r"(?:\d\s*x\s*\d+\s*x|batch\D{0,12}|(?:^|[^\d\s])\s*x)\s*(?:\d\d?,\s*)*$")
@@ -46,7 +47,7 @@ def parse_sweep(text: str | None) -> list[Size]:
         raise SweepError(f"The sweep has {len(text)} characters, and {MOST_LETTERS} is the most.")
     for line in _LINES.split(_normalised(text)):
         first = len(sizes)
-        for part in _COMMAS.split(_without_thousands(line)):
+        for part in _COMMAS.split(_SQUARED.sub(r"\1x\1", _without_thousands(line))):
             _add_entries(" ".join(part.split()), sizes, first)
     sizes = list(dict.fromkeys(sizes))
     if len(sizes) > MOST_ENTRIES:
@@ -56,7 +57,7 @@ def parse_sweep(text: str | None) -> list[Size]:
 
 def _normalised(text: str) -> str:
     visible = "".join(letter for letter in text if unicodedata.category(letter) != "Cf")
-    visible = _SQUARED.sub(r"\1x\1 ", visible.lower())
+    visible = _POWER_OF_TWO.sub("^2 ", visible.lower())
     # Normalising would make plain digits of these.
     if raised := next((letter for letter in visible if unicodedata.category(letter) == "No"), None):
         raise SweepError(f'The sweep has "{raised}", which is not part of a size. {_HOW}')

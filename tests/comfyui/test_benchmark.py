@@ -192,6 +192,7 @@ def test_a_guider_with_custom_sigmas_samples_video_and_sound(family, models):
     inputs |= {"sigmas": sigmas, "latent_image": plain.latent_image}
     guiders = [node("BasicGuider", model=each.model, conditioning=plain.positive) for each in (plain, fast)]
     vae = SimpleNamespace(decode=lambda video: video[:, :3].movedim(1, -1).repeat(1, 4, 1, 1, 1).sigmoid())
+    vae.first_stage_model = torch.nn.Identity()
     latent, text, data = outputs(
         "QuickstepBenchmarkAdvanced", **inputs, guider=guiders[1], runs=1, vae=vae, sweep="x2" * (family == "LTX-2")
     )
