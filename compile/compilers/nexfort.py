@@ -7,6 +7,7 @@ LoRA is never missed, even with `freezing`.
 import contextlib
 import importlib
 import logging
+import time
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, ClassVar, cast
 
@@ -24,7 +25,8 @@ from ..ops.attention import Attention
 from ..ops.kernels import reference
 from ..ops.operations import Operations
 from .base import MOST_SHAPES, Compiler, Forward, listed
-from .inductor import counting_builds, own_call
+from .inductor import own_call
+from .inductor.cache_use import counting_builds
 
 INSTALL = "pip install torch==2.4.0 torchvision==0.19.0 nexfort==0.1.dev275 onediff==1.2.0"
 _CUBLAS_ERROR = "CUBLAS_STATUS_NOT_SUPPORTED"
@@ -69,7 +71,7 @@ class Nexfort(Compiler):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         self._compile = require_nexfort()
-        self._without_epilogue = False
+        self._without_epilogue = self._has_run = False
         spelt = target.settings.onediff
         self._switched_on = [*spelt.tokens, *(name for name, on in spelt.options + spelt.inductor_options if on)]
         self._records_graphs = any(name in _OWN_GRAPHS for name in self._switched_on)
@@ -118,8 +120,14 @@ class Nexfort(Compiler):
     def running(self, status: Status) -> Iterator[None]:
         # Without inlining, this torch would take a layer's weights for constants.
         dynamo = torch._dynamo.config.patch(inline_inbuilt_nn_modules=True, cache_size_limit=MOST_SHAPES)
-        with super().running(status), counting_builds(self.target, status), dynamo:
+        # nexfort gives no notice of a build.
+        cache = self.target.cache
+        checked = contextlib.nullcontext() if self._has_run else cache.building(status)
+        began, builds, self._has_run = time.time(), status.builds, True
+        with super().running(status), counting_builds(cache, status), checked, dynamo:
             yield
+        if status.builds > builds:
+            cache.record(began)
         for note in self.notes():
             status.note(note)
 

@@ -1,9 +1,10 @@
 """Where builds and tuning results are kept between starts.
 
 Triton and Inductor key their own entries by source, options, card and version. This module only
-picks their folders, bounds their size, and stores our tuning results beside them.
+picks their folders, has them checked, bounds their size, and stores our tuning results beside them.
 """
 
+import atexit
 import contextlib
 import functools
 import hashlib
@@ -13,23 +14,30 @@ import shutil
 import sys
 import tempfile
 import threading
-import uuid
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from .files import require_room, write_whole
+from .ledger import Ledger
 from .odd_paths import by_plain_name, short_name
+from .status import Status, summary
 from .user_folder import user_folder
 
 MOST_BYTES = 2 * 1024**3
 _VARIABLES = {"TRITON_CACHE_DIR": "triton", "TORCHINDUCTOR_CACHE_DIR": "inductor"}
 # A path ends at 260 characters there, and Triton's drafts lie up to 160 below this folder.
 _LONGEST_WINDOWS_FOLDER = 95
+_CLOCK_SLACK = 0.02
+"""Seconds by which the time of a new file may lag behind the clock."""
 
 _lock = threading.Lock()
 _users: list[dict[str, str]] = []
 """What each build that is under way has set. Under the host's multi-GPU split, they end in any order."""
 _before: dict[str, str | None] = {}
+_avoided: dict[Path, str] = {}
+"""The caches in which a build could not be written, each with the error."""
 
 
 def _set_by_user(variable: str) -> bool:
@@ -59,28 +67,29 @@ def _variables(folders: dict[str, str], even_over_users: bool) -> Iterator[None]
                     os.environ[name] = value
 
 
-@functools.cache
 def _adopt(root: Path) -> None:
     """Triton lists a build's files by their full paths. In a copied cache, point those at the copy."""
     home = root / "home"
     with contextlib.suppress(OSError, ValueError, KeyError):  # What cannot be mended is built again.
-        if home.exists() and home.read_text("utf-8", "surrogateescape") == str(root):
+        if home.exists() and home.read_bytes() == os.fsencode(root):
             return
         for listing in root.rglob("__grp__*.json"):
             names = json.loads(listing.read_text("utf-8"))["child_paths"]
-            _write(listing, json.dumps({"child_paths": {name: str(listing.with_name(name)) for name in names}}))
-        _write(home, str(root))
+            paths = {name: str(listing.with_name(name)) for name in names}
+            write_whole(listing, json.dumps({"child_paths": paths}).encode())
+        write_whole(home, os.fsencode(root))
 
 
-def _write(file: Path, text: str) -> None:
-    """All or nothing, since other servers may be reading."""
-    draft = file.with_name(uuid.uuid4().hex[:16])
-    file.parent.mkdir(parents=True, exist_ok=True)
+def _last_change(folder: Path) -> int | None:
     try:
-        draft.write_text(text, "utf-8", "surrogateescape")
-        draft.replace(file)
-    finally:
-        draft.unlink(missing_ok=True)  # Windows refuses to replace a file that is open.
+        return folder.stat().st_mtime_ns
+    except OSError:
+        return None
+
+
+@functools.cache
+def _spare_for(root: Path) -> "Cache":
+    return Cache(root).spare()
 
 
 @dataclass(frozen=True)
@@ -100,14 +109,67 @@ class Cache:
         homes = {"triton": self.builds, "inductor": by_plain_name(self.builds)}
         return {name: str(homes[folder] / folder) for name, folder in _VARIABLES.items()}
 
-    def in_use(self, even_over_users: bool = False) -> contextlib.AbstractContextManager[None]:
-        """Point Triton and Inductor here for the length of a build. A user's own variables win."""
-        _adopt(self.builds)
-        return _variables(self._folders, even_over_users)
+    @functools.cached_property
+    def _ledger(self) -> Ledger:
+        return Ledger(self.builds, list(_VARIABLES.values()))
+
+    @contextlib.contextmanager
+    def in_use(self, even_over_users: bool = False) -> Iterator[None]:
+        """Point Triton and Inductor here for the length of a call. A user's own variables win.
+
+        A Triton kernel may be built at any call, when it meets a new size.
+        """
+        kernels = self.builds / "triton"
+        began, before = time.time(), _last_change(kernels)
+        try:
+            with _variables(self._folders, even_over_users):
+                yield
+        finally:
+            if _last_change(kernels) != before:
+                self.record(began)
+
+    def record(self, since: float) -> None:
+        """Keep what was built since then outside `building`."""
+        self._ledger.record(since - _CLOCK_SLACK)
+
+    @contextlib.contextmanager
+    def building(self, status: Status) -> Iterator[None]:
+        """Like `in_use`, for when builds are loaded or made. Those that are damaged are deleted first.
+
+        If this cache cannot be written, one in the temp folder stands in. Raises `OSError` if neither can be opened.
+        """
+        with contextlib.ExitStack() as opened:
+            problem, is_open = _avoided.get(self.root), False
+            try:
+                if opened.enter_context(self._ledger.building()):
+                    status.note("the build cache was damaged or outdated, so builds are made anew")
+                _adopt(self.builds)
+                opened.enter_context(_variables(self._folders, even_over_users=False))
+                is_open = True
+                require_room(self.builds)
+            except OSError as error:
+                problem = summary(error)
+            if problem is not None:
+                status.note(self.trouble(problem))
+                with contextlib.suppress(*[OSError] * is_open):  # It may hold all that is needed.
+                    spare = _spare_for(self.root)
+                    require_room(spare.root)
+                    opened.enter_context(spare._ledger.building())
+                    opened.enter_context(_variables(spare._folders, even_over_users=False))
+            yield
+
+    def avoid(self, error: Exception) -> None:
+        """From now on build in the temp folder, if that has room. A used-up quota shows only in a failed write."""
+        _avoided[self.root] = summary(error)
+
+    def trouble(self, problem: str) -> str:
+        return f"the build cache failed ({problem}); check that {self.root} is writable and its disk has room"
 
     def spare(self) -> "Cache":
         """A new, empty cache in the temp folder, for when this one is full, read-only or corrupt."""
-        return Cache(Path(tempfile.mkdtemp(prefix="qs")))
+        folder = tempfile.mkdtemp(prefix="qs")
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        return Cache(Path(folder))
 
     def clear_builds(self) -> None:
         for folder in _VARIABLES.values():
@@ -136,7 +198,7 @@ class Cache:
 
     def remember(self, question: str, answer: str) -> None:
         with contextlib.suppress(OSError):  # Without a cache, tuning is repeated after a restart.
-            _write(self._tuning_file(question), f"{question}\n{answer}")
+            write_whole(self._tuning_file(question), f"{question}\n{answer}".encode())
 
     def _tuning_file(self, question: str) -> Path:
         return self.root / "tuning" / hashlib.sha256(question.encode()).hexdigest()[:16]

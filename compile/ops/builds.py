@@ -10,6 +10,7 @@ import torch
 
 from ..config.target import Target
 from ..core.cache import Cache
+from ..core.files import is_disk_failure
 from ..core.outcome import BackendError, is_out_of_memory
 from ..core.status import Status, summary
 from .triton_support import explain_build_failure, triton_obstacle
@@ -30,7 +31,7 @@ class Builds:
     """A card may lack the instructions or the shared memory for one of these."""
 
     def run(self) -> set[Build]:
-        """Returns the optional samples that ran. Raises `BackendError`."""
+        """Returns the optional samples that ran. Raises `BackendError`, unless memory or the disk is at fault."""
         cache = self.target.cache
         with self.status.working("Building kernels"):
             try:
@@ -41,19 +42,23 @@ class Builds:
                 try:
                     built = self._run_in(cache.spare(), is_the_spare=True)
                 except Exception as error:
-                    if is_out_of_memory(error) or isinstance(error, self.target.cancellations):
+                    if (
+                        is_out_of_memory(error)
+                        or is_disk_failure(error)
+                        or isinstance(error, self.target.cancellations)
+                    ):
                         raise
                     raise BackendError(explain_build_failure(error)) from error
-                cache.clear_builds()
-                self.status.note(
-                    f"the build cache failed ({summary(first_error)}); check that {cache.root} is writable"
-                )
+                if not is_disk_failure(first_error):
+                    cache.clear_builds()
+                self.status.note(cache.trouble(summary(first_error)))
                 return built
 
     def _run_in(self, cache: Cache, is_the_spare: bool) -> set[Build]:
         from .kernels.launch import Kernel, NotBuilt
 
-        with cache.in_use(even_over_users=is_the_spare), ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        opened = cache.in_use(even_over_users=True) if is_the_spare else cache.building(self.status)
+        with opened, ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
             builds, loads = Kernel.builds, Kernel.cache_loads
             needed = [pool.submit(self._on_device, sample) for sample in self.needed]
             optional = {name: pool.submit(self._on_device, sample) for name, sample in self.optional.items()}

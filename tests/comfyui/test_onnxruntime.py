@@ -132,11 +132,13 @@ def test_a_tiny_picture_does_not_spoil_the_export_for_others():
 
 @needs_runtime
 @pytest.mark.slow
-def test_a_damaged_export_is_written_anew():
+@pytest.mark.parametrize("damage", [lambda data: data[:1000], lambda data: data.replace(b"Sigmoid", b"Softmax")])
+def test_a_damaged_export_is_written_anew(damage):
+    """The second kind still loads."""
     plain = small()
     on_onnx(plain).sample()
     for file in exports():
-        file.write_bytes(file.read_bytes()[:1000])
+        file.write_bytes(damage(file.read_bytes()))
     fast = on_onnx(plain, '{"provider": "cpu"}')
     assert_matches(fast, plain, ONNX)
     assert work(fast) == (1, 0) and "damaged" in fast.status.line()

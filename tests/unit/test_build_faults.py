@@ -56,6 +56,14 @@ def test_on_a_full_disk_the_kernels_are_built_elsewhere(builds, tmp_path):
     assert len(set(folders)) == 2 and "No space left" in build.status.line() and str(tmp_path) in build.status.line()
 
 
+def test_when_no_disk_has_room_triton_is_not_given_up(builds):
+    def unit():
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with pytest.raises(OSError, match="No space left"):
+        builds([unit]).run()
+
+
 @pytest.mark.parametrize("first", [None, OSError(errno.ENOSPC, "No space left on device")])
 def test_the_driver_running_out_of_memory_is_not_blamed_on_triton(builds, first):
     def unit():

@@ -1,16 +1,43 @@
 """The cache is bounded, yields to the user's variables, and is never misread."""
 
+import errno
 import json
 import os
 import shlex
 import shutil
+import subprocess
 import sys
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from comfyui_quickstep.compile.core import ledger
 from comfyui_quickstep.compile.core.cache import Cache
+from comfyui_quickstep.compile.core.files import is_disk_failure
+from comfyui_quickstep.compile.core.status import Status
+
+LIBRARY, CUBIN, LISTING = "inductor/ab/kernel.so", "triton/KEY/kernel.cubin", "triton/KEY/__grp__kernel.json"
+FILES = {LIBRARY: "library", CUBIN: "machine code", LISTING: '{"child_paths": {}}'}
+
+
+def write(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+
+
+def build(root, files=None):
+    """Returns the status's notes."""
+    status = Status()
+    with Cache(root).building(status):
+        write(root, files or {})
+    return status.notes
+
+
+def present(root):
+    return {name for name in FILES if (root / name).exists()}
 
 
 def test_a_users_own_variable_wins_and_ours_last_only_for_the_build(tmp_path, monkeypatch):
@@ -44,13 +71,11 @@ def test_tuning_results_survive_a_copy_and_concurrent_writers(tmp_path):
 
 
 def test_a_copied_cache_no_longer_points_at_the_original(tmp_path):
-    listing = tmp_path / "triton" / "KEY" / "__grp__kernel.json"
-    listing.parent.mkdir(parents=True)
-    listing.write_text(json.dumps({"child_paths": {"kernel.cubin": "/elsewhere/KEY/kernel.cubin"}}))
-    with Cache(tmp_path).in_use():
-        assert json.loads(listing.read_text())["child_paths"] == {
-            "kernel.cubin": str(listing.with_name("kernel.cubin"))
-        }
+    build(tmp_path / "a", {LISTING: json.dumps({"child_paths": {"kernel.cubin": str(tmp_path / "a" / CUBIN)}})})
+    copy = shutil.copytree(tmp_path / "a", tmp_path / "b")
+    for _ in range(2):
+        assert build(copy) == []
+        assert json.loads((copy / LISTING).read_text())["child_paths"] == {"kernel.cubin": str(copy / CUBIN)}
 
 
 def test_a_corrupt_or_unwritable_cache_only_forgets(tmp_path):
@@ -84,3 +109,99 @@ def test_inductor_reaches_an_odd_folder_by_a_link_that_no_one_else_can_change(tm
         folder = os.environ["TORCHINDUCTOR_CACHE_DIR"]
     assert shlex.split(folder) == [folder] and Path(folder).resolve() == tmp_path.resolve() / "Jo's ComfyUI/inductor"
     assert not Path(folder).parents[1].stat().st_mode & 0o077
+
+
+@pytest.mark.parametrize("damage", ["", "lib", "\0" * 7, "librarY"], ids=["empty", "cut", "zeroed", "one bit"])
+@pytest.mark.parametrize("is_old", [False, True])
+def test_a_damaged_file_is_deleted_and_the_others_stay(tmp_path, monkeypatch, damage, is_old):
+    monkeypatch.setattr(ledger, "_SECONDS_TO_REACH_THE_DISK", -1 if is_old else 600)
+    assert build(tmp_path, FILES) == build(tmp_path) == [] and present(tmp_path) == set(FILES)
+    time.sleep(0.02)
+    write(tmp_path, {LIBRARY: damage})
+    assert "damaged" in build(tmp_path)[0] and present(tmp_path) == {CUBIN, LISTING}
+    write(tmp_path, {CUBIN: damage})
+    assert "damaged" in build(tmp_path)[0] and present(tmp_path) == set()
+    assert build(tmp_path) == []
+
+
+def test_files_are_read_again_only_until_they_have_reached_the_disk(tmp_path, monkeypatch):
+    read, checksum = [], ledger.checksum
+    monkeypatch.setattr(ledger, "checksum", lambda file: read.append(file) or checksum(file))
+    build(tmp_path, FILES)
+    time.sleep(0.02)
+    counts = []
+    for seconds in (600, 600, -1, -1):
+        monkeypatch.setattr(ledger, "_SECONDS_TO_REACH_THE_DISK", seconds)
+        read.clear()
+        build(tmp_path)
+        counts.append(len(read))
+    assert counts == [3, 3, 3, 0]
+
+
+@pytest.mark.parametrize("content", [b"", bytes(100), b'1\n{"a": 1}'])
+def test_without_a_sound_ledger_no_file_is_trusted(tmp_path, content):
+    build(tmp_path, FILES)
+    (tmp_path / "ledger").write_bytes(content)
+    assert "damaged" in build(tmp_path)[0] and present(tmp_path) == set()
+
+
+BUILDER = """
+import importlib.util, sys
+from pathlib import Path
+sys.modules["pack"] = importlib.util.module_from_spec(importlib.util.spec_from_file_location("pack", sys.argv[1]))
+from pack.compile.core.ledger import Ledger
+with Ledger(Path(sys.argv[2]), ["inductor", "triton"]).building():
+    print(flush=True)
+    input()
+"""
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_another_servers_build_is_left_alone_unless_it_was_killed(tmp_path, is_killed):
+    build(tmp_path, {CUBIN: "earlier"})
+    command = [sys.executable, "-B", "-c", BUILDER, Path(ledger.__file__).parents[2] / "__init__.py", tmp_path]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+        other.stdout.readline()
+        write(tmp_path, {LIBRARY: "half a lib"})
+        assert build(tmp_path) == [] and present(tmp_path) == {CUBIN, LIBRARY}
+        with Cache(tmp_path).building(Status()):
+            write(tmp_path, {LIBRARY: "half a libr"})
+        if is_killed:
+            other.kill()
+        else:
+            write(tmp_path, {LIBRARY: "a whole library"})
+            other.communicate(b"\n")
+    build(tmp_path)
+    assert present(tmp_path) == ({CUBIN} if is_killed else {CUBIN, LIBRARY})
+    assert list((tmp_path / "building").iterdir()) == []
+
+
+def test_a_kernel_that_is_built_in_the_middle_of_a_call_is_kept(tmp_path):
+    build(tmp_path, {LIBRARY: "library"})
+    with Cache(tmp_path).in_use():
+        write(tmp_path, {CUBIN: "machine code"})
+    assert build(tmp_path) == [] and present(tmp_path) == {CUBIN, LIBRARY}
+
+
+@pytest.mark.parametrize("fault", ["no folder", "full", "a write failed"])
+def test_one_spare_stands_in_for_a_cache_that_cannot_be_written(tmp_path, monkeypatch, fault):
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
+    cache, usage, folders = Cache(tmp_path / "cache"), shutil.disk_usage, set()
+    if fault == "no folder":
+        cache.root.touch()
+    elif fault == "full":
+        monkeypatch.setattr(shutil, "disk_usage", lambda at: usage(at)._replace(free=0 if at == cache.root else 2**40))
+    else:
+        cache.avoid(OSError(errno.EDQUOT, "Disk quota exceeded"))
+    for status in (Status(), Status()):
+        with cache.building(status):
+            folders.add(Path(os.environ["TORCHINDUCTOR_CACHE_DIR"]))
+        assert str(cache.root) in status.line()
+    assert len(folders) == 1 and tmp_path not in folders.pop().parents
+
+
+def test_a_full_disk_is_told_from_other_errors():
+    wrapped = RuntimeError("the build failed")
+    wrapped.__cause__ = OSError(errno.ENOSPC, "Kein Platz")
+    assert is_disk_failure(wrapped) and is_disk_failure(RuntimeError("ld: final link failed: No space left on device"))
+    assert not is_disk_failure(FileNotFoundError(errno.ENOENT, "g++"))

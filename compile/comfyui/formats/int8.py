@@ -9,6 +9,7 @@ from torch import Tensor
 from ...config.target import Target
 from ...core.cache import Cache
 from ...core.outcome import Outdated
+from ...core.status import Status
 from ...ops.operators import timings_in, tuned_int8_matmul
 from ...ops.tuning import Fastest
 from .weight import Borrow, Weight, quantised_matmul
@@ -106,7 +107,7 @@ def _beats_the_host(dtype: torch.dtype, device: torch.device, cache: Cache) -> b
     def theirs(rows: Tensor) -> Any:
         return torch.ops.comfy_kitchen.int8_linear(rows, *weight, None, type_code, True, _TILE)
 
-    with cache.in_use(), timings_in(cache):
+    with cache.building(Status()), timings_in(cache):
         return (
             Fastest("int8 layer", {"host": theirs, "ours": ours}, cache, Int8.tolerance).winner(_SAMPLE, rows) is ours
         )

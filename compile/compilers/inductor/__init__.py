@@ -24,6 +24,7 @@ from ...ops.operators import timings_in, tuned_attention
 from ...ops.preload import preload
 from ...ops.triton_support import require_triton, triton_obstacle
 from ..base import MOST_SHAPES, Compiler, Forward, listed
+from .cache_use import counting_builds, one_build
 from .platform import platform_options, require_inductor, shape_limit
 from .sizes import open_image_sizes, open_token_counts, sizes_in, with_open_numbers
 
@@ -74,8 +75,8 @@ class Inductor(Compiler):
 
     @contextmanager
     def running(self, status: Status) -> Iterator[None]:
-        limit = shape_limit(MOST_SHAPES)
-        with super().running(status), counting_builds(self.target, status), timings_in(self.target.cache), limit:
+        cache, limit = self.target.cache, shape_limit(MOST_SHAPES)
+        with super().running(status), counting_builds(cache, status), timings_in(cache), limit:
             yield
 
     def explain(self, error: Exception) -> str | None:
@@ -86,7 +87,10 @@ class Inductor(Compiler):
             return "Inductor needs a C++ compiler; install one, or set backend to auto and mode to default"
         if "triton" in text.lower() and "install" in text.lower():
             return triton_obstacle() or "Inductor needs Triton; reinstall the one that matches your PyTorch"
-        return f"Inductor failed ({summary(error)}); try without mode, options and fullgraph"
+        settings, cause = self.target.settings, summary(getattr(error, "inner_exception", error))
+        is_tuned = settings.changed("mode", "options", "fullgraph")
+        remedy = "try without mode, options and fullgraph" if is_tuned else "the console has details"
+        return f"Inductor failed ({cause}); {remedy}"
 
     def notes(self) -> list[str]:
         ignored = [name for name, value in self.target.settings.options if name in _FIXED_OPTIONS and value]
@@ -101,21 +105,6 @@ class Traced(Inductor):
 
     def __init__(self, target: Target) -> None:
         super().__init__(replace(target, fuses=False))
-
-
-@contextmanager
-def counting_builds(target: Target, status: Status) -> Iterator[None]:
-    """Keeps what torch.compile builds in our cache, and tells `status` of it."""
-    from torch._dynamo.utils import counters
-
-    graphs, hits = counters["stats"]["unique_graphs"], counters["inductor"]["fxgraph_cache_hit"]
-    with target.cache.in_use():
-        yield
-    loads = counters["inductor"]["fxgraph_cache_hit"] - hits
-    status.cache_loads += loads
-    if (builds := counters["stats"]["unique_graphs"] - graphs - loads) > 0:
-        status.builds += builds
-        target.cache.trim()
 
 
 def own_call(name: str) -> Forward:
@@ -171,7 +160,7 @@ def _build(graph: torch.fx.GraphModule, inputs: list[Any], options: dict[str, An
     from .capturable import capturable
     from .shared_work import SharedWork
 
-    with capturable():
+    with one_build(), capturable():
         return compile_fx(graph, inputs, config_patches={**options, "post_grad_custom_pre_pass": SharedWork()})
 
 

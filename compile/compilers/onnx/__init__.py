@@ -25,7 +25,7 @@ from ...ops.operations import Operations
 from ..base import Compiler, Forward
 from . import export as onnx_export
 from .providers import PROVIDERS, choose_provider, open_session
-from .store import stored
+from .store import DAMAGED, stored
 
 _OPTIMISER_OPSET = 20
 _MOST_SESSIONS = 4
@@ -199,7 +199,7 @@ class OnnxRuntime(Compiler):
                 problem = error
                 if not found:
                     break
-                status.note("exported again because the stored export was damaged")
+                status.note(DAMAGED)
                 shutil.rmtree(folder, ignore_errors=True)
                 cache = cache.spare() if folder.exists() else cache
             else:

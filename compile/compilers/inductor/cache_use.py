@@ -1,0 +1,62 @@
+"""Has torch.compile work in our cache. Checking the cache takes time, so it waits until a step really builds."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from ...core.cache import Cache
+from ...core.files import is_disk_failure
+from ...core.status import Status
+
+
+@dataclass
+class _Use:
+    cache: Cache
+    status: Status
+    until_the_end: ExitStack = field(default_factory=ExitStack)
+    is_checked: bool = False
+
+
+_use: ContextVar[_Use] = ContextVar("cache_use")
+
+
+@contextmanager
+def counting_builds(cache: Cache, status: Status) -> Iterator[None]:
+    """Keeps what torch.compile builds in `cache`, and tells `status` of it."""
+    from torch._dynamo.utils import counters
+
+    graphs, hits = counters["stats"]["unique_graphs"], counters["inductor"]["fxgraph_cache_hit"]
+    use = _Use(cache, status)
+    with cache.in_use(), use.until_the_end:
+        use.until_the_end.callback(_use.reset, _use.set(use))
+        yield
+    loads = counters["inductor"]["fxgraph_cache_hit"] - hits
+    status.cache_loads += loads
+    if (builds := counters["stats"]["unique_graphs"] - graphs - loads) > 0:
+        status.builds += builds
+        cache.trim()
+
+
+@contextmanager
+def one_build() -> Iterator[None]:
+    """Within `counting_builds`. Kernels are tuned when they first run, so the cache stays open until its end."""
+    use = _use.get()
+    if not use.is_checked:
+        use.until_the_end.enter_context(use.cache.building(use.status))
+        use.is_checked = True
+    try:
+        yield
+    except Exception as error:
+        if is_disk_failure(error):
+            use.cache.avoid(error)
+            _forget_failed_libraries()
+        raise
+
+
+def _forget_failed_libraries() -> None:
+    """Inductor remembers each C++ build, and would raise a failed one's error again."""
+    from torch._inductor import codecache
+
+    for name in ("CppCodeCache", "CppPythonBindingsCodeCache", "CppWrapperCodeCache"):
+        getattr(codecache, name).cache_clear()
