@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from ..compile.core.user_folder import user_folder
+from ..compile.core.user_folder import user_folder, without_tilde
 
 PACK = Path(__file__).resolve().parents[1]
 COMMAND = (sys.executable, str(PACK / "cli" / "__main__.py"))
@@ -26,4 +26,4 @@ def is_comfyui(folder: Path) -> bool:
 
 def typed_path(text: str) -> Path:
     """A path as people paste it: with spaces or quotes around it, or a tilde."""
-    return Path(text.strip().strip('"')).expanduser().absolute()
+    return without_tilde(text.strip().strip('"')).absolute()

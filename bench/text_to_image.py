@@ -23,6 +23,7 @@ from ..compile.config.settings import parse_settings
 from ..compile.config.text import SettingsError, choice
 from ..compile.core.peak_memory import GIB, PeakMemory
 from ..compile.core.status import summary
+from ..compile.core.user_folder import without_tilde
 from ..compile.pipelines import compile_pipeline
 from .places import COMMAND, CommandError
 
@@ -58,7 +59,7 @@ def _refuse_mistakes(options: argparse.Namespace) -> None:
         raise CommandError(str(error)) from None
     if options.output_image:
         _refuse_unwritable(options.output_image)
-    folder = Path(options.model).expanduser()
+    folder = without_tilde(options.model)
     if folder.exists():
         if not (folder / "model_index.json").is_file():
             raise CommandError(

@@ -1,5 +1,8 @@
 """Copies the nodes into a ComfyUI. Uses the standard library only."""
 
+import contextlib
+import hashlib
+import json
 import shutil
 import tempfile
 from pathlib import Path
@@ -9,6 +12,9 @@ from ..bench.server import copy_pack
 
 _NAME = "comfyui-quickstep"
 _MARKER = ".installed-by-quickstep"
+"""Holds the digest of each file that was written, by its path."""
+_FIRST_RELEASE = Path(__file__).with_name("first_release.txt")
+"""The files of the release whose marker is empty."""
 
 
 def installed_copies(custom_nodes: Path) -> list[Path]:
@@ -31,20 +37,67 @@ def install(folder: Path) -> None:
             draft = Path(scratch, "new")
             copy_pack(draft)
             shutil.copy(PACK / "LICENSE", draft)
-            (draft / _MARKER).touch()
+            files = sorted(file for file in draft.rglob("*") if file.is_file())
+            written = {file.relative_to(draft).as_posix(): _digest(file) for file in files}
+            (draft / _MARKER).write_text(json.dumps(written, indent=0), "utf-8")
             if destination.exists():
-                destination.rename(Path(scratch, "old"))
-            draft.rename(destination)
+                _update(destination, draft, list(written))
+            else:
+                draft.rename(destination)
     except OSError as error:
         raise CommandError(f"{custom_nodes} could not be written: {error}.") from error
     print(f"Installed into {destination}. Restart ComfyUI.")
 
 
+def _update(pack: Path, draft: Path, names: list[str]) -> None:
+    """File by file, so that the user's stay where they are. If it is cut short, the next run finishes it."""
+    ours = _untouched_files(pack, names)
+    for name in names:
+        file = pack / name
+        if name not in ours and file.exists() and _digest(file) != _digest(draft / name):
+            kept = file
+            while kept.exists():
+                kept = kept.with_name(f"{kept.name}.yours")
+            print(f"Your {name} is kept as {file.rename(kept)}.")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        (draft / name).replace(file)
+    for name in ours.difference(names):
+        _remove(pack / name)
+    (draft / _MARKER).replace(pack / _MARKER)
+
+
+def _untouched_files(pack: Path, new_names: list[str]) -> set[str]:
+    """What an earlier `install` wrote, and nobody has changed since."""
+    try:
+        written = json.loads((pack / _MARKER).read_text("utf-8"))
+    except ValueError:
+        names = {*_FIRST_RELEASE.read_text("utf-8").splitlines(), *new_names}
+        return {name for name in names if (pack / name).is_file()}
+    return {name for name, digest in written.items() if _digest(pack / name) == digest}
+
+
+def _digest(file: Path) -> str | None:
+    return hashlib.sha256(file.read_bytes()).hexdigest() if file.is_file() else None
+
+
+def _remove(file: Path) -> None:
+    """With its bytecode, and the folders that this leaves empty."""
+    caches = file.with_name("__pycache__")
+    for each in (file, *caches.glob(f"{file.stem}.*.pyc")):
+        each.unlink()
+    with contextlib.suppress(OSError):
+        for folder in (caches, *file.parents) if caches.exists() else file.parents:
+            folder.rmdir()
+
+
 def custom_nodes_of(folder: Path) -> Path:
     """People also name the portable build's outer folder, the desktop app's data folder, or custom_nodes."""
-    if folder.name == "custom_nodes" and folder.is_dir():
-        return folder
-    for base in (folder, folder / "ComfyUI"):
-        if is_comfyui(base) or (base / "custom_nodes").is_dir():
-            return base / "custom_nodes"
+    try:
+        if folder.name == "custom_nodes" and folder.is_dir():
+            return folder
+        for base in (folder, folder / "ComfyUI"):
+            if is_comfyui(base) or (base / "custom_nodes").is_dir():
+                return base / "custom_nodes"
+    except OSError as error:
+        raise CommandError(f"{folder} is not a ComfyUI folder: {error.strerror}.") from error
     raise CommandError(f"{folder} is not a ComfyUI folder: it has neither main.py nor custom_nodes.")

@@ -3,14 +3,13 @@
 import json
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, TypeVar
 
 from torch import nn
 
 from ..config.settings import parse_settings
 from ..core.cache import Cache
-from ..core.user_folder import user_folder
+from ..core.user_folder import user_folder, without_tilde
 from .fast_forward import FastForward
 from .parts import TRANSFORMER, UNET, VAE
 
@@ -43,7 +42,7 @@ def compile_pipeline(
     """
     text = config if isinstance(config, str | None) else json.dumps(dict(config), default=str)
     settings = parse_settings(backend, mode, channels_last, cuda_graphs, dynamic, text)
-    cache = Cache(user_folder() / "cache" if cache_dir is None else Path(cache_dir).expanduser())
+    cache = Cache(user_folder() / "cache" if cache_dir is None else without_tilde(cache_dir))
     statuses = {}
     for name, kind in _PARTS.items():
         component, _, child = name.partition(".")

@@ -112,18 +112,19 @@ def test_install_updates_its_own_copy_and_no_other(bare, repository, tmp_path):
     for name in ("main.py", "comfy/model_patcher.py"):
         (host / name).touch()
     assert "quickstep install" in succeeds(bare, "doctor", "--host", host)
-    pack = host / "custom_nodes" / "comfyui-quickstep"
+    pack, mine = host / "custom_nodes" / "comfyui-quickstep", set()
     for typed in (host, f'"{host.parent}" ', pack.parent):
         succeeds(bare, "install", typed)
-        assert files_in(pack) == files_in(repository) and list(pack.parent.iterdir()) == [pack]
-        (pack / "nodes" / "stale.py").touch()
+        assert files_in(pack) == files_in(repository) | mine and list(pack.parent.iterdir()) == [pack]
+        (pack / "nodes" / "mine.py").touch()
+        mine = {"nodes/mine.py"}
     assert f"the nodes are in {pack}" in succeeds(bare, "doctor", "--host", host)
 
     clone = pack.rename(pack.with_name("my clone"))
     for folder, message in ((host, "my clone is already there"), (tmp_path, "is not a ComfyUI folder")):
         done = run(bare, "install", folder)
         assert done.returncode == 1 and message in done.stderr and "Traceback" not in done.stderr
-    assert list(pack.parent.iterdir()) == [clone] and (clone / "nodes" / "stale.py").exists()
+    assert list(pack.parent.iterdir()) == [clone] and (clone / "nodes" / "mine.py").exists()
 
 
 @pytest.mark.slow
