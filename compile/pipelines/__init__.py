@@ -10,7 +10,7 @@ from torch import nn
 from ..config.settings import parse_settings
 from ..core.cache import Cache
 from ..core.user_folder import user_folder, without_tilde
-from .fast_forward import FastForward
+from .fast_forward import FastForward, Turns
 from .parts import TRANSFORMER, UNET, VAE
 
 Pipeline = TypeVar("Pipeline")
@@ -43,13 +43,13 @@ def compile_pipeline(
     text = config if isinstance(config, str | None) else json.dumps(dict(config), default=str)
     settings = parse_settings(backend, mode, channels_last, cuda_graphs, dynamic, text)
     cache = Cache(user_folder() / "cache" if cache_dir is None else without_tilde(cache_dir))
-    statuses = {}
+    statuses, turns = {}, Turns()
     for name, kind in _PARTS.items():
         component, _, child = name.partition(".")
         owner = getattr(pipeline, component, None)
         module = getattr(owner, child, None) if child else owner
         if isinstance(owner, nn.Module) and isinstance(module, nn.Module):
-            statuses[name] = FastForward.install(module, owner, kind, settings, cache).status
+            statuses[name] = FastForward.install(module, owner, kind, settings, cache, turns).status
     if not statuses:
         raise TypeError(f"A {type(pipeline).__name__} has no unet, transformer or vae; pass the whole pipeline.")
     vars(pipeline)["quickstep"] = statuses

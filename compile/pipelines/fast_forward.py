@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import threading
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -26,15 +27,27 @@ _RULES = Rules(homes=("diffusers.", "peft."), around_root=True, follows_types=Tr
 logger = logging.getLogger(__name__)
 
 
+class Turns:
+    """Threads that share a pipeline take turns. While torch traces one model, it changes how all others are called."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Turns, ()
+
+
 class FastForward:
-    def __init__(self, module: nn.Module, owner: nn.Module, kind: Component, settings: Settings, cache: Cache) -> None:
+    def __init__(
+        self, module: nn.Module, owner: nn.Module, kind: Component, settings: Settings, cache: Cache, turns: Turns
+    ) -> None:
         """`owner` is the pipeline's component: `module` itself, or the VAE that it is half of."""
         self._module, self._owner, self._kind, self._cache = module, owner, kind, cache
         self._replaced: Callable[..., Any] | None = None
         """Another library's forward, which was there first."""
         self.__signature__ = inspect.signature(type(module).forward.__get__(module))
         self.status = Status(host_name="diffusers")
-        self._settings = settings
+        self._settings, self._turns = settings, turns
         self._runners: dict[torch.device, Runner] = {}
         self._output_class: Any = None
 
@@ -52,8 +65,12 @@ class FastForward:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         plain = partial(self._replaced or partial(type(self._module).forward, self._module), *args, **kwargs)
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling():
             return plain()
+        with self._turns.lock:
+            return plain() if torch.compiler.is_compiling() else self._in_turn(plain, args, kwargs)
+
+    def _in_turn(self, plain: Callable[[], Any], args: Any, kwargs: Any) -> Any:
         compiled, told = Compiled(self._settings, self.status), len(self.status.reasons)
         try:
             call, wraps = self._describe(plain, args, kwargs)

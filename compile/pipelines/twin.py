@@ -6,10 +6,10 @@ copy of a weight, packed or otherwise, that could go stale.
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..core.outcome import Obstacle, Outdated
 from ..model.layers import Conv, GroupNorm, Layer, LayerNorm, Linear
@@ -17,6 +17,7 @@ from ..model.toolkit import Toolkit
 from ..runtime.call import Call, Lender, Twin
 
 _LORA_REMEDY = "a LoRA is not fused; call fuse_lora() for full speed"
+_PACKED = {"to_qkv": ("to_q", "to_k", "to_v"), "to_kv": ("to_k", "to_v")}
 
 
 def twin_of(rewrite: Callable[[Any, Toolkit], None], plain_layers: bool, call: Call, kit: Toolkit) -> Twin:
@@ -24,6 +25,28 @@ def twin_of(rewrite: Callable[[Any, Toolkit], None], plain_layers: bool, call: C
     lender = _InPlace(call.module, kit, plain_layers)
     rewrite(lender.twin, kit)
     return Twin(lender.twin, lender, lender.layers)
+
+
+def _under_lora(module: Any) -> Any:
+    if hasattr(module, "base_layer") and (not module.merged or module.disable_adapters):
+        raise Obstacle(_LORA_REMEDY)
+    return getattr(module, "base_layer", module)
+
+
+class _Rows(NamedTuple):
+    """One of the equal layers that are packed into `packed`."""
+
+    packed: nn.Linear
+    place: int
+    parts: int
+
+    @property
+    def weight(self) -> Tensor:
+        return self.packed.weight.detach().chunk(self.parts)[self.place]
+
+    @property
+    def bias(self) -> Tensor | None:
+        return None if self.packed.bias is None else self.packed.bias.detach().chunk(self.parts)[self.place]
 
 
 class _InPlace(Lender):
@@ -63,9 +86,7 @@ class _InPlace(Lender):
         if module.training and isinstance(module, nn.Dropout) and module.p > 0:
             raise Obstacle("the model is in training mode")
         if self._plain_layers and hasattr(module, "base_layer"):
-            if not module.merged or module.disable_adapters:
-                raise Obstacle(_LORA_REMEDY)
-            return self._copy(module.base_layer)
+            return self._copy(_under_lora(module))
         if self._plain_layers and (module._parameters or module._buffers):
             self._pairs.append((module, self._stand_in(module)))
             return self._pairs[-1][1]
@@ -73,7 +94,17 @@ class _InPlace(Lender):
         children = {name: child if child is None else self._copy(child) for name, child in module._modules.items()}
         vars(twin).update(vars(module), _modules=children)
         vars(twin).pop("forward", None)
+        if self._plain_layers and type(getattr(module, "processor", None)).__name__ == "FusedAttnProcessor2_0":
+            self._unpack(module, children)
         return twin
+
+    def _unpack(self, attention: Any, children: dict[str, Any]) -> None:
+        """This processor runs a packed copy of the projections, which a later LoRA does not reach."""
+        for packed in _PACKED.keys() & children.keys():
+            for place, name in enumerate(_PACKED[packed]):
+                rows = _Rows(_under_lora(getattr(attention, packed)), place, len(_PACKED[packed]))
+                children[name] = Linear(rows.weight.shape, rows.bias is not None, self._kit.buffers.dtype)
+                self._pairs.append((rows, children[name]))
 
     def _stand_in(self, source: Any) -> Layer:
         kind, dtype, has_bias = type(source), self._kit.buffers.dtype, getattr(source, "bias", None) is not None

@@ -7,7 +7,7 @@ import sys
 import threading
 import traceback
 import warnings
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +25,8 @@ MOST_GRAPHS = 8
 _FEWEST_FOR_ONE_LAUNCH = 4
 
 _capturing = threading.RLock()
+_stream_locks: defaultdict[int, Any] = defaultdict(threading.RLock)
+"""For each card's capture stream. One thread's warm-up would become part of another's graph."""
 
 Undisturbed = Callable[[], contextlib.AbstractContextManager[Any]]
 """Surrounds each capture."""
@@ -68,6 +70,8 @@ class Graphs:
         self._in_use: set[Hashable] = set()
         self._pool: Any = None
         self._previous_replay: torch.cuda.Event | None = None
+        self._stream: torch.cuda.Stream | None = None
+        """That of the latest replay."""
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._recordings
@@ -112,12 +116,13 @@ class Graphs:
     def warm_up(self, function: Callable[[Any], Any], inputs: Any) -> Any:
         """Run `function` on the capture stream, so that libraries set up before the capture."""
         stream, current = _capture_stream(self._device), torch.cuda.current_stream(self._device)
-        stream.wait_stream(current)
-        try:
-            with torch.cuda.stream(stream):
-                outputs = function(inputs)
-        finally:
-            stream.synchronize()
+        with _stream_locks[self._device.index]:
+            stream.wait_stream(current)
+            try:
+                with torch.cuda.stream(stream):
+                    outputs = function(inputs)
+            finally:
+                stream.synchronize()
         return outputs
 
     def _capture(self, key: Hashable, function: Callable[[Any], Any], inputs: Any, example: Any, used: Any) -> None:
@@ -145,7 +150,7 @@ class Graphs:
         recording = _Recording(torch.cuda.CUDAGraph(), layout, static_inputs, static_outputs, changed)
         if not self._recordings:
             self._pool = torch.cuda.graph_pool_handle()
-        with _capturing, _without_garbage_collection():
+        with _stream_locks[self._device.index], _capturing, _without_garbage_collection():
             torch.cuda.synchronize(self._device)
             if alike is None:
                 torch.cuda.empty_cache()
@@ -183,6 +188,10 @@ class Graphs:
         self._recordings.move_to_end(key)
         self._in_use.add(key)
         slots, given = tensors_in(recording.inputs), tensors_in(inputs)
+        stream = torch.cuda.current_stream(self._device)
+        if self._stream is not None and stream != self._stream:
+            stream.wait_stream(self._stream)  # Another thread's replay may still be using the buffers.
+        self._stream = stream
         _copy(slots, given)
         recording.graph.replay()
         owners = {id(slots[place]): given[place] for place in recording.changed}
@@ -200,7 +209,7 @@ class Graphs:
         self._replays += 1
         if self._replays % self._stride == 0:
             previous, self._previous_replay = self._previous_replay, torch.cuda.Event()
-            self._previous_replay.record(torch.cuda.current_stream(self._device))
+            self._previous_replay.record(stream)
             if previous is not None:
                 previous.synchronize()
         return outputs
@@ -259,12 +268,13 @@ def _refusing_to_wait() -> Iterator[None]:
     """Make code that waits for the GPU raise, before it can break the capture.
 
     Under cudaMallocAsync a broken capture aborts the process. The switch holds for all threads, so
-    it is left alone where another GPU's thread may be sampling.
+    it is left alone where another GPU's thread may be sampling, and under the allocator that scripts have.
     """
     before = torch.cuda.get_sync_debug_mode()
+    refuses = torch.cuda.device_count() == 1 and torch.cuda.get_allocator_backend() == "cudaMallocAsync"
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        torch.cuda.set_sync_debug_mode("error" if torch.cuda.device_count() == 1 else before)
+        torch.cuda.set_sync_debug_mode("error" if refuses else before)
     try:
         yield
     finally:

@@ -1,6 +1,7 @@
 """Lets a CPU take the Runner's decisions about CUDA graphs. A replay calls the function that was recorded."""
 
 import importlib
+import time
 from contextlib import contextmanager
 
 import torch
@@ -35,3 +36,20 @@ def replay_on_the_cpu(monkeypatch, package):
     yield
     for each in made:  # The real `clear` would call the driver.
         clear(each)
+
+
+@contextmanager
+def replay_through_shared_tensors(monkeypatch, package):
+    """As on a GPU, a replay first copies its inputs to tensors that all replays share, and takes a while."""
+    graphs, slots = importlib.import_module(f"{package}.compile.runtime.graphs"), {}
+
+    def replay(self, key, inputs):
+        shared = slots.setdefault(key, graphs.same_strides(inputs))
+        graphs._copy(graphs.tensors_in(shared), graphs.tensors_in(inputs))
+        time.sleep(0.02)
+        return direct(self, key, shared)
+
+    with replay_on_the_cpu(monkeypatch, package):
+        direct = graphs.Graphs.replay
+        monkeypatch.setattr(graphs.Graphs, "replay", replay)
+        yield

@@ -2,6 +2,7 @@
 
 import hashlib
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -20,6 +21,9 @@ MODEL_FILE = "model.onnx"
 _FREE_AXES = {1: (0,), 2: (0,), 3: (0, 1), 4: (0, 2, 3)}
 # A shorter side shrinks to one inside a UNet, and the exporter takes that for a constant.
 _SHORTEST_FREE_SIDE = 9
+
+_exporting = threading.Lock()
+"""torch's exporter keeps its state in globals."""
 
 
 def named_inputs(inputs: Any) -> dict[str, Tensor]:
@@ -99,7 +103,7 @@ def export(forward: Forward, layers: Sequence[Layer], inputs: Any, opset: int, f
     free = _free_axes(inputs)
     held = [(layer.stored_weight, layer.stored_bias, layer.owned) for layer in layers]
     try:
-        with torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings():
+        with _exporting, torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             examples = (
                 [_example(tensor, axes) for tensor, axes in zip(tensors.values(), free, strict=True)],
