@@ -5,7 +5,9 @@ from comfy_api.latest import ComfyExtension, io
 from .benchmark.node import Benchmark, BenchmarkAdvanced
 from .compile_parts import CompileCLIP, CompileControlNet, CompileVAE
 from .compile_unet import CompileUNet
-from .onediff import OneDiffSettings, register_replacements
+from .onediff.loaders import CheckpointLoader, ControlNetLoader
+from .onediff.replacements import register_replacements
+from .onediff.settings import OneDiffSettings
 from .routes import register_routes
 
 
@@ -15,4 +17,5 @@ class Quickstep(ComfyExtension):
         await register_replacements()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [CompileUNet, CompileVAE, CompileControlNet, CompileCLIP, Benchmark, BenchmarkAdvanced, OneDiffSettings]
+        for_onediff: list[type[io.ComfyNode]] = [OneDiffSettings, CheckpointLoader, ControlNetLoader]
+        return [CompileUNet, CompileVAE, CompileControlNet, CompileCLIP, Benchmark, BenchmarkAdvanced, *for_onediff]

@@ -70,8 +70,8 @@ def _settings_inputs() -> list[Any]:
             multiline=True,
             advanced=True,
             placeholder='config (optional JSON), such as {"fusions": {"geglu": false}}',
-            tooltip="JSON with any of the keys mode, options, memory_format, dynamic, fullgraph, fusions, provider "
-            "and optimize_unet. OneDiff's compiler config works as it is. It wins over the inputs above.",
+            tooltip="JSON with any of the keys mode, options, memory_format, dynamic, fullgraph, fusions, provider, "
+            "optimize_unet and prefer_fused. OneDiff's compiler config works as it is. It wins over the inputs above.",
         ),
     ]
 
@@ -97,13 +97,13 @@ class CompileNode(io.ComfyNode):
         return ""
 
     @classmethod
-    def compiled(cls, source: Any = None, **inputs: Any) -> Compiled:
-        """`source` is what the node speeds up."""
+    def compiled(cls, source: Any = None, part: str = "", **inputs: Any) -> Compiled:
+        """`source` is what the node speeds up. `part` tells its status from another of the same node."""
         settings = parse_settings(**inputs)
         defaults = vars(parse_settings())
         changed = ", ".join(name for name, value in vars(settings).items() if value != defaults[name])
         facts = {"Model": _kind_of(source), "Back end": settings.backend, "Changed settings": changed or "none"}
-        return Compiled(settings, Status(status_listener(cls.hidden.unique_id, facts)))
+        return Compiled(settings, Status(status_listener(cls.hidden.unique_id, facts, part)))
 
 
 def _kind_of(source: Any) -> str:

@@ -15,6 +15,12 @@ const drawn = new WeakMap();
 
 export const hasStatus = (node) => Boolean(node.comfyClass?.startsWith("QuickstepCompile"));
 
+/** A checkpoint loader has a second status, for its VAE. */
+function withParts(place) {
+  const hasVae = place.node.widgets.some(({ name, value }) => name === "vae_speedup" && value === "enable");
+  return hasVae ? [place, { ...place, part: "/vae" }] : [place];
+}
+
 const idle = (headline, remark) => ({ tone: "idle", headline, remark });
 
 function statusAt(place, state) {
@@ -24,16 +30,17 @@ function statusAt(place, state) {
   if (error) return { tone: "error", headline: "This setting cannot be used", remark: error };
   if (!isUsed(place)) return idle("Not in use", "Its output leads to nothing that is saved or shown.");
   if (state.isOffline) return idle("No connection to ComfyUI");
-  const status = state.statuses[idOf(place)];
+  const node = idOf(place) + (place.part ?? "");
+  const status = state.statuses[node];
   if (!status) return idle(state.started.length ? "Not run in the latest job" : "Not run yet");
   const remark = status.is_earlier ? `From an earlier job · ${status.remark}` : status.remark;
-  return { ...status, remark, address: { job: state.started.at(-1), node: idOf(place) } };
+  return { ...status, remark, address: { job: state.started.at(-1), node } };
 }
 
 /** Says which of several it is. `owner` shows it, and is its node or one of its parents. */
-function labelOf({ node, parents }, owner, count) {
+function labelOf({ node, parents, part }, owner, count) {
   const uses = count > 1 ? parents.filter((parent) => parent !== owner).map(({ title, id }) => `${title} #${id}`) : [];
-  return [...uses, ...(node === owner ? [] : [node.title])].join(" › ");
+  return [...uses, ...(node === owner ? [] : [node.title]), ...(part ? ["VAE"] : [])].join(" › ");
 }
 
 function newRow() {
@@ -64,7 +71,7 @@ export function addStatusPanel(node) {
 
 function drawAll() {
   const [state, everywhere] = [tabState(), allPlaces()];
-  const ours = everywhere.filter(({ node }) => hasStatus(node));
+  const ours = everywhere.filter(({ node }) => hasStatus(node)).flatMap(withParts);
   const statuses = new Map(ours.map((place) => [place, statusAt(place, state)]));
   for (const owner of new Set(everywhere.map(({ node }) => node))) {
     const places = ours.filter(({ node, parents }) => node === owner || parents.includes(owner));
@@ -76,7 +83,7 @@ function drawAll() {
     const panel = panels.get(owner);
     while (panel.children.length > places.length) panel.lastChild.remove();
     places.forEach((place, index) => {
-      const uses = places.filter(({ node }) => node === place.node).length;
+      const uses = places.filter(({ node, part }) => node === place.node && !part).length;
       drawRow(panel.children[index] ?? panel.appendChild(newRow()), labelOf(place, owner, uses), statuses.get(place));
     });
   }

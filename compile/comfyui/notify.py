@@ -22,12 +22,12 @@ def send(event: str, node_id: str | None, data: dict[str, Any]) -> None:
         server.send_sync(event, {**address, **data}, server.client_id)
 
 
-def expect_status(node_id: str) -> None:
+def expect_status(node_id: str, part: str = "") -> None:
     job = running_job()
-    BOARD.expect(job.prompt_id, node_id, recipe_of(job.prompt, node_id, {}))
+    BOARD.expect(job.prompt_id, node_id + part, (recipe_of(job.prompt, node_id, {}), part))
 
 
-def status_listener(node_id: str, facts: dict[str, str]) -> Callable[[Status], None]:
+def status_listener(node_id: str, facts: dict[str, str], part: str = "") -> Callable[[Status], None]:
     """ComfyUI reuses a node's output for any equal node, in this prompt or a later one. `facts` go into a report."""
     recipe = recipe_of(running_job().prompt, node_id, {})
     user, addressees = None, [node_id]
@@ -40,7 +40,7 @@ def status_listener(node_id: str, facts: dict[str, str]) -> Callable[[Status], N
         is_cancelling = management.processing_interrupted()
         shown = as_shown(status, is_cancelling)
         for each in addressees:
-            BOARD.set_status(job.prompt_id, each, {**shown, "facts": facts})
-            send(EVENT, each, {**status.as_dict(), **shown, "cancelling": is_cancelling})
+            BOARD.set_status(job.prompt_id, each + part, {**shown, "facts": facts})
+            send(EVENT, each + part, {**status.as_dict(), **shown, "cancelling": is_cancelling})
 
     return publish

@@ -14,7 +14,17 @@ BACKENDS = ("auto", "fused", "inductor", "nexfort", "onnxruntime")
 DYNAMIC = ("auto", "on", "off")
 PROVIDERS = ("auto", "cpu", "cuda", "tensorrt", "rocm", "migraphx", "directml")
 _MEMORY_FORMATS = ("channels_last", "contiguous_format")
-_CONFIG_KEYS = ("mode", "options", "memory_format", "dynamic", "fullgraph", "fusions", "provider", "optimize_unet")
+_CONFIG_KEYS = (
+    "mode",
+    "options",
+    "memory_format",
+    "dynamic",
+    "fullgraph",
+    "fusions",
+    "provider",
+    "optimize_unet",
+    "prefer_fused",
+)
 _INPUTS_ONLY = ("backend", "channels_last", "cuda_graphs")
 _DYNAMIC_WORDS = {"true": "on", "false": "off"}
 
@@ -60,11 +70,13 @@ class Settings:
     onediff: OneDiff = field(default_factory=OneDiff)
     provider: str = "auto"
     optimize_unet: bool = False
+    prefer_fused: bool = False
+    """Whether `auto` keeps to its choice in spite of a mode or an option."""
 
     @property
     def wants_inductor(self) -> bool:
         """The optional back ends fall back on what `auto` would pick."""
-        tuned = self.mode != "default" or bool(self.options)
+        tuned = (self.mode != "default" or bool(self.options)) and not self.prefer_fused
         return self.backend == "inductor" or (self.backend != "fused" and tuned)
 
     def inductor_only(self) -> list[str]:
@@ -112,6 +124,7 @@ def parse_settings(
         onediff=translated.original,
         provider=choice("provider", "directml" if provider == "dml" else provider, PROVIDERS),
         optimize_unet=switch("optimize_unet", given.get("optimize_unet", False)),
+        prefer_fused=switch("prefer_fused", given.get("prefer_fused", False)),
     )
 
 

@@ -54,9 +54,35 @@ def test_the_three_speedup_nodes_run_as_compile_nodes(server):
     assert error(ours.latent(), run_prompt(server, plain).latent()) < TOLERANCE
 
 
+def with_old_loaders(vae_speedup):
+    old = plain_prompt(controlnet=True)
+    old.add("picture", "PreviewImage", images=old.add("decode", "VAEDecode", samples=["sampler", 0], vae=["loader", 2]))
+    old["loader"]["class_type"] = "OneDiffCheckpointLoaderSimple"
+    old["loader"]["inputs"]["vae_speedup"] = vae_speedup
+    old[old["apply"]["inputs"]["control_net"][0]]["class_type"] = "OneDiffControlNetLoader"
+    return old
+
+
+@pytest.mark.parametrize("vae_speedup", ["disable", "enable"])
+def test_the_loaders_compile_what_they_load(server, vae_speedup):
+    old = with_old_loaders(vae_speedup)
+    old["sampler"]["inputs"]["seed"] = seed = len(vae_speedup)
+    inner = old.add("inner", "OneDiffNexfortBooster", **NEXFORT | {"mode": "max-optimize:max-autotune"})
+    old["loader"]["inputs"]["custom_booster"] = old.add("booster", "OneDiffModelBooster", torchcompile_booster=inner)
+    old.add("saver", "ModelGraphSaver", samples=["sampler", 0], model=["loader", 0], filename_prefix="unet")
+    old.add("difference", "ShowImageDiff", images1=["decode", 0], images2=["decode", 0], ssim_threshold="0.9")
+    ours = run_prompt(server, old)
+    paths = {"loader": [BEST], old["apply"]["inputs"]["control_net"][0]: [BEST]}
+    paths |= {"loader/vae": [BEST.partition("+")[0]]} if vae_speedup == "enable" else {}
+    assert {node: list(status["calls"]) for node, status in ours.statuses.items()} == paths
+    assert "them): mode" in ours.statuses["loader"]["line"]
+    assert error(ours.latent(), run_prompt(server, plain_prompt(controlnet=True, seed=seed)).latent()) < TOLERANCE
+
+
 @pytest.mark.parametrize(
     ("kind", "widgets", "words"),
     [
+        ("OneDiffTorchCompileBooster", TORCH | {"mode": "max-autotune"}, ("them): mode, fullgraph",)),
         ("OneDiffNexfortBooster", NEXFORT, ("them): dynamic, fullgraph", "nexfort: jit, disable-runtime-fusion")),
         ("OneDiffTorchCompileBooster", TORCH, ("them): fullgraph",)),
     ],
@@ -90,9 +116,10 @@ def test_the_frontend_replaces_the_nodes_of_a_saved_workflow(server):
             saved_node(1, "OneDiffNexfortBooster", [], inner, 1, list(NEXFORT.values())),
             saved_node(2, "OneDiffModelBooster", [("torchcompile_booster", inner, 1)], outer, 2, []),
             saved_node(3, "ModelSpeedup", speedup_inputs, "MODEL", None, [False]),
+            saved_node(4, "OneDiffCheckpointLoaderSimple", [], "MODEL", None, ["a.safetensors", "enable"]),
         ],
         "links": [[1, 1, 0, 2, 0, inner], [2, 2, 0, 3, 1, outer]],
-        **{"last_node_id": 3, "last_link_id": 2, "version": 0.4},
+        **{"last_node_id": 4, "last_link_id": 2, "version": 0.4},
     }
     try:
         with browser.chromium() as chromium:
@@ -102,8 +129,10 @@ def test_the_frontend_replaces_the_nodes_of_a_saved_workflow(server):
             ui.page.get_by_role("button", name="Replace All").click()
             ui.settle()
             prompt = ui.page.evaluate("async () => (await app.graphToPrompt()).output")
+            ui.page.locator(".quickstep-status").get_by_text("VAE", exact=True).wait_for()
     except browser.NoBrowser as reason:
         pytest.skip(str(reason))
     assert prompt["1"]["inputs"] == {"mode": MODE, "dynamic": True, "fullgraph": True}, json.dumps(prompt)
     assert prompt["2"]["inputs"] == {"value": ["1", 0]}
     assert prompt["3"]["class_type"] == "QuickstepCompileUNet" and prompt["3"]["inputs"]["config"] == ["2", 0]
+    assert prompt["4"]["inputs"] == {"ckpt_name": "a.safetensors", "vae_speedup": "enable"}

@@ -1,0 +1,1 @@
+"""Opens OneDiff's workflows."""
