@@ -107,17 +107,26 @@ def models():
 
 
 @pytest.fixture
-def preparations(monkeypatch):
-    """Makes graphs count on a CPU too, and lists the twins that are built. Both are otherwise zero there, always."""
+def graphs_on_any_device(monkeypatch):
+    """Makes a CPU take the decisions about CUDA graphs, and count them."""
     from cpu_graphs import replay_on_the_cpu
     from hosting import ON_GPU, loaded
+
+    if ON_GPU:
+        yield
+        return
+    attention = loaded("compile.comfyui.attention")
+    monkeypatch.setattr(attention, "_is_fused", lambda: True)
+    with replay_on_the_cpu(monkeypatch, attention.__name__.partition(".")[0]):
+        yield
+
+
+@pytest.fixture
+def preparations(monkeypatch, graphs_on_any_device):
+    """Lists the twins that are built."""
+    from hosting import loaded
 
     path, built = loaded("compile.runtime.fast_path").FastPath, []
     build = path.__init__
     monkeypatch.setattr(path, "__init__", lambda *details: built.append(None) or build(*details))
-    if ON_GPU:
-        yield built
-        return
-    monkeypatch.setattr(loaded("compile.comfyui.attention"), "_is_fused", lambda: True)
-    with replay_on_the_cpu(monkeypatch, path.__module__.partition(".")[0]):
-        yield built
+    return built

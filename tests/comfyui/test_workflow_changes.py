@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from changes import CHANGES, HOST, image_adapter
+from changes import CHANGES, CLASHES, HOST, image_adapter
 from hosting import FASTEST, ON_GPU, REPLAYED, TOLERANCE, Setup, assert_matches, error, load_unet
 
 
@@ -53,16 +53,12 @@ def test_another_checkpoint_and_back(preparations):
         assert (fast.status.builds, len(preparations)) == (0, 2)
 
 
-# Pairs that plain ComfyUI itself cannot run together.
-_CLASHES = {"sag": {"area_conditioning", "deep_shrink", "cfg_1"}, "inpainting": {"odd_size"}}
-
-
 @pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 8))])
 def test_random_sequences_of_workflows(seed):
     chooser, base = random.Random(seed), Setup.of(load_unet())
     for _ in range(6):
         names = chooser.sample(sorted(CHANGES), chooser.randint(0, 3))
-        names = [name for name in names if _CLASHES.get(name, set()).isdisjoint(names)]
+        names = [name for name in names if CLASHES.get(name, set()).isdisjoint(names)]
         position = chooser.randint(0, len(names))
         plain, fast = base, base
         for name in names[:position]:

@@ -9,6 +9,8 @@ from hosting import FASTEST, SIZE, conditioning, load_unet, model_file, node, no
 
 NO_GRAPH, HOST = "fused", "host"
 CHANGES = {}
+# Pairs that plain ComfyUI itself cannot run together.
+CLASHES = {"sag": {"area_conditioning", "deep_shrink", "cfg_1"}, "inpainting": {"odd_size"}}
 
 
 @dataclass(frozen=True)
