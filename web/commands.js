@@ -26,6 +26,8 @@ function asOneStep(change) {
   app.canvas.emitBeforeChange();
   try {
     change();
+    // Else the next job would renumber the nodes, which the frontend takes for a step of its own.
+    for (const graph of new Set(allPlaces().map(({ node }) => node.graph))) graph.updateExecutionOrder();
   } finally {
     app.canvas.emitAfterChange();
     app.canvas.setDirty(true, true);

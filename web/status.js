@@ -1,15 +1,15 @@
-// The status on every Compile node, and on each subgraph node that holds one.
+// The status on every Compile node, and under each subgraph node that holds one.
 
 import { button, copy } from "./buttons.js";
+import { captionsOf } from "./captions.js";
 import { html } from "./dom.js";
 import { allPlaces, BYPASSED, hasMode, idOf, isUsed, MUTED } from "./graph.js";
 import { inputErrors } from "./input_errors.js";
 import { onChange, tabState } from "./jobs.js";
 import { ask } from "./server.js";
-import { addPanel, removePanel } from "./widget.js";
+import { addPanel } from "./widget.js";
 
 const LINE_HEIGHT = 16;
-const PANEL = "quickstep-statuses";
 const panels = new WeakMap();
 const drawn = new WeakMap();
 
@@ -66,21 +66,17 @@ function drawRow(row, label, status) {
 }
 
 export function addStatusPanel(node) {
-  panels.set(node, addPanel(node, PANEL, LINE_HEIGHT));
+  panels.set(node, addPanel(node, "quickstep-statuses", LINE_HEIGHT));
 }
 
 function drawAll() {
   const [state, everywhere] = [tabState(), allPlaces()];
   const ours = everywhere.filter(({ node }) => hasStatus(node)).flatMap(withParts);
   const statuses = new Map(ours.map((place) => [place, statusAt(place, state)]));
-  for (const owner of new Set(everywhere.map(({ node }) => node))) {
+  const holders = [...new Set(ours.flatMap(({ parents }) => parents))];
+  const captions = captionsOf(holders).map((caption, index) => [holders[index], caption]);
+  for (const [owner, panel] of new Map([...ours.map(({ node }) => [node, panels.get(node)]), ...captions])) {
     const places = ours.filter(({ node, parents }) => node === owner || parents.includes(owner));
-    if (!places.length) {
-      if (panels.delete(owner)) removePanel(owner, PANEL);
-      continue;
-    }
-    if (!panels.has(owner)) addStatusPanel(owner);
-    const panel = panels.get(owner);
     while (panel.children.length > places.length) panel.lastChild.remove();
     places.forEach((place, index) => {
       const uses = places.filter(({ node, part }) => node === place.node && !part).length;

@@ -40,11 +40,6 @@ export function addPanel(node, name, height) {
   return content;
 }
 
-export function removePanel(node, name) {
-  const widget = node.widgets.find((each) => each.name === name);
-  if (widget) node.removeWidget(widget);
-}
-
 /** Were its new height a change, each undo would make one more. A Vue node takes a frame or two to follow. */
 async function keepSize(node) {
   for (let frames = 0; frames < 3; frames++) {

@@ -7,15 +7,14 @@ from browser import ENVIRONMENT, Frontend, NoBrowser, chromium
 from comfyui_quickstep.bench.places import PACK
 from comfyui_quickstep.bench.server import Server
 from PIL import Image
-from small_workflows import (
-    STAND_INS,
-)
 
 SUPPORT = PACK / "tests" / "support"
 
 
 @pytest.fixture(scope="module")
 def window(host_folder, models, tmp_path_factory):
+    from small_workflows import STAND_INS  # It needs the host, which starts after this file is read.
+
     try:
         with chromium() as browser:
             base, folder = tmp_path_factory.mktemp("ui"), models(*STAND_INS.values())

@@ -29,7 +29,7 @@ SPEED_UP, REMOVE = "Quickstep.SpeedUp", "Quickstep.Remove"
 @both_renderers
 def test_nodes_are_added_from_search_and_save_only_their_inputs(ui):
     for title, kind, text, values in (
-        ("Compile UNet", UNET, "Not run yet", 6),
+        ("Compile UNet", UNET, "Not in use", 6),
         ("Benchmark", BENCHMARK, "Run the workflow to measure", 9),
     ):
         ui.open({**workflow("SD1.5"), "nodes": [], "links": []}, f"tab {next(NUMBERS)}")
@@ -143,7 +143,19 @@ def test_search_finds_compile_unet_by_what_it_serves(ui):
     for words in ("compile model", "flux", "video"):
         ui.page.get_by_placeholder(re.compile("Add a node|Search Nodes")).fill(words)
         ui.page.wait_for_timeout(700)
-        assert any("Compile UNet" in text for text in ui.page.get_by_role("option").all_inner_texts()[:12]), words
+        expect(found := ui.page.get_by_role("option").filter(has_text="Compile UNet")).not_to_have_count(0)
+    found.first.click()
+    ui.page.mouse.click(500, 300)
+    expect(lines(ui)).to_contain_text("Not in use")
+    link = """() => {
+        const [ours] = app.rootGraph.nodes;
+        const add = (kind) => app.rootGraph.add(LiteGraph.createNode(kind));
+        const [loader, sampler] = [add("UNETLoader"), add("KSampler")];
+        loader.connect(0, ours, 0);
+        ours.connect(0, sampler, 0);
+    }"""
+    ui.page.evaluate(link)
+    assert wiring(ui) == [(UNET, "KSampler", "model"), ("UNETLoader", UNET, "model")]
 
 
 @both_renderers

@@ -18,11 +18,11 @@ from small_workflows import (
     KEY,
     UNET,
     both_renderers,
+    command,
     lines,
     open_small,
     record_change,
     skip_on_old_vue_nodes,
-    undo,
 )
 
 
@@ -241,9 +241,9 @@ def test_a_result_outlives_undo_and_a_jobs_picture_carries_only_its_own(ui, resu
     expect(ui.page.locator(".quickstep-picker")).to_have_text("Picture 3 of 3")
     expect(first).to_have_attribute("src", re.compile(measured["frames"][2]["pictures"][0]["file"]))
 
-    for _ in range(3):  # The frontend's picture makes Save Image taller, which is a step too.
+    for _ in range(4):  # The frontend makes steps of its own, as when a picture makes Save Image taller.
         if ui.on_nodes("EmptyLatentImage", "node.widgets[2].value") == [3]:
-            undo(ui)
+            command(ui, "Comfy.Undo")
     assert ui.on_nodes("EmptyLatentImage", "node.widgets[2].value") == [1]
     history = "[tracker.activeState, ...tracker.undoQueue, ...tracker.redoQueue]"
     states = ui.page.evaluate(f"((tracker) => {history})(app.extensionManager.workflow.activeWorkflow.changeTracker)")

@@ -150,6 +150,11 @@ def test_each_use_of_a_subgraph_has_its_own_status_inside_and_outside(ui):
     record_change(ui)
     ui.look_at(-50, -100)
     ui.run()
+    foot = """() => {
+        const [{ pos, size }, { offset }] = [app.rootGraph.nodes.find((node) => node.subgraph), app.canvas.ds];
+        return app.canvas.canvas.getBoundingClientRect().top + pos[1] + size[1] + offset[1];
+    }"""
+    assert 0 < lines(ui).first.bounding_box()["y"] - ui.page.evaluate(foot) < 30
     for _ in ("outside", "inside"):
         expect(lines(ui)).to_have_count(2)
         expect(lines(ui).filter(has_text="Plain speed")).to_contain_text("Plain ComfyUI · only the")

@@ -26,7 +26,7 @@ def archive(tmp_path):
 
 def test_it_holds_the_nodes_and_nothing_that_the_registry_forbids(archive):
     kept = {each.name for each in archive.iterdir()}
-    assert kept >= {"__init__.py", "pyproject.toml", "LICENSE", "compile", "nodes", "web", "workflows"}
+    assert kept >= {"__init__.py", "pyproject.toml", "LICENSE", "compile", "nodes", "web", "workflows", "subgraphs"}
     assert not kept & {"tests", "run.py", "cli", "bench"}
     code = {file: file.read_text("utf-8") for kind in ("py", "js") for file in archive.rglob(f"*.{kind}")}
     forbidden = re.compile(r"\b(subprocess|eval|exec|os\.system|os\.popen)\b|\bfrom \.+(bench|cli)\b")
