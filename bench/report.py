@@ -1,34 +1,68 @@
-"""Writes the tables and the chart of docs/performance.md from the result files of races on one kind of card."""
+"""Writes the tables of docs/performance.md from the result files of races on one kind of card."""
 
 import json
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from html import escape
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from .places import CommandError
-from .results import FORMAT_VERSION, Figures, cell, markdown, table
-from .targets import FLOOR_MS, GPU_TIME, OURS, STEP, against_targets
+from .results import FORMAT_VERSION, cell, table
+from .targets import FIRST_IMAGE, GPU_TIME, MEMORY, NO_TRITON, OURS, STEP
 
 BEGIN, END = "<!-- Written by `python run.py report`. -->", "<!-- End of the written part. -->"
-CHART = "images/steps.svg"
-_RUNG = re.compile(r"ladder (?P<column>.+?): (?P<rung>.+), (?P<unit>ms|GiB)")
+_MODELS = {
+    "wan14b.fp8": "Wan 14B fp8, 81 frames at 640², 8 of 40 blocks",
+    "h3.int8": "MiniMax H3 int8, 124 frames at 864 × 480, 10 of 50 blocks",
+    "ltx2.fp8": "LTX-2 fp8, 121 frames at 1280 × 704, 12 of 48 blocks",
+    "flux.q4k": "Flux GGUF Q4_K",
+    "flux.fp8": "Flux fp8",
+    "flux": "Flux bf16",
+    "krea2.fp8": "Krea 2 fp8, 14 of 28 blocks",
+    "qwen-image.int8": "Qwen-Image int8, 20 of 60 blocks",
+    "z-image": "Z-Image bf16",
+    "sdxl": "SDXL",
+    "sd21": "SD2.1, 768²",
+    "sd15": "SD1.5, 512²",
+}
+_CASES = (
+    ("SDXL's step at batch 8", "sdxl", "step at batch 8, ms"),
+    ("SDXL's step at ten times the pixels", "sdxl", "step at ten times the pixels, ms"),
+    ("SDXL's step with an IPAdapter-like patch", "sdxl", "step with an attention patch, ms"),
+    ("SD1.5's step with a ControlNet", "sd15", "step with a ControlNet, ms"),
+    ("Flux fp8's step under another pack's attention", "flux.fp8-override", STEP),
+    ("SDXL's step in 8 GiB", "sdxl", "step in 8 GiB, ms"),
+    ("SDXL's step in 5 GiB, where it does not fit", "sdxl", "step in 5 GiB, ms"),
+    ("Flux fp8's step in 8 GiB, where it does not fit", "flux.fp8", "step in 8 GiB, ms"),
+    ("Encoding a new SDXL prompt", "sdxl", "new prompt text, ms"),
+    ("Decoding a 1024² picture", "sdxl", "1024² decode, ms"),
+    *(
+        (f"Decoding 17 frames at 1024², {vae}", "sdxl", f"{vae} decode of 17 frames, ms")
+        for vae in ("Wan", "Wan 2.2", "HunyuanVideo", "HunyuanVideo 1.5", "Lightricks LTX")
+    ),
+)
+_WITHOUT_TRITON = (
+    ("SDXL's step at batch 8", "sdxl", "step at batch 8, ms"),
+    ("Decoding a 1024² picture", "sdxl", "1024² decode, ms"),
+    ("Flux fp8's step", "flux.fp8", STEP),
+)
+_PEERS = {"built-in": "ComfyUI's TorchCompileModel", "expert": "Hand-tuned torch.compile"}
+_RACED_BY_PEERS = ("qwen-image.int8", "sdxl", "sd15")
+_CHANGE = ("plain", OURS)
 
 Race = Mapping[str, Any]
+Races = Mapping[str, Race]
+"""By the name of the file."""
 
 
 def write_report(files: Sequence[Path], page: Path) -> None:
-    """Replaces the marked part of `page`, and its chart."""
-    races = [_read(file) for file in files]
-    if len(cards := {str(race["machine"].get("card")) for race in races}) != 1:
+    """Replaces the marked part of `page`."""
+    races = {file.name: _read(file) for file in files}
+    if len(cards := {str(race["machine"].get("card")) for race in races.values()}) != 1:
         raise CommandError(
             f"A report takes result files from one kind of card, not {', '.join(sorted(cards)) or 'none'}."
         )
     before, _, rest = page.read_text("utf-8").partition(BEGIN)
     page.write_text(f"{before}{BEGIN}\n\n{section(races)}\n\n{END}{rest.partition(END)[2]}", "utf-8")
-    (page.parent / CHART).parent.mkdir(exist_ok=True)
-    (page.parent / CHART).write_text(chart(_merged(races)), "utf-8")
 
 
 def _read(file: Path) -> Race:
@@ -36,99 +70,51 @@ def _read(file: Path) -> Race:
         race: Race = json.loads(file.read_text("utf-8-sig"))
         if race["format"] != FORMAT_VERSION:
             raise ValueError(f"its format is {race['format']}")
-        section([race])
+        section({file.name: race})
         return race
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise CommandError(f"{file} is not a file from `bench --output`: {error}") from error
 
 
-def _is_variation(race: Race, model: str, races: Sequence[Race]) -> bool:
-    """Whether it repeats under launch flags a model that also ran without any."""
-    return bool(race.get("flags")) and any(model in other["figures"] and not other.get("flags") for other in races)
-
-
-def _merged(races: Sequence[Race]) -> Figures:
-    """Where two races have the same figure, the earlier one's stands."""
-    figures: dict[str, dict[str, dict[str, Any]]] = {}
-    for race in races:
-        for model, lanes in race["figures"].items():
-            for name, lane in () if _is_variation(race, model, races) else lanes.items():
-                known = figures.setdefault(model, {}).setdefault(name, {})
-                known.update({figure: value for figure, value in lane.items() if figure not in known})
-    return figures
-
-
-def section(races: Sequence[Race]) -> str:
-    figures = _merged(races)
-    steps = [
-        (
-            model,
-            name,
-            lane[STEP],
-            lane.get(GPU_TIME),
-            f"{FLOOR_MS[model] / lane[STEP]:.0%}" if model in FLOOR_MS else None,
-        )
-        for model, lanes in figures.items()
-        for name, lane in lanes.items()
-        if STEP in lane
-    ]
-    variations = [
-        (f"`{' '.join(race['flags'])}`", model, *(lanes.get(name, {}).get(STEP) for name in ("plain", OURS)))
-        for race in races
-        for model, lanes in race["figures"].items()
-        if _is_variation(race, model, races)
-    ]
-    ladders = list(_ladders(figures))
-    others = {
-        model: {name: {key: lane[key] for key in lane if not _RUNG.fullmatch(key)} for name, lane in lanes.items()}
-        for model, lanes in figures.items()
-    }
-    commands = "\n".join(dict.fromkeys(race["command"] for race in races))
-    parts = (
-        f"![Milliseconds a step, for each model and contestant]({CHART})",
-        table(("Model", "Contestant", "ms a step", "GPU time, ms", "Share of the floor"), steps),
-        "## Against the targets",
-        table(("Figure", "Model", "Measured", "At most", ""), against_targets(figures)),
-        *(("## The ladder", *ladders) if ladders else ()),
-        *(
-            ("## Launch flags", table(("Flags", "Model", "Plain, ms", "Quickstep, ms"), variations))
-            if variations
-            else ()
-        ),
-        "## All figures",
-        f"```sh\n{commands}\n```",
-        markdown({"machine": races[0]["machine"], "figures": others}),
+def section(races: Races) -> str:
+    models = (
+        _row(races, label, [(model, figure, _CHANGE) for figure in (GPU_TIME, STEP, MEMORY, FIRST_IMAGE)])
+        for model, label in _MODELS.items()
     )
-    return "\n\n".join(parts)
+    cases = (_row(races, label, [(model, figure, _CHANGE)]) for label, model, figure in _CASES)
+    bare = (_row(races, label, [(model, figure, (OURS, NO_TRITON))]) for label, model, figure in _WITHOUT_TRITON)
+    peers = (
+        _row(races, f"{name}: {_MODELS[model]}", [(model, figure, (peer,)) for figure in (STEP, FIRST_IMAGE)])
+        for peer, name in _PEERS.items()
+        for model in _RACED_BY_PEERS
+    )
+    figures = ("GPU time of a step, ms", "Whole step, ms", "Peak memory, GiB", "First image, s")
+    parts = (
+        _part("Sampling", ("Plain → Quickstep", *figures), models),
+        _part("Other jobs, small cards and the rest of the pipeline", ("Plain → Quickstep", "ms"), cases),
+        _part("Without Triton", ("Quickstep with it → without it", "ms"), bare),
+        _part("Other compilers", ("", "Whole step, ms", "First image, s"), peers),
+    )
+    return "\n\n".join(filter(None, parts))
 
 
-def _ladders(figures: Figures) -> Iterator[str]:
-    for model, lanes in figures.items():
-        rungs: dict[str, dict[str, Any]] = {}
-        for name, value in (item for lane in lanes.values() for item in lane.items()):
-            if found := _RUNG.fullmatch(name):
-                rungs.setdefault(found["rung"], {})[f"{found['unit']} {found['column']}"] = value
-        if rungs:
-            columns = sorted(rungs.values(), key=len)[-1]
-            yield table((model, *columns), ((rung, *map(row.get, columns)) for rung, row in rungs.items()))
+def _part(title: str, header: Sequence[str], rows: Iterable[list[str]]) -> str:
+    filled = [row for row in rows if row[-1]]
+    return f"## {title}\n\n{table((*header, 'File'), filled)}" if filled else ""
 
 
-def chart(figures: Figures) -> str:
-    """Bars of the step time. Each model has its own scale."""
-    shapes, top = [], 10
-    for model, lanes in figures.items():
-        steps = {name: lane[STEP] for name, lane in lanes.items() if STEP in lane}
-        if steps:
-            shapes.append(f'<text x="12" y="{top + 14}" font-weight="bold">{escape(model)}</text>')
-            top += 22
-        for name, step in steps.items():
-            length, colour = 400 * step / max(steps.values()), "#2f81f7" if name.startswith(OURS) else "#9198a1"
-            shapes += (
-                f'<text x="150" y="{top + 13}" text-anchor="end">{escape(name)}</text>',
-                f'<rect x="160" y="{top}" width="{length:.1f}" height="17" rx="2" fill="{colour}"/>',
-                f'<text x="{166 + length:.1f}" y="{top + 13}">{cell(step)} ms</text>',
-            )
-            top += 22
-        top += 8
-    frame = f'xmlns="http://www.w3.org/2000/svg" width="640" height="{top}" font-family="sans-serif" font-size="13"'
-    return "\n".join((f"<svg {frame}>", '<rect width="100%" height="100%" fill="#fff"/>', *shapes, "</svg>\n"))
+def _row(races: Races, label: str, wanted: Iterable[tuple[str, str, Sequence[str]]]) -> list[str]:
+    found = [_find(races, *each) for each in wanted]
+    files = dict.fromkeys(file for _, file in found if file)
+    links = ", ".join(f"[{Path(file).stem}](results/{file})" for file in files)
+    return [label, *(text for text, _ in found), links]
+
+
+def _find(races: Races, model: str, figure: str, contestants: Sequence[str]) -> tuple[str, str]:
+    """Their figures, all from one race, and its file. A race under launch flags counts only if there is no other."""
+    for file, race in sorted(races.items(), key=lambda item: bool(item[1].get("flags"))):
+        for name, lanes in race["figures"].items():
+            values = [lanes.get(each, {}).get(figure) for each in contestants]
+            if name.partition(" ")[0] == model and None not in values:
+                return " → ".join(map(cell, values)), file
+    return "", ""

@@ -64,7 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     _add_race_flags(bench.add_argument_group("the race in ComfyUI"))
     _add_pipeline_flags(bench.add_argument_group("a diffusers pipeline, with the flags of OneDiff's benchmark"))
 
-    report = command("report", "write the tables and the chart of docs/performance.md")
+    report = command("report", "write the tables of docs/performance.md")
     report.add_argument("files", type=typed_path, nargs="*", help="from bench --output; default: docs/results/*.json")
 
     models = command("models", "write random-weight model files")
@@ -82,10 +82,8 @@ def _parser() -> argparse.ArgumentParser:
 def _add_race_flags(race: argparse._ArgumentGroup) -> None:
     race.add_argument("--models", type=_words, default="sd15,sdxl", help="see docs/commands.md")
     race.add_argument("--checkpoint", type=typed_path, metavar="FILE", help="your own, in place of --models")
-    race.add_argument("--contestants", type=_words, default="plain,built-in,quickstep", help="see docs/performance.md")
-    race.add_argument(
-        "--scenarios", type=_words, default="speed,changes,accuracy,restart", help="see docs/performance.md"
-    )
+    race.add_argument("--contestants", type=_words, default="plain,built-in,quickstep", help="see docs/commands.md")
+    race.add_argument("--scenarios", type=_words, default="speed,changes,accuracy,restart", help="see docs/commands.md")
     race.add_argument("--ablation", action="store_true", help="add the ladder of switches")
     race.add_argument("--flags", type=shlex.split, default="", help='launch flags for all servers, as --flags="--fast"')
     race.add_argument("--together", action="store_true", help="start and build at the same time, on a large machine")
