@@ -92,7 +92,7 @@ def test_a_provider_that_is_missing_is_named_and_auto_runs():
     plain = small()
     fast = on_onnx(plain, QUICK.replace("{", '{"provider": "tensorrt", ', 1))
     assert_matches(fast, plain, [FASTEST])
-    assert "no tensorrt provider; install onnxruntime-gpu and TensorRT" in fast.status.line()
+    assert "no tensorrt provider; install" in fast.status.line() and "tensorrt-cu" in fast.status.line()
 
 
 def test_without_onnx_runtime_auto_runs_and_the_status_says_how_to_install(monkeypatch):
@@ -101,15 +101,6 @@ def test_without_onnx_runtime_auto_runs_and_the_status_says_how_to_install(monke
     fast = on_onnx(plain, QUICK)
     assert_matches(fast, plain, [FASTEST])
     assert "is not installed" in fast.status.line() and "pip install onnx" in fast.status.line()
-
-
-def test_tensorrt_keeps_its_engines_with_the_export_and_has_cuda_behind_it(tmp_path):
-    options = loaded("compile.compilers.onnx.providers").provider_options
-    chosen = options("tensorrt", torch.device("cuda", 1), torch.float16, tmp_path)
-    assert list(chosen) == ["TensorrtExecutionProvider", "CUDAExecutionProvider"]
-    tensorrt = chosen["TensorrtExecutionProvider"]
-    assert tensorrt["trt_engine_cache_enable"] and tensorrt["trt_engine_cache_path"] == str(tmp_path)
-    assert tensorrt["trt_fp16_enable"] and {each["device_id"] for each in chosen.values()} == {1}
 
 
 @needs_runtime

@@ -26,6 +26,7 @@ from ..base import Compiler, Forward
 from . import export as onnx_export
 from .providers import PROVIDERS, choose_provider, open_session
 from .store import DAMAGED, stored
+from .tensorrt import Profile
 
 _OPTIMISER_OPSET = 20
 _MOST_SESSIONS = 4
@@ -84,6 +85,7 @@ class _Export:
     folder: Path
     outputs: Any
     """The containers that the model's results come in."""
+    profile: Profile
     sessions: dict[str | None, _Session] = field(default_factory=dict)
     """By the digest of the weights that are baked in."""
 
@@ -140,6 +142,8 @@ class OnnxRuntime(Compiler):
 
     def _run(self, forward: Forward, layers: Sequence[Layer], inputs: Any) -> Any:
         form = onnx_export.form_of(inputs)
+        if self._provider == "tensorrt" and form in self._exports and not self._exports[form].profile.holds(inputs):
+            del self._exports[form]
         if form not in self._exports:
             if len(self._exports) >= _MOST_SESSIONS:
                 del self._exports[next(iter(self._exports))]
@@ -166,8 +170,9 @@ class OnnxRuntime(Compiler):
         shapes = [(layer.shape, getattr(layer, "geometry", None), getattr(layer, "groups", None)) for layer in layers]
         key = versions, self.target.dtype, form, shapes, self._kinds, recipe.steps
         write = partial(onnx_export.export, forward, layers, inputs, opset)
-        folder, session = self._open("onnx", key, write)
-        return _Export(folder, outputs, {None: session})
+        profile = Profile.around(inputs)
+        folder, session = self._open("onnx", key, write, profile)
+        return _Export(folder, outputs, profile, {None: session})
 
     def _session(self, export: _Export, layers: Sequence[Layer]) -> _Session:
         if self._bakes and self._version is None:
@@ -180,10 +185,11 @@ class OnnxRuntime(Compiler):
             export.sessions = {None: export.sessions[None]}
             fuse = PROVIDERS[self._provider].has_unet_kernels
             write = partial(onnx_export.bake, export.folder, onnx_export.named_weights(layers), fuse)
-            _, export.sessions[self._digest] = self._open("onnx-baked", (export.folder.name, self._digest, fuse), write)
+            key = export.folder.name, self._digest, fuse
+            _, export.sessions[self._digest] = self._open("onnx-baked", key, write, export.profile)
         return export.sessions[self._digest]
 
-    def _open(self, shelf: str, key: object, write: Callable[[Path], None]) -> tuple[Path, _Session]:
+    def _open(self, shelf: str, key: object, write: Callable[[Path], None], profile: Profile) -> tuple[Path, _Session]:
         """A stored export that does not load is written anew, once."""
         target, status, cache = self.target, self._status, self.target.cache
         reachable = PROVIDERS[self._provider].reads_gpu_memory
@@ -192,7 +198,8 @@ class OnnxRuntime(Compiler):
             found = False
             try:
                 folder, found = stored(cache, shelf, key, write, status)
-                session = open_session(folder / onnx_export.MODEL_FILE, self._provider, target.device, target.dtype)
+                file = folder / onnx_export.MODEL_FILE
+                session = open_session(file, self._provider, target.device, target.dtype, profile)
             except Exception as error:
                 if isinstance(error, BackendError) or is_out_of_memory(error):
                     raise

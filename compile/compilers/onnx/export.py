@@ -20,7 +20,7 @@ MODEL_FILE = "model.onnx"
 # By the number of axes: the batch, then the tokens of a prompt or the sides of an image.
 _FREE_AXES = {1: (0,), 2: (0,), 3: (0, 1), 4: (0, 2, 3)}
 # A shorter side shrinks to one inside a UNet, and the exporter takes that for a constant.
-_SHORTEST_FREE_SIDE = 9
+SHORTEST_FREE_SIDE = 9
 
 _exporting = threading.Lock()
 """torch's exporter keeps its state in globals."""
@@ -41,11 +41,11 @@ def refilled(nest: Any, tensors: Sequence[Any]) -> Any:
     return map_tensors(lambda _: next(remaining), nest)
 
 
-def _free_axes(inputs: Any) -> list[tuple[int, ...]]:
+def free_axes(inputs: Any) -> list[tuple[int, ...]]:
     """For each tensor. A tiny picture gets an export for its own size."""
     tensors = tensors_in(inputs)
     side = max((min(tensor.shape[2:]) for tensor in tensors if tensor.ndim == 4), default=0)
-    free = _FREE_AXES if side >= _SHORTEST_FREE_SIDE else _FREE_AXES | {4: (0,)}
+    free = _FREE_AXES if side >= SHORTEST_FREE_SIDE else _FREE_AXES | {4: (0,)}
     return [free.get(tensor.ndim, ()) for tensor in tensors]
 
 
@@ -53,7 +53,7 @@ def form_of(inputs: Any) -> str:
     """All of `inputs` that one export depends on: everything but the values and the free sizes."""
     forms = [
         (tensor.dtype, [None if axis in free else size for axis, size in enumerate(tensor.shape)])
-        for tensor, free in zip(tensors_in(inputs), _free_axes(inputs), strict=True)
+        for tensor, free in zip(tensors_in(inputs), free_axes(inputs), strict=True)
     ]
     return repr(refilled(inputs, forms))
 
@@ -100,7 +100,7 @@ class _Functional(nn.Module):
 def export(forward: Forward, layers: Sequence[Layer], inputs: Any, opset: int, folder: Path) -> None:
     """Traced on empty tensors on the CPU, so it takes no GPU memory."""
     tensors, weights = named_inputs(inputs), named_weights(layers)
-    free = _free_axes(inputs)
+    free = free_axes(inputs)
     held = [(layer.stored_weight, layer.stored_bias, layer.owned) for layer in layers]
     try:
         with _exporting, torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings():

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,10 @@ import torch
 
 from ...core.outcome import BackendError
 from ...core.status import summary
+from .tensorrt import Profile, tensorrt_options
 
-INSTALL = "pip install onnx onnxscript onnxruntime (onnxruntime-gpu for NVIDIA)"
+# Its CUDA must be torch's, whose libraries it uses. Releases from 1.27 are built for CUDA 13.
+_FOR_CUDA = {"12": '"onnxruntime-gpu>=1.24,<1.27"', "13": '"onnxruntime-gpu>=1.27"'}
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class Provider:
     name: str
     """ONNX Runtime's name for it."""
     package: str
+    """What to hand to pip."""
     opset: int = 20
     reads_gpu_memory: bool = True
     """Whether it can work on torch's GPU tensors where they lie."""
@@ -29,12 +33,23 @@ class Provider:
 # Opset 23 has attention as one operator.
 PROVIDERS = {
     "cpu": Provider("CPUExecutionProvider", "onnxruntime", 23, reads_gpu_memory=False, has_unet_kernels=False),
-    "cuda": Provider("CUDAExecutionProvider", "onnxruntime-gpu", 23),
-    "tensorrt": Provider("TensorrtExecutionProvider", "onnxruntime-gpu and TensorRT", has_unet_kernels=False),
+    "cuda": Provider("CUDAExecutionProvider", "{runtime}", 23),
+    "tensorrt": Provider("TensorrtExecutionProvider", '{runtime} "tensorrt-cu{cuda}==10.*"', has_unet_kernels=False),
     "rocm": Provider("ROCMExecutionProvider", "onnxruntime-rocm 1.22 or older"),
     "migraphx": Provider("MIGraphXExecutionProvider", "onnxruntime-migraphx", has_unet_kernels=False),
     "directml": Provider("DmlExecutionProvider", "onnxruntime-directml", reads_gpu_memory=False),
 }
+
+
+def packages_for(key: str) -> str:
+    cuda = (torch.version.cuda or "13").partition(".")[0]
+    return PROVIDERS[key].package.format(runtime=_FOR_CUDA.get(cuda, "onnxruntime-gpu"), cuda=cuda)
+
+
+def _how_to_install() -> str:
+    key = ("migraphx" if torch.version.hip else "cuda") if torch.cuda.is_available() else "cpu"
+    python = "Python 3.11 or newer, then " * (sys.version_info < (3, 11))
+    return f"{python}pip install onnx onnxscript {packages_for(key)}"
 
 
 def require_runtime() -> Any:
@@ -45,7 +60,7 @@ def require_runtime() -> Any:
             module = importlib.import_module(name)
         except Exception as error:
             state = "is not installed" if isinstance(error, ModuleNotFoundError) else f"fails ({summary(error)})"
-            raise BackendError(f"{name} {state}; the onnxruntime back end needs: {INSTALL}") from error
+            raise BackendError(f"{name} {state}; the onnxruntime back end needs: {_how_to_install()}") from error
     module.disable_telemetry_events()
     return module
 
@@ -64,25 +79,24 @@ def choose_provider(wanted: str, device: torch.device) -> str:
         if key in available:
             return key
     raise BackendError(
-        f"this ONNX Runtime has no {candidates[0]} provider; install {PROVIDERS[candidates[0]].package} "
+        f"this ONNX Runtime has no {candidates[0]} provider; install {packages_for(candidates[0])} "
         f"in its place, or set provider to {' or '.join(available)}"
     )
 
 
-def provider_options(key: str, device: torch.device, dtype: torch.dtype, engines: Path) -> dict[str, dict[str, Any]]:
-    """The providers of a session, the first choice first. Built engines are kept in `engines`."""
+def provider_options(
+    key: str, device: torch.device, dtype: torch.dtype, export: Path, profile: Profile
+) -> dict[str, dict[str, Any]]:
+    """The providers of a session, the first choice first."""
     card = {} if key == "cpu" else {"device_id": device.index or 0}
     # An exhaustive search would be repeated for each new size.
     cuda = {**card, "cudnn_conv_algo_search": "HEURISTIC"}
     if key != "tensorrt":
         return {PROVIDERS[key].name: cuda if key == "cuda" else card}
-    tensorrt = {**card, "trt_fp16_enable": dtype == torch.float16}
-    for cache in ("engine", "timing"):
-        tensorrt |= {f"trt_{cache}_cache_enable": True, f"trt_{cache}_cache_path": str(engines)}  # type: ignore[dict-item]
-    return {PROVIDERS[key].name: tensorrt, PROVIDERS["cuda"].name: cuda}
+    return {PROVIDERS[key].name: card | tensorrt_options(export, profile, device, dtype), PROVIDERS["cuda"].name: cuda}
 
 
-def open_session(file: Path, key: str, device: torch.device, dtype: torch.dtype) -> Any:
+def open_session(file: Path, key: str, device: torch.device, dtype: torch.dtype, profile: Profile) -> Any:
     runtime = require_runtime()
     options = runtime.SessionOptions()
     options.log_severity_level = 3
@@ -90,11 +104,12 @@ def open_session(file: Path, key: str, device: torch.device, dtype: torch.dtype)
     if key == "directml":
         options.enable_mem_pattern = False
         options.execution_mode = runtime.ExecutionMode.ORT_SEQUENTIAL
-    # TensorRT tells engines apart by graph and not by weights, so each export has a folder of its own.
-    providers = provider_options(key, device, dtype, file.parent / "engines")
+    providers = provider_options(key, device, dtype, file.parent, profile)
     session = runtime.InferenceSession(str(file), options, providers=list(providers.items()))
     # Left alone, ONNX Runtime would go on without a word on the CPU.
     session.disable_fallback()
     if session.get_providers()[0] != PROVIDERS[key].name:
-        raise BackendError(f"ONNX Runtime's {key} provider did not start; the console names the library that it lacks")
+        raise BackendError(
+            f"ONNX Runtime's {key} provider did not start; with this PyTorch it needs {packages_for(key)}"
+        )
     return session
