@@ -14,7 +14,7 @@ _NAME = "comfyui-quickstep"
 _MARKER = ".installed-by-quickstep"
 """Holds the digest of each file that was written, by its path."""
 _FIRST_RELEASE = Path(__file__).with_name("first_release.txt")
-"""The files of the release whose marker is empty."""
+"""The digest and path of each file of the release whose marker is empty."""
 
 
 def installed_copies(custom_nodes: Path) -> list[Path]:
@@ -51,7 +51,7 @@ def install(folder: Path) -> None:
 
 def _update(pack: Path, draft: Path, names: list[str]) -> None:
     """File by file, so that the user's stay where they are. If it is cut short, the next run finishes it."""
-    ours = _untouched_files(pack, names)
+    ours = _untouched_files(pack)
     for name in names:
         file = pack / name
         if name not in ours and file.exists() and _digest(file) != _digest(draft / name):
@@ -66,18 +66,19 @@ def _update(pack: Path, draft: Path, names: list[str]) -> None:
     (draft / _MARKER).replace(pack / _MARKER)
 
 
-def _untouched_files(pack: Path, new_names: list[str]) -> set[str]:
+def _untouched_files(pack: Path) -> set[str]:
     """What an earlier `install` wrote, and nobody has changed since."""
     try:
         written = json.loads((pack / _MARKER).read_text("utf-8"))
     except ValueError:
-        names = {*_FIRST_RELEASE.read_text("utf-8").splitlines(), *new_names}
-        return {name for name in names if (pack / name).is_file()}
+        lines = (line.partition(" ") for line in _FIRST_RELEASE.read_text("utf-8").splitlines())
+        written = {name: digest for digest, _, name in lines}
     return {name for name, digest in written.items() if _digest(pack / name) == digest}
 
 
 def _digest(file: Path) -> str | None:
-    return hashlib.sha256(file.read_bytes()).hexdigest() if file.is_file() else None
+    """Whichever line ends git gave it."""
+    return hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")).hexdigest() if file.is_file() else None
 
 
 def _remove(file: Path) -> None:
