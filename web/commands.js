@@ -2,7 +2,7 @@
 
 import { app } from "../../scripts/app.js";
 import { isBenchmark } from "./benchmark.js";
-import { allPlaces, downstream, linksFrom } from "./graph.js";
+import { allPlaces, downstream, isOn, linksFrom } from "./graph.js";
 import { redraw } from "./jobs.js";
 import { insert, takeOut } from "./rewiring.js";
 import { ask } from "./server.js";
@@ -45,7 +45,7 @@ function linksToSpeedUp(node, slot) {
 
 /** The outputs that make a model of their own, which is in use and not compiled. Each is `{ node, slot, type }`. */
 function loadedModels() {
-  const places = allPlaces();
+  const places = allPlaces().filter(isOn);
   const loaders = new Set(places.map(({ node }) => node).filter((node) => !node.subgraph && !node.isVirtualNode && !isOurs(node)));
   const outputs = [...loaders].flatMap((node) => (node.outputs ?? []).map(({ type }, slot) => ({ node, slot, type })));
   return outputs.filter(({ node, slot, type }) => {

@@ -10,6 +10,8 @@ export const idOf = ({ node, parents }) => [...parents, node].map(({ id }) => id
 
 export const hasMode = ({ node, parents }, mode) => [...parents, node].some((each) => each.mode === mode);
 
+export const isOn = (place) => !hasMode(place, MUTED) && !hasMode(place, BYPASSED);
+
 /** A node in a subgraph has a place for each use of that subgraph. */
 export function allPlaces(graph = app.rootGraph, parents = []) {
   const within = (node) => (node.subgraph && !parents.includes(node) ? allPlaces(node.subgraph, [...parents, node]) : []);
@@ -51,7 +53,6 @@ export function isUsed(place) {
   const passes = (reader, { type }) => !hasMode(reader, MUTED) && (!hasMode(reader, BYPASSED) || type === reader.input?.type);
   const isEnd = (node) => node.constructor.nodeData?.output_node || !node.outputs?.length;
   const maySend = (node) => node.isVirtualNode && node.type !== "Reroute";
-  const isOn = (reader) => !hasMode(reader, MUTED) && !hasMode(reader, BYPASSED);
   const reached = place.node.outputs.flatMap((_, slot) => downstream(place, slot, passes));
   return reached.some((reader) => isOn(reader) && (isEnd(reader.node) || maySend(reader.node)));
 }

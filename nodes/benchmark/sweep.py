@@ -12,6 +12,7 @@ _TIMES = re.compile(r"[×✕✖⨯*х]|(?<![a-z])by(?![a-z])")
 _LINES, _COMMAS = re.compile(r"[;\r\n]"), re.compile(r"[,、]")
 _POWER_OF_TWO = re.compile(r"\s?(?:px)?\s?(?:²|(?:\^|\*\*)\s?2(?!\d))")
 _SQUARED = re.compile(r"(\d+)\^2")
+_SQUARED_TWICE = re.compile(r"\d\s*x\s*\d{3,}\^2")
 # No side is shorter than 16, so a smaller number before a comma and three digits is its thousands, or a batch size.
 _THOUSANDS = re.compile(r"(?<![\d.])([1-9]|1[0-6]),(\d{3})(?!\d)", re.ASCII)
 _BEFORE_A_BATCH = re.compile(r"(?:\d\s*x\s*\d+\s*x|batch\D{0,12}|(?:^|[^\d\s])\s*x)\s*(?:\d\d?,\s*)*$")
@@ -46,6 +47,8 @@ def parse_sweep(text: str | None) -> list[Size]:
     if len(text) > MOST_LETTERS:
         raise SweepError(f"The sweep has {len(text)} characters, and {MOST_LETTERS} is the most.")
     for line in _LINES.split(_normalised(text)):
+        if _SQUARED_TWICE.search(line):
+            raise SweepError(f"The sweep has a size with both an x and a ². {_HOW}")
         first = len(sizes)
         for part in _COMMAS.split(_SQUARED.sub(r"\1x\1", _without_thousands(line))):
             _add_entries(" ".join(part.split()), sizes, first)

@@ -209,3 +209,12 @@ def test_the_commands_are_in_the_main_menu_and_see_through_subgraphs(ui):
     ui.on_nodes("CheckpointLoaderSimple", "{ node.connect(0, node.getOutputNodes(2)[0], 'baseline') }")
     command(ui, SPEED_UP)
     assert {("CheckpointLoaderSimple", BENCHMARK, "baseline"), (UNET, BENCHMARK, "model")} <= set(wiring(ui))
+
+
+@pytest.mark.parametrize("mode", [2, 4], ids=["muted", "bypassed"])
+def test_a_loader_that_is_switched_off_gets_no_node(ui, mode):
+    open_small(ui, "ControlNet")
+    command(ui, REMOVE)
+    ui.on_nodes("ControlNetLoader", f"node.mode = {mode}")
+    command(ui, SPEED_UP)
+    assert UNET in str(wiring(ui)) and "QuickstepCompileControlNet" not in str(wiring(ui))

@@ -121,6 +121,7 @@ def test_a_batch_size_is_not_taken_for_pixels():
         ("16x512x512", "the batch size comes last"),
         ("81 x 832 x 480", "the batch size comes last"),
         ("512³", "not part of a size"),
+        ("512x512²", "both an x and a ²"),
         ("512x512½", "not part of a size"),
         ("1920x1 080", "starts with 0"),
         ("1440x2,560", "may be one number or two"),
