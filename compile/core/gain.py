@@ -64,6 +64,10 @@ class StepTimes:
         self._unread: deque[tuple[CallKind, Stopwatch]] = deque(maxlen=_TIMES_KEPT)
         self._is_spoiled = False
 
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        """A copy starts empty, because CUDA's events cannot be copied or saved."""
+        return StepTimes, (self._unit,)
+
     def add(self, kind: CallKind, stopwatch: Stopwatch) -> None:
         self._this_step.append((kind, stopwatch))
 

@@ -90,7 +90,7 @@ class Status:
         self.compiled_blocks = regions.total() - regions[PLAIN] if regions.total() > 1 else 0
         if regions.keys() == {PLAIN}:
             self.times.spoil_step()
-        news = not self.routes.keys() >= regions.keys()
+        news, self.is_stopped = self.is_stopped or not self.routes.keys() >= regions.keys(), False
         self.routes.update(route for route, _ in regions.most_common())
         if news:
             self.publish()
@@ -131,7 +131,7 @@ class Status:
                 self.publish()
 
         clock = threading.Thread(target=tick, daemon=True)
-        self.activity, self._activity_began = activity, time.perf_counter()
+        self.activity, self._activity_began, self.is_stopped = activity, time.perf_counter(), False
         self.publish()
         clock.start()
         try:
@@ -158,7 +158,7 @@ class Status:
         if self.is_stopped:
             return "Stopped before it was ready"
         if not self.routes:
-            return "Getting ready…" if self.seconds else " · ".join([self.forecast.words, *self.notes])
+            return " · ".join(["Getting ready…" if self.seconds else self.forecast.words, *self.notes])
         parts = [self.path()]
         if self.piece_replays:
             parts.append("small CUDA graphs replay")

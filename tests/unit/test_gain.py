@@ -1,5 +1,7 @@
 """What a node claims, from times whose answer is known."""
 
+import copy
+import threading
 from collections import Counter
 from types import SimpleNamespace
 
@@ -85,3 +87,20 @@ def test_a_cached_node_keeps_its_own_record_and_an_equal_one_shares_it():
     state = board.state({"second", "first", "queued"})
     assert state["started"] == ["first", "second"] and state["statuses"]["9"] is None
     assert state["statuses"]["2:5"] == {"of": "2:5", "is_earlier": True}
+
+
+def test_a_call_that_follows_a_failed_one_ends_the_stop():
+    """As when the host decodes in tiles after memory ran out."""
+    shown = []
+    status = Status(lambda status: shown.append(as_shown(status, False)["headline"]))
+    status.count(Counter([FAST]))
+    status.stop()
+    status.count(Counter([FAST]))
+    assert shown == ["On the fast path", "Stopped before it was ready", "On the fast path"]
+
+
+def test_a_status_can_be_copied_while_the_device_is_at_work():
+    status = Status()
+    status.count(Counter([FAST]))
+    status.times.add(CallKind(1, 40, Source.WHOLE_CALL), SimpleNamespace(event=threading.Lock()))
+    assert copy.deepcopy(status).line() == "Fast"
