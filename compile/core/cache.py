@@ -19,7 +19,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from .files import require_room, write_whole
+from .files import is_disk_failure, require_room, write_whole
 from .ledger import Ledger
 from .odd_paths import by_plain_name, short_name
 from .status import Status, summary
@@ -45,6 +45,11 @@ def _set_by_user(variable: str) -> bool:
     torch_default = str(Path(tempfile.gettempdir(), "torchinductor_"))
     value = _before[variable] if variable in _before else os.environ.get(variable)
     return value is not None and not value.startswith(torch_default)
+
+
+def users_own_variables() -> list[str]:
+    """Those that send builds to folders which we neither check nor mend."""
+    return [name for name in _VARIABLES if _set_by_user(name)]
 
 
 @contextlib.contextmanager
@@ -157,6 +162,14 @@ class Cache:
                     opened.enter_context(spare._ledger.building())
                     opened.enter_context(_variables(spare._folders, even_over_users=False))
             yield
+
+    def could_not_take(self, error: BaseException) -> bool:
+        """Whether a build failed because it could not be written."""
+        return is_disk_failure(error, [str(self.builds), *self._folders.values()])
+
+    def discard(self, since: float) -> None:
+        """A build that began then has failed, and may have left half a file."""
+        self._ledger.discard(since - _CLOCK_SLACK)
 
     def avoid(self, error: Exception) -> None:
         """From now on build in the temp folder, if that has room. A used-up quota shows only in a failed write."""

@@ -4,12 +4,13 @@ import errno
 import shutil
 import uuid
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 
 _ROOM_FOR_A_BUILD = 64 * 1024**2
-_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 # A compiler that runs as a program reports them in words.
-_DISK_WORDS = ("no space left", "disk quota exceeded", "read-only file system", "permission denied", "not enough space")
+_DISK_WORDS = ("no space left", "disk quota exceeded", "read-only file system", "not enough space")
 
 
 def write_whole(file: Path, content: bytes) -> None:
@@ -40,10 +41,14 @@ def require_room(folder: Path) -> None:
         raise OSError(errno.ENOSPC, "No space left on device")
 
 
-def is_disk_failure(error: BaseException | None) -> bool:
-    """Whether a full disk or a read-only folder lies behind `error`."""
+def is_disk_failure(error: BaseException | None, folders: Sequence[str]) -> bool:
+    """Whether a full or read-only disk lies behind `error`, or a lack of rights in one of `folders`."""
     while error is not None:
-        if getattr(error, "errno", None) in _DISK_ERRORS or any(words in str(error).lower() for words in _DISK_WORDS):
+        number, text = getattr(error, "errno", None), f"{error} {getattr(error, 'filename', '')}"
+        is_denied = number == errno.EACCES or "permission denied" in text.lower()
+        if number in _DISK_ERRORS or any(words in text.lower() for words in _DISK_WORDS):
+            return True
+        if is_denied and any(folder in text for folder in folders):
             return True
         error = error.__cause__
     return False

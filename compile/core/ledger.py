@@ -61,6 +61,13 @@ class Ledger:
             if new:
                 self._write(entries | {name: [checksum(file), None] for name, file in new.items()})
 
+    def discard(self, since: float) -> None:
+        with contextlib.suppress(OSError), self._locked():
+            entries = self._read()
+            for name, file, state in self._files():
+                if state.st_mtime >= since and name not in entries:
+                    _delete(file)
+
     def _clear_out(self) -> int:
         marks = {mark: mark.stat().st_mtime for mark in self._marks.glob("*") if not mark.suffix}
         dead = [mark for mark in marks if not _is_held(mark)]
@@ -73,9 +80,7 @@ class Ledger:
                 sound[name] = entry
             elif not is_finished or name in entries or state.st_mtime < under_way:
                 damaged += name in entries or not entries
-                # Triton finds a build's files through this list, and builds them all anew without it.
-                for each in (file, *file.parent.glob("__grp__*")):
-                    each.unlink(missing_ok=True)
+                _delete(file)
         if sound != entries:
             self._write(sound)
         for mark in dead:
@@ -110,6 +115,12 @@ class Ledger:
     def _unmark(self, mark: Path) -> None:
         with contextlib.suppress(OSError):
             mark.with_suffix(".lock").unlink()
+
+
+def _delete(file: Path) -> None:
+    """Triton finds a build's files through a list, and builds them all anew without it."""
+    for each in (file, *file.parent.glob("__grp__*")):
+        each.unlink(missing_ok=True)
 
 
 def _verified(entry: Any, file: Path, state: os.stat_result) -> Any:

@@ -10,7 +10,6 @@ import torch
 
 from ..config.target import Target
 from ..core.cache import Cache
-from ..core.files import is_disk_failure
 from ..core.outcome import BackendError, is_out_of_memory
 from ..core.status import Status, summary
 from .triton_support import explain_build_failure, triton_obstacle
@@ -44,12 +43,12 @@ class Builds:
                 except Exception as error:
                     if (
                         is_out_of_memory(error)
-                        or is_disk_failure(error)
+                        or cache.could_not_take(error)
                         or isinstance(error, self.target.cancellations)
                     ):
                         raise
                     raise BackendError(explain_build_failure(error)) from error
-                if not is_disk_failure(first_error):
+                if not cache.could_not_take(first_error):
                     cache.clear_builds()
                 self.status.note(cache.trouble(summary(first_error)))
                 return built

@@ -13,7 +13,6 @@ import torch
 
 from ..config.settings import Settings
 from ..config.target import Target
-from ..core.files import is_disk_failure
 from ..core.outcome import (
     PLAIN,
     BackendError,
@@ -299,9 +298,9 @@ class Runner:
             if region.path is not None:
                 region.path.ran_short(call, by_our_estimate=True)
             return _OUT_OF_MEMORY
-        if is_disk_failure(error):
-            return Reason("a build could not be written, as on a full disk; the next run tries again")
         logger.warning("Quickstep: the fast path failed, so the plain one runs.", exc_info=error)
+        if self._host.cache.could_not_take(error):
+            return Reason("a build could not be written, as on a full disk; the next run tries again")
         known = str(error) if isinstance(error, BackendError) else region.path and region.path.compiler.explain(error)
         if not known and call.patches is not None:
             return Reason(f"a patch failed on the fast path ({summary(error)})", Cause.FOREIGN_CODE)

@@ -13,9 +13,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from comfyui_quickstep.compile.compilers.inductor.cache_use import counting_builds, one_build
 from comfyui_quickstep.compile.core import ledger
 from comfyui_quickstep.compile.core.cache import Cache
-from comfyui_quickstep.compile.core.files import is_disk_failure
 from comfyui_quickstep.compile.core.status import Status
 
 LIBRARY, CUBIN, LISTING = "inductor/ab/kernel.so", "triton/KEY/kernel.cubin", "triton/KEY/__grp__kernel.json"
@@ -200,8 +200,20 @@ def test_one_spare_stands_in_for_a_cache_that_cannot_be_written(tmp_path, monkey
     assert len(folders) == 1 and tmp_path not in folders.pop().parents
 
 
-def test_a_full_disk_is_told_from_other_errors():
-    wrapped = RuntimeError("the build failed")
+def test_a_cache_that_cannot_be_written_is_told_from_other_errors(tmp_path):
+    wrapped, is_at_fault = RuntimeError("the build failed"), Cache(tmp_path).could_not_take
     wrapped.__cause__ = OSError(errno.ENOSPC, "Kein Platz")
-    assert is_disk_failure(wrapped) and is_disk_failure(RuntimeError("ld: final link failed: No space left on device"))
-    assert not is_disk_failure(FileNotFoundError(errno.ENOENT, "g++"))
+    assert is_at_fault(wrapped) and is_at_fault(RuntimeError("ld: final link failed: No space left on device"))
+    assert is_at_fault(PermissionError(errno.EACCES, "Zugriff verweigert", str(tmp_path / LIBRARY)))
+    assert not is_at_fault(PermissionError(errno.EACCES, "Permission denied", "/usr/bin/g++"))
+    assert not is_at_fault(FileNotFoundError(errno.ENOENT, "g++"))
+
+
+def test_a_failed_build_is_deleted_and_what_its_step_built_before_is_kept(tmp_path):
+    status = Status()
+    with counting_builds(Cache(tmp_path), status):
+        write(tmp_path, {CUBIN: "machine code"})
+        with pytest.raises(RuntimeError), one_build():
+            write(tmp_path, {LIBRARY: "half a lib"})
+            raise RuntimeError("the linker was killed")
+    assert status.notes == build(tmp_path) == [] and present(tmp_path) == {CUBIN}

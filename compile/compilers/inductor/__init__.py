@@ -12,6 +12,7 @@ import torch
 
 from ...config.settings import Settings
 from ...config.target import Target
+from ...core.cache import users_own_variables
 from ...core.nested import tensors_in
 from ...core.outcome import Route
 from ...core.status import Status, summary
@@ -90,6 +91,8 @@ class Inductor(Compiler):
         settings, cause = self.target.settings, summary(getattr(error, "inner_exception", error))
         is_tuned = settings.changed("mode", "options", "fullgraph")
         remedy = "try without mode, options and fullgraph" if is_tuned else "the console has details"
+        if own := users_own_variables():
+            remedy += f"; if a build in your own {' or '.join(own)} is damaged, empty that folder"
         return f"Inductor failed ({cause}); {remedy}"
 
     def notes(self) -> list[str]:

@@ -1,12 +1,12 @@
 """Has torch.compile work in our cache. Checking the cache takes time, so it waits until a step really builds."""
 
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from ...core.cache import Cache
-from ...core.files import is_disk_failure
 from ...core.status import Status
 
 
@@ -15,6 +15,7 @@ class _Use:
     cache: Cache
     status: Status
     until_the_end: ExitStack = field(default_factory=ExitStack)
+    began: float = field(default_factory=time.time)
     is_checked: bool = False
 
 
@@ -43,12 +44,15 @@ def one_build() -> Iterator[None]:
     """Within `counting_builds`. Kernels are tuned when they first run, so the cache stays open until its end."""
     use = _use.get()
     if not use.is_checked:
+        use.cache.record(use.began)  # Kernels that this step has built so far
         use.until_the_end.enter_context(use.cache.building(use.status))
         use.is_checked = True
+    began = time.time()
     try:
         yield
     except Exception as error:
-        if is_disk_failure(error):
+        use.cache.discard(began)
+        if use.cache.could_not_take(error):
             use.cache.avoid(error)
             _forget_failed_libraries()
         raise
