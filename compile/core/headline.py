@@ -4,7 +4,7 @@ from typing import Any
 
 from . import words
 from .outcome import PLAIN
-from .status import Status
+from .status import STOPPED, Status
 
 
 def as_shown(status: Status, is_cancelling: bool) -> dict[str, Any]:
@@ -15,7 +15,7 @@ def as_shown(status: Status, is_cancelling: bool) -> dict[str, Any]:
 def _lines(status: Status, is_cancelling: bool) -> tuple[str, str, str]:
     line, gain = status.line(), status.gain
     if status.is_stopped:
-        return "idle", line, "The next run gets ready again."
+        return "idle", STOPPED, " · ".join(["The next run gets ready again", *status.notes])
     if status.activity and is_cancelling:
         return "working", "Stopping…", f"This part has to end first: {line}"
     if status.activity or (status.seconds and not status.routes):

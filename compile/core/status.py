@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 from .gain import Gain, StepTimes
 from .outcome import PLAIN, Cause, Reason, Route
 
+STOPPED = "Stopped before it was ready"
+
 
 class Forecast(NamedTuple):
     """What to expect, as far as the model shows it before it runs."""
@@ -156,7 +158,7 @@ class Status:
         if self.activity:
             return f"{self.activity}… {time.perf_counter() - self._activity_began:.0f} s"
         if self.is_stopped:
-            return "Stopped before it was ready"
+            return " · ".join([STOPPED, *self.notes])
         if not self.routes:
             return " · ".join(["Getting ready…" if self.seconds else self.forecast.words, *self.notes])
         parts = [self.path()]

@@ -103,7 +103,7 @@ def test_with_nothing_else_installed_doctor_says_how_to_get_the_rest(bare, tmp_p
     assert all(name in succeeds(bare, "--help") for name in ("demo", "bench", "install", "doctor"))
     lines = succeeds(bare, "doctor", cwd=tmp_path).splitlines()[1:]
     assert len(lines) == 9 and all(line[13:].startswith("no ") for line in lines)
-    assert all("pip install torch" in line for line in lines[1:])
+    assert all("--host" in line for line in lines[:2]) and all("pip install torch" in line for line in lines[2:])
 
 
 def test_install_updates_its_own_copy_and_no_other(bare, repository, tmp_path):
