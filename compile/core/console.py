@@ -16,6 +16,7 @@ class _Escape(logging.Handler):
         record.msg, record.args, record.name = _printable(record.getMessage()), None, _printable(record.name)
         if record.exc_info:
             record.exc_text = _printable(logging.Formatter().formatException(record.exc_info))
+            record.exc_info = None  # Its frames hold the model, for as long as any handler keeps the record.
 
 
 def escape_log_of(package: str) -> None:

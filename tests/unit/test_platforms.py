@@ -1,11 +1,13 @@
 """Windows, its portable Python and its builds of torch, as far as any system can act them."""
 
+import gc
 import importlib
 import io
 import logging
 import os
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -150,6 +152,22 @@ def test_a_failure_is_logged_on_a_console_that_lacks_its_characters(monkeypatch)
         logging.getLogger("a pack.runner").warning("Quickstep: %s", error, exc_info=error)
     lines = screen.buffer.getvalue().decode("cp1252").splitlines()
     assert (lines[0], lines[-1]) == (r"Quickstep: \u5feb\udce5 é", r"OSError: \u5feb\udce5 é")
+
+
+def test_a_handler_that_keeps_our_records_keeps_no_tensors(caplog):
+    def fail(tensor):
+        raise OSError("a fault")
+
+    escape_log_of("a pack")
+    tensor = torch.ones(1)
+    try:
+        fail(tensor)
+    except OSError as error:
+        logging.getLogger("a pack.runner").warning("Quickstep: %s", error, exc_info=error)
+    watched = weakref.ref(tensor)
+    del tensor
+    gc.collect()
+    assert watched() is None and "in fail" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["_cuda_endAllocateToPool", "_cuda_endAllocateCurrentStreamToPool"])
