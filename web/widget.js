@@ -19,6 +19,7 @@ export function addPanel(node, name, height) {
   });
   widget.serialize = false; // Keeps it out of the saved workflow.
   widget.afterQueued = claimQueuedJobs;
+  ensureOnAdded(node);
 
   let drawn = false;
   new ResizeObserver(() => {
@@ -38,6 +39,17 @@ export function addPanel(node, name, height) {
     if (content.closest(".dom-widget")) app.canvas.processMouseWheel(event);
   });
   return content;
+}
+
+/** A panel is shown from `onAdded` on, which the frontend skips when it replaces a missing node. */
+function ensureOnAdded(node) {
+  const onAdded = node.onAdded;
+  let isAdded = false;
+  node.onAdded = (...args) => {
+    isAdded = true;
+    return onAdded?.apply(node, args);
+  };
+  setTimeout(() => node.graph && !isAdded && node.onAdded(node.graph));
 }
 
 /** Were its new height a change, each undo would make one more. A Vue node takes a frame or two to follow. */

@@ -60,7 +60,7 @@ class Frontend:
 
     def __init__(self, browser, server, size=(1600, 1100), scale=1):
         self.server = server
-        self.errors, self.requests = [], []
+        self.errors, self.requests, self._questions = [], [], []
         server.request("/settings", _SETTINGS)
         context = browser.new_context(
             viewport={"width": size[0], "height": size[1]},
@@ -72,12 +72,18 @@ class Frontend:
         context.set_default_timeout(_PATIENCE_MS)
         self.page = context.new_page()
         self.page.on("pageerror", lambda error: self.errors.append(error.stack or error.message))
-        self.page.on("request", lambda request: self.requests.append(request.url))
+        self.page.on("request", self._note_request)
         self.page.on("dialog", lambda dialog: dialog.accept())
         self.page.goto(server.url)
         self._wait_until_started()
 
+    def _note_request(self, request):
+        self.requests.append(request.url)
+        if "/api/quickstep/" in request.url:
+            self._questions.append(request)
+
     def reload(self):
+        self._questions.clear()
         self.page.goto(self.server.url)
         self._wait_until_started()
 
@@ -130,6 +136,11 @@ class Frontend:
     def ending(self):
         self.page.wait_for_function("endings.length", polling=100)
         self.settle()
+        while self._questions:  # The page asks the server what to show, and an answer may lead to another question.
+            questions, self._questions = self._questions, []
+            if response := questions[-1].response():
+                response.body()
+            self.settle()
         return self.page.evaluate("endings[0]")
 
     def run(self):
