@@ -44,7 +44,7 @@ class Family:
     rewrite: Callable[[Any, Toolkit], Any]
     """Puts our blocks into a twin, and returns what calls are made on."""
     left_to_host: tuple[str, ...] = ()
-    """Children of the root that the caller runs beforehand. In the twin they pass their input on."""
+    """Children and weights that the root may have, and the caller uses beforehand. In the twin a child passes on."""
     shared: tuple[type, ...] = ()
     """Layers that the twin holds as they are, so that the host loads their weights. No graph can replay them."""
     around_shared: Callable[[Any, Toolkit], Any] = lambda module, _: module
@@ -111,21 +111,22 @@ class _Copier:
     def __init__(self, root: nn.Module, family: Family, kit: Toolkit) -> None:
         self._classes = {*family.classes, *_TORCH_CLASSES}
         self._kit, self._family = kit, family
-        self._left_to_host = [getattr(root, name) for name in family.left_to_host]
+        self._left_to_host = {id(getattr(root, name, None)) for name in family.left_to_host}
         self.pairs: list[tuple[Any, Layer]] = []
         """Each of the host's layers, with the one that stands in for it."""
         self.graph_obstacle: str | None = None
 
     def copy(self, module: nn.Module) -> nn.Module:
         kind = layer_class(module)
-        if module in self._left_to_host:
+        if id(module) in self._left_to_host:
             return _PassOn()
         if kind in self._family.shared:
             shared: nn.Module = self._family.around_shared(module, self._kit)
             return shared
         if kind in _LAYER_CLASSES:
             return self._stand_in(module)
-        has_tables = bool(module._parameters or module._buffers)
+        tables = (*module._parameters.values(), *module._buffers.values())
+        has_tables = any(table is None or id(table) not in self._left_to_host for table in tables)
         is_known = kind in self._classes and (self._family.shares_tables or not has_tables)
         is_new = not (is_known or is_inert(module))
         if is_new and not self._family.takes_news:

@@ -22,7 +22,11 @@ from .unet.twin import FAMILY, UNET, UNetTwin
 # Half of what the host expects a UNet to need.
 _WORKING_BYTES_PER_LATENT_BYTE = 1300
 _ALL_SIGMAS = (999999999.9, 0.0)  # What the host makes of 0 to 100 percent.
-_FAMILY = replace(FAMILY, classes=(ControlNet, *FAMILY.classes), left_to_host=("input_hint_block",))
+_SAME_AT_EVERY_STEP = (
+    "input_hint_block",
+    *("task_embedding", "transformer_layes", "spatial_ch_projs", "control_add_embedding"),  # A union ControlNet's
+)
+_FAMILY = replace(FAMILY, classes=(ControlNet, *FAMILY.classes), left_to_host=_SAME_AT_EVERY_STEP)
 _CONTROLNET = replace(UNET, twin=_FAMILY)
 
 
@@ -33,8 +37,6 @@ def compile_controlnet(control: Any, compiled: Compiled) -> Any:
         compiled.stay_plain(
             f"only SD1.5, SD2.1 and SDXL ControlNets gain; this is a {type(module or control).__name__}"
         )
-    elif module.control_add_embedding is not None:
-        compiled.stay_plain("a union ControlNet builds tensors on the CPU at every step, and cannot be replayed")
     else:
         clone.control_model_wrapped = patcher = control.control_model_wrapped.clone()
         compiled.expect(forecast(compiled.settings, patcher.load_device, module))
@@ -93,8 +95,13 @@ def _forward(compiled: Compiled, module: Any, patcher: Any, encoded_hints: Any, 
         compiled.stay_plain("the ControlNet is called in a way that only its own code knows")
         return module.forward(*args, **inputs)
     image, hint = inputs["x"], inputs["hint"]
-    if hint not in encoded_hints:  # The host makes a new hint for each run.
-        encoded_hints[hint] = module.input_hint_block(hint, None, None)
+    is_union = module.control_add_embedding is not None
+    types = tuple(inputs.get("control_type", ())) if is_union else ()
+    if any(each >= module.num_control_type for each in types):
+        return module.forward(**inputs)  # Which raises, and names the ControlNet to use.
+    by_types = encoded_hints.setdefault(hint, {})  # The host makes a new hint for each run.
+    if types not in by_types:
+        by_types[types] = _encode(module, hint, list(types), image)
     call = Call(
         module=module,
         part=_CONTROLNET,
@@ -102,15 +109,30 @@ def _forward(compiled: Compiled, module: Any, patcher: Any, encoded_hints: Any, 
         dtype=image.dtype,
         device=image.device,
         working_bytes=image.nbytes * _WORKING_BYTES_PER_LATENT_BYTE,
-        inputs={**inputs, "hint": encoded_hints[hint]},
+        inputs={**inputs, **by_types[types]},
         on_plain=lambda _: module.forward(**inputs),
         on_twin=_on_twin,
         fall_back=partial(module.forward, **inputs),
+        admit=lambda _: bool(types),
         graph_obstacle=attention_obstacle(),
     )
     return make_call(call, compiled)
 
 
+def _encode(module: Any, hint: Tensor, types: list[int], image: Tensor) -> dict[str, Any]:
+    """The twin's inputs that depend on the hint and its type alone. No graph could replay a union's work on them."""
+    if types:
+        encoded = module.union_controlnet_merge(hint if hint.ndim == 5 else hint[None], types, None, None)
+    else:
+        encoded = module.input_hint_block(hint, None, None)
+    if module.control_add_embedding is None:
+        return {"hint": encoded}
+    embedding = module.control_add_embedding(types, image.dtype, image.device)
+    return {"hint": encoded, "control_type": (), "type_embedding": embedding}
+
+
 def _on_twin(twin: UNetTwin, inputs: dict[str, Any]) -> Any:
     with twin.one_forward() as module:
+        if "type_embedding" in inputs:
+            module = view(module, control_add_embedding=lambda *_: inputs["type_embedding"])
         return module.forward(**inputs)
