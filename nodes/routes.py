@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import nodes
@@ -14,12 +15,24 @@ from .benchmark.embedding import drop_results
 from .bug_report import bug_report
 from .model_files import parts_that_gain
 
+_WEB = Path(__file__).parents[1] / "web"
+
 
 def register_routes() -> None:
     if hasattr(PromptServer, "instance"):
         for name, answer in _ANSWERS.items():
             PromptServer.instance.routes.post(f"/quickstep/{name}")(_handler(answer))
         PromptServer.instance.add_on_prompt_handler(drop_results)
+        folder = "".join(f"\\U{ord(letter):08x}" for letter in _WEB.parent.name)  # As a pattern, free of braces.
+        PromptServer.instance.routes.get(f"/extensions/{{folder:{folder}}}/{{file:.+}}")(_web_file)
+
+
+async def _web_file(request: web.Request) -> web.FileResponse:
+    """ComfyUI's own route for these misses a folder with a space or a letter beyond ASCII in its name."""
+    for file in _WEB.rglob("*.*"):
+        if file.relative_to(_WEB).as_posix() == request.match_info["file"]:
+            return web.FileResponse(file)
+    raise web.HTTPNotFound
 
 
 def _handler(answer: Callable[..., Any]) -> Any:

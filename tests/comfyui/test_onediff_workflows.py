@@ -1,9 +1,12 @@
 """OneDiff's workflows, in a real server that has Quickstep as a plain clone and no OneDiff."""
 
 import json
+import urllib.error
+import urllib.request
 
 import pytest
 from comfyui_quickstep.bench.client import PromptError, run_prompt
+from comfyui_quickstep.bench.places import PACK
 from comfyui_quickstep.bench.prompts import CONTESTANTS, MODELS, Job
 from comfyui_quickstep.bench.server import Server
 from hosting import ON_GPU, TOLERANCE, error
@@ -40,6 +43,15 @@ def boosted(kind, **widgets):
     booster = prompt.add("booster", "OneDiffModelBooster", torchcompile_booster=prompt.add("inner", kind, **widgets))
     speed_up(prompt, "ModelSpeedup", "sampler", "model", custom_booster=booster)
     return prompt
+
+
+def test_the_pages_scripts_are_served_from_a_folder_with_spaces(server):
+    scripts = [address for address in server.request("/extensions") if "Quickstep" in address]
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    served = {address.rpartition("/")[2]: opener.open(server.url + address).read() for address in scripts}
+    assert served == {file.name: file.read_bytes() for file in (PACK / "web").glob("*.js")}
+    with pytest.raises(urllib.error.HTTPError, match="404"):
+        opener.open(server.url + scripts[0].rpartition("/")[0] + "/..%2Frun.py")
 
 
 def test_the_three_speedup_nodes_run_as_compile_nodes(server):
