@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import urllib.request
+from functools import partial
 
 import pytest
 from comfyui_quickstep.bench.ablation import COLUMNS, RUNGS, figure_name
@@ -48,7 +49,8 @@ def test_the_demos_server_keeps_what_the_user_made(models, tmp_path):
         file.write_text("mine")
     environment = {**os.environ, "TRITON_INTERPRET": "0", "QUICKSTEP_HOME": str(tmp_path)}
     words = [sys.executable, "-B", str(PACK / "run.py"), "demo", "--ui", "--current-python"]
-    with subprocess.Popen(words, env=environment, stdout=subprocess.PIPE, text=True) as demo:
+    hear_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A background job ignores it.
+    with subprocess.Popen(words, env=environment, stdout=subprocess.PIPE, text=True, preexec_fn=hear_ctrl_c) as demo:
         try:
             told = next(line for line in demo.stdout if "kept in" in line)
             url = next(demo.stdout).split()[3].rstrip(".")
