@@ -16,7 +16,6 @@ _SIGNS = {
     "CONTROL_NET": re.compile(r"zero_convs\.0\.0\.weight|controlnet_down_blocks\.0\.weight"),
 }
 _OTHER_KINDS = re.compile(r"^audio_vae\.|^vocoder\.")
-_PLAIN_CONTROLNETS = re.compile(r"task_embedding|lora_controlnet")
 
 
 def parts_that_gain(names: Iterable[str]) -> list[str]:
@@ -24,7 +23,7 @@ def parts_that_gain(names: Iterable[str]) -> list[str]:
     files = {folder_paths.get_full_path(folder, name) for name in names for folder in _FOLDERS}
     keys = [key for file in filter(None, files) for key in _keys_in(file) if not _OTHER_KINDS.search(key)]
     parts = [part for part, sign in _SIGNS.items() if any(map(sign.search, keys))]
-    return [part for part in parts if part != "CONTROL_NET" or not any(map(_PLAIN_CONTROLNETS.search, keys))]
+    return [part for part in parts if part != "CONTROL_NET" or "lora_controlnet" not in keys]
 
 
 def _keys_in(file: str) -> list[str]:

@@ -15,7 +15,8 @@ from .benchmark.embedding import drop_results
 from .bug_report import bug_report
 from .model_files import parts_that_gain
 
-_WEB = Path(__file__).parents[1] / "web"
+_PACK = Path(__file__).parents[1]
+_SERVED = {"extensions": "web", "workflow_templates": "workflows"}
 
 
 def register_routes() -> None:
@@ -23,16 +24,21 @@ def register_routes() -> None:
         for name, answer in _ANSWERS.items():
             PromptServer.instance.routes.post(f"/quickstep/{name}")(_handler(answer))
         PromptServer.instance.add_on_prompt_handler(drop_results)
-        folder = "".join(f"\\U{ord(letter):08x}" for letter in _WEB.parent.name)  # As a pattern, free of braces.
-        PromptServer.instance.routes.get(f"/extensions/{{folder:{folder}}}/{{file:.+}}")(_web_file)
+        pack = "".join(f"\\U{ord(letter):08x}" for letter in _PACK.name)  # As a pattern, free of braces.
+        for prefix, folder in _SERVED.items():
+            PromptServer.instance.routes.get(f"/{prefix}/{{pack:{pack}}}/{{file:.+}}")(_files_in(_PACK / folder))
 
 
-async def _web_file(request: web.Request) -> web.FileResponse:
-    """ComfyUI's own route for these misses a folder with a space or a letter beyond ASCII in its name."""
-    for file in _WEB.rglob("*.*"):
-        if file.relative_to(_WEB).as_posix() == request.match_info["file"]:
-            return web.FileResponse(file)
-    raise web.HTTPNotFound
+def _files_in(folder: Path) -> Any:
+    """ComfyUI's own routes for these miss a pack with a space or a letter beyond ASCII in its folder's name."""
+
+    async def handle(request: web.Request) -> web.FileResponse:
+        for file in folder.rglob("*.*"):
+            if file.relative_to(folder).as_posix() == request.match_info["file"]:
+                return web.FileResponse(file)
+        raise web.HTTPNotFound
+
+    return handle
 
 
 def _handler(answer: Callable[..., Any]) -> Any:

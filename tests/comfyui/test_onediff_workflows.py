@@ -45,11 +45,13 @@ def boosted(kind, **widgets):
     return prompt
 
 
-def test_the_pages_scripts_are_served_from_a_folder_with_spaces(server):
+def test_scripts_and_templates_are_served_from_a_folder_with_spaces(server):
     scripts = [address for address in server.request("/extensions") if "Quickstep" in address]
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     served = {address.rpartition("/")[2]: opener.open(server.url + address).read() for address in scripts}
     assert served == {file.name: file.read_bytes() for file in (PACK / "web").glob("*.js")}
+    template = server.request(f"/api/workflow_templates/{scripts[0].split('/')[2]}/SDXL.json")
+    assert template == json.loads((PACK / "workflows" / "SDXL.json").read_bytes())
     with pytest.raises(urllib.error.HTTPError, match="404"):
         opener.open(server.url + scripts[0].rpartition("/")[0] + "/..%2Frun.py")
 

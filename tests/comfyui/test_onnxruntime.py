@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from changes import apply_control, controlnet, image_adapter, load_controlnet, lora
+from changes import apply_control, controlnet, image_adapter, load_controlnet, lora, union_controlnet
 from comfyui_quickstep.bench.places import COMMAND
 from hosting import (
     DEFAULTS,
@@ -85,6 +85,18 @@ def test_controlnet_residuals_are_inputs():
     weak = [apply_control(setup, load_controlnet(), strength=0.2, seed=6) for setup in (fast, plain)]
     assert error(assert_matches(*weak, ONNX), strong) > 1e-3
     assert work(fast) == (0, 0)
+
+
+@needs_runtime
+@pytest.mark.slow
+@pytest.mark.parametrize("load", [load_controlnet, union_controlnet])
+def test_a_controlnet_takes_one_hint_for_a_whole_batch(load):
+    plain, control = small(), load()
+    fast = node("QuickstepCompileControlNet", control_net=control, config="", **DEFAULTS | {"backend": "onnxruntime"})
+    result, expected = (apply_control(plain, each).sample() for each in (fast, control))
+    status = fast.control_model.quickstep.status
+    assert list(status.calls) == ONNX, status.line()
+    assert error(result, expected) < 0.05 * error(plain.sample(), expected)
 
 
 @needs_runtime

@@ -3,12 +3,10 @@
 import copy
 from types import SimpleNamespace
 
-import comfy.ops
 import comfy.sd
 import pytest
 import torch
-from changes import apply_control, load_controlnet, t2i_adapter
-from comfy.cldm.cldm import ControlNet
+from changes import apply_control, load_controlnet, t2i_adapter, union_controlnet
 from hosting import (
     FASTEST,
     ON_GPU,
@@ -136,20 +134,6 @@ def test_a_chain_of_controlnets_with_strengths_and_ranges(compile_the_unet):
     assert control_status(fast_control).calls == {FASTEST: 5}, control_status(fast_control).line()
     expected = chain(plain, control).sample()
     assert error(result, expected) < 0.05 * error(plain.sample(), expected)
-
-
-def union_controlnet():
-    """ComfyUI's loader takes these only at full size, so this one is the small ControlNet with the union's layers."""
-    usual = load_controlnet()
-    config = {**load_unet().model.model_config.unet_config, "dtype": usual.control_model.dtype}
-    del config["out_channels"]
-    operations = comfy.ops.pick_operations(config["dtype"], usual.manual_cast_dtype)
-    module = ControlNet(hint_channels=3, union_controlnet_num_control_type=6, operations=operations, **config)
-    weights = usual.control_model.state_dict()
-    for seed, (name, weight) in enumerate(module.state_dict().items()):
-        weights.setdefault(name, noise(*weight.shape, seed=seed) * (3 if "task" in name else weight[0].numel() ** -0.5))
-    module.load_state_dict(weights)
-    return type(usual)(module, load_device=usual.load_device, manual_cast_dtype=usual.manual_cast_dtype)
 
 
 def test_a_union_controlnet_follows_its_type():

@@ -133,9 +133,12 @@ def test_files_of_other_kinds_get_no_node(tmp_path, monkeypatch):
     from safetensors.torch import save_file
 
     keys = ("audio_vae.decoder.up.0.block.0.conv1.conv.weight", "encoder.block.0.layer.0.SelfAttention.q.weight")
-    keys += ("vision_model.encoder.layers.0.mlp.fc1.weight", "zero_convs.0.0.weight", "task_embedding")
+    keys += ("vision_model.encoder.layers.0.mlp.fc1.weight", "zero_convs.0.0.weight", "lora_controlnet")
     save_file({key: torch.zeros(1) for key in keys}, tmp_path / "other.safetensors")
     (tmp_path / "old.ckpt").write_bytes(b"PK" * 50)
     files = loaded("nodes.model_files")
     monkeypatch.setitem(files.folder_paths.folder_names_and_paths, "vae", ([str(tmp_path)], set()))
     assert files.parts_that_gain(["other.safetensors", "old.ckpt", "absent", "", "a\0b"]) == []
+    union = ("controlnet_down_blocks.0.weight", "task_embedding")
+    save_file({key: torch.zeros(1) for key in union}, tmp_path / "union.safetensors")
+    assert files.parts_that_gain(["union.safetensors"]) == ["CONTROL_NET"]

@@ -82,6 +82,23 @@ def load_controlnet(name="small-sd15"):
     return node("ControlNetLoader", control_net_name=model_file(f"controlnet/{name}"))
 
 
+def union_controlnet():
+    """ComfyUI's loader takes these only at full size, so this one is the small ControlNet with the union's layers."""
+    from comfy.cldm.cldm import ControlNet
+    from comfy.ops import pick_operations
+
+    usual = load_controlnet()
+    config = {**load_unet().model.model_config.unet_config, "dtype": usual.control_model.dtype}
+    del config["out_channels"]
+    operations = pick_operations(config["dtype"], usual.manual_cast_dtype)
+    module = ControlNet(hint_channels=3, union_controlnet_num_control_type=6, operations=operations, **config)
+    weights = usual.control_model.state_dict()
+    for seed, (name, weight) in enumerate(module.state_dict().items()):
+        weights.setdefault(name, noise(*weight.shape, seed=seed) * (3 if "task" in name else weight[0].numel() ** -0.5))
+    module.load_state_dict(weights)
+    return type(usual)(module, load_device=usual.load_device, manual_cast_dtype=usual.manual_cast_dtype)
+
+
 @change(FASTEST)
 def controlnet(setup):
     return apply_control(setup, load_controlnet())

@@ -99,9 +99,9 @@ def _forward(compiled: Compiled, module: Any, patcher: Any, encoded_hints: Any, 
     types = tuple(inputs.get("control_type", ())) if is_union else ()
     if any(each >= module.num_control_type for each in types):
         return module.forward(**inputs)  # Which raises, and names the ControlNet to use.
-    by_types = encoded_hints.setdefault(hint, {})  # The host makes a new hint for each run.
-    if types not in by_types:
-        by_types[types] = _encode(module, hint, list(types), image)
+    encoded = encoded_hints.setdefault(hint, {})  # The host makes a new hint for each run.
+    if (use := (types, len(image))) not in encoded:
+        encoded[use] = _encode(module, hint, list(types), image)
     call = Call(
         module=module,
         part=_CONTROLNET,
@@ -109,7 +109,7 @@ def _forward(compiled: Compiled, module: Any, patcher: Any, encoded_hints: Any, 
         dtype=image.dtype,
         device=image.device,
         working_bytes=image.nbytes * _WORKING_BYTES_PER_LATENT_BYTE,
-        inputs={**inputs, **by_types[types]},
+        inputs={**inputs, **encoded[use]},
         on_plain=lambda _: module.forward(**inputs),
         on_twin=_on_twin,
         fall_back=partial(module.forward, **inputs),
@@ -126,9 +126,14 @@ def _encode(module: Any, hint: Tensor, types: list[int], image: Tensor) -> dict[
     else:
         encoded = module.input_hint_block(hint, None, None)
     if module.control_add_embedding is None:
-        return {"hint": encoded}
+        return {"hint": _for_each(image, encoded)}
     embedding = module.control_add_embedding(types, image.dtype, image.device)
-    return {"hint": encoded, "control_type": (), "type_embedding": embedding}
+    return {"hint": _for_each(image, encoded), "control_type": (), "type_embedding": _for_each(image, embedding)}
+
+
+def _for_each(batch: Tensor, shared: Tensor) -> Tensor:
+    """An ONNX export has one batch size for all its inputs."""
+    return shared.expand(len(batch), *shared.shape[1:]).contiguous()
 
 
 def _on_twin(twin: UNetTwin, inputs: dict[str, Any]) -> Any:
