@@ -55,16 +55,21 @@ function claim(tab, job) {
   refresh();
 }
 
-/** The frontend's own record tells apart two tabs opened from one file. It is private, and may go. */
+/**
+ * Each job with its tab, oldest first. The frontend's own record tells apart two tabs opened from one file.
+ * It is private, and may go. Where there are paths, `queuedJobs` lacks a job that ended before it was confirmed.
+ */
 function queuedJobs() {
   const execution = app.extensionManager._p?.state?.value?.execution;
-  return execution?.queuedJobs ?? execution?.queuedPrompts;
+  const [paths, jobs] = [execution?.jobIdToSessionWorkflowPath, execution?.queuedJobs ?? execution?.queuedPrompts];
+  if (paths) return [...paths].map(([job, path]) => [job, app.extensionManager.workflow.getWorkflowByPath(path)]);
+  return jobs && Object.entries(jobs).map(([job, { workflow }]) => [job, workflow]);
 }
 
-/** Call just after a job is queued. The frontend forgets it when it ends, which may be at once. */
+/** Call just after a job is queued. */
 export function claimQueuedJobs() {
-  const [job, details] = Object.entries(queuedJobs() ?? {}).at(-1) ?? [];
-  claim(details?.workflow, job);
+  const [job, tab] = queuedJobs()?.at(-1) ?? [];
+  claim(tab, job);
 }
 
 function claimByWorkflowId({ prompt_id, workflow_id }) {

@@ -37,6 +37,19 @@ def put_after_compile(ui, kind, **values):
     ui.fill(kind, **values)
 
 
+def answer_next_prompt_after_its_end(ui):
+    """The order that a job from ComfyUI's cache often has, as it takes no time."""
+    script = """() => {
+        app.api.queuePrompt = async (...args) => {
+            delete app.api.queuePrompt;
+            const answer = await app.api.queuePrompt(...args);
+            while (!endings.length) await new Promise(requestAnimationFrame);
+            return answer;
+        };
+    }"""
+    ui.page.evaluate(script)
+
+
 @both_renderers
 def test_it_leads_with_the_measured_times_and_opens_its_details(ui):
     open_small(ui, "SD1.5")
@@ -79,6 +92,7 @@ def test_it_stays_with_its_workflow_through_the_cache_and_a_reload(ui):
     ui.open(same, f"tab {next(NUMBERS)}")
     expect(lines(ui)).to_have_text("Not run yet")
     ui.page.evaluate("app.api.addEventListener('execution_cached', ({ detail }) => (window.cached = detail.nodes))")
+    answer_next_prompt_after_its_end(ui)
     ui.run()
     assert str(ui.on_nodes("KSampler", "node.id")[0]) in ui.page.evaluate("cached")
     expect(lines(ui)).to_contain_text(f"From an earlier job · {FAST}")
