@@ -271,8 +271,9 @@ def test_a_bad_name_is_blamed_on_no_other_input(ui):
     ui.fill(BENCHMARK, sweep="64x64", save_as="../up")
     record_change(ui)
     expect(notice(ui)).to_contain_text("save_as: The name to save as must stay inside")
-    ui.page.evaluate("app.queuePrompt(0)")
-    ((error,),) = [node["errors"] for node in ui.page.evaluate("app.extensionManager.lastNodeErrors").values()]
+    with ui.page.expect_response(lambda answer: answer.url.endswith("/prompt") and answer.status == 400) as refusal:
+        ui.page.evaluate("app.queuePrompt(0)")
+    ((error,),) = [node["errors"] for node in refusal.value.json()["node_errors"].values()]
     assert error["details"].startswith("save_as: ") and "sweep" not in [error["extra_info"].get("input_name")]
 
 
