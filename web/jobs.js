@@ -55,21 +55,23 @@ function claim(tab, job) {
   refresh();
 }
 
-/**
- * Each job with its tab, oldest first. The frontend's own record tells apart two tabs opened from one file.
- * It is private, and may go. Where there are paths, `queuedJobs` lacks a job that ended before it was confirmed.
- */
-function queuedJobs() {
+/** The frontend's own record tells apart two tabs opened from one file. It is private, and may go. */
+function jobRecord() {
   const execution = app.extensionManager._p?.state?.value?.execution;
-  const [paths, jobs] = [execution?.jobIdToSessionWorkflowPath, execution?.queuedJobs ?? execution?.queuedPrompts];
-  if (paths) return [...paths].map(([job, path]) => [job, app.extensionManager.workflow.getWorkflowByPath(path)]);
-  return jobs && Object.entries(jobs).map(([job, { workflow }]) => [job, workflow]);
+  // `queuedJobs` lacks a job that ended before it was confirmed, on the frontends that have the paths.
+  return execution?.jobIdToSessionWorkflowPath ?? execution?.queuedJobs ?? execution?.queuedPrompts;
 }
 
 /** Call just after a job is queued. */
 export function claimQueuedJobs() {
-  const [job, tab] = queuedJobs()?.at(-1) ?? [];
-  claim(tab, job);
+  const record = jobRecord() ?? {};
+  if (record instanceof Map) {
+    const [job, path] = [...record].at(-1) ?? [];
+    claim(app.extensionManager.workflow.getWorkflowByPath(path), job);
+  } else {
+    const [job, details] = Object.entries(record).at(-1) ?? [];
+    claim(details?.workflow, job);
+  }
 }
 
 function claimByWorkflowId({ prompt_id, workflow_id }) {
@@ -105,7 +107,7 @@ async function askForTab(tab) {
 export function followJobs() {
   for (const event of NEWS) {
     api.addEventListener(event, ({ detail }) => {
-      if (!queuedJobs()) claimByWorkflowId(detail);
+      if (!jobRecord()) claimByWorkflowId(detail);
       refresh();
     });
   }

@@ -187,7 +187,7 @@ def test_one_command_adds_the_nodes_in_one_step_and_another_removes_them(ui, nes
         ui.fill("CLIPTextEncode", text=f"picture {next(NUMBERS)}")
         ui.run()
         ui.look_at(-400, -400, scale=0.6)
-        expect(ui.page.locator(".quickstep-status summary:visible", has_text="kernels")).to_have_count(4)
+        expect(lines(ui).locator("summary", has_text="kernels")).to_have_count(4)
         ui.look_at(30, 40)
     command(ui, REMOVE)
     assert wiring(ui) == plain and "QuickstepCompile" not in json.dumps(ui.page.evaluate("app.rootGraph.serialize()"))
