@@ -23,8 +23,9 @@ _SHAPES = Shapes(
     | {(768, 12), (1536, 24)},
     group_sizes={4, 8, 16, 32, *(narrowest * times for narrowest in (10, 12) for times in (1, 2, 3, 4, 6, 8))},
     unit_norms={2**power for power in range(5, 12)},
+    has_finishes=True,
 )
-"""Of SD1.5, SD2.1, SDXL, its refiner, their ControlNets, and the VAEs."""
+"""Of SD1.5, SD2.1, SDXL, its refiner, their ControlNets, the VAEs and the upscale models."""
 _NOT_SOURCE = ("prebuilt.py", "reference.py", "int8_matmul.py", "linear_geglu_tma.py")
 
 

@@ -29,6 +29,9 @@ class Card(NamedTuple):
         """Before Ampere, Triton multiplies matrices without the tensor cores."""
         return self.generation >= 8
 
+    def has_tf32(self) -> bool:
+        return self.is_nvidia and self.generation >= 8
+
     def has_large_tma_tiles(self) -> bool:
         """GeForce cards with TMA lack the shared memory."""
         return self.is_nvidia and self.generation in (9, 10)
@@ -49,11 +52,13 @@ DIRECT = (
     Entry("geglu", "geglu", ("geglu",)),
     Entry("bias_residual", "bias_residual", ("bias_residual",)),
     Entry("weave", "weave", ("bias_residual", "folded_upsample", "channels_last")),
+    Entry("finish", "finish", ("bias_residual", "channels_last")),
 )
 """The kernels that always replace torch's."""
 RIVALS = (
     Entry("small_group_norm", "group_norm", ("small_group_norm", "group_norm", "channels_last")),
     Entry("unfolded_conv", "convolve", ("unfolded_conv", "channels_last")),
+    Entry("joined_conv", "convolve_joined", ("skip_concat", "bias_residual", "channels_last"), Card.has_tf32),
     Entry("linear_geglu", "linear_geglu", ("geglu_epilogue", "geglu"), Card.has_fast_matmuls),
     Entry("linear_geglu_tma", "linear_geglu", ("geglu_epilogue", "geglu"), Card.has_large_tma_tiles),
     Entry("attention", "attention", ("short_attention", "attention"), Card.has_fast_matmuls),
@@ -62,6 +67,7 @@ RIVALS = (
 _KINDS: dict[str, Callable[..., Hashable]] = {
     "group_norm": lambda image, *_: (image.shape[1], size_class(len(image)), size_class(image.numel())),
     "convolve": lambda image, weight, stride, *_: (*weight.shape, stride, size_class(image.numel())),
+    "convolve_joined": lambda weight, parts, _: (*weight.shape, len(parts), size_class(parts[0].numel())),
     "linear_geglu": lambda tokens, weight, _: (*weight.shape, size_class(tokens.numel())),
     "attention": attention_kind,
 }

@@ -1,5 +1,7 @@
 """The operations that blocks are written in. On its own this class runs torch's kernels."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -20,6 +22,7 @@ class Operations:
         self.bias_residual = reference.bias_residual
         self.convolve = reference.convolve
         self.weave = reference.weave
+        self.finish = reference.finish
         self.shapes = Shapes()
         """Filled in as a twin is made, so that `build` knows what is needed."""
 
@@ -30,6 +33,9 @@ class Operations:
         if self.geglu is reference.geglu:
             return reference.linear_geglu(tokens, weight, bias)
         return self.geglu(F.linear(tokens, weight), bias)
+
+    def convolve_joined(self, weight: Tensor, parts: Sequence[Tensor], steps: reference.Finish) -> Tensor:
+        return reference.convolve_joined(weight, parts, steps, self.finish)
 
     def attention(self, usual: Attention, name: str, replaceable: bool) -> Attention:
         """The attention to use in place of `usual`, which must stay unless it is `replaceable`."""

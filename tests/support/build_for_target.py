@@ -21,7 +21,7 @@ def build_instead(self, programs, *arguments, warps, stages=1, **constants):
 
 importlib.import_module("pack.compile.ops.kernels.launch").Kernel.launch = build_instead
 fused = importlib.import_module("pack.compile.ops.fused")
-shapes = importlib.import_module("pack.compile.ops.kernels").Shapes({(320, 8)}, {10}, {96})
+shapes = importlib.import_module("pack.compile.ops.kernels").Shapes({(320, 8)}, {10}, {96}, True)
 card = fused.Card(False, int(name[3:5])) if name.startswith("gfx") else fused.Card(True, target.arch // 10)
 for entry in (*fused.DIRECT, *fused.RIVALS):
     module = fused.kernels(entry.module)

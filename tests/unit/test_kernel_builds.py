@@ -17,6 +17,7 @@ KERNELS = {
     "_layer_norm",
     "_gate",
     "_add",
+    "_finish",
     "_weave",
     "_unfold",
     "_unit_norm",
@@ -36,5 +37,6 @@ def test_every_kernel_builds(target, dtype, tmp_path):
     sizes = dict(line.split() for line in done.stdout.splitlines())
     matmuls = {"_multiply_and_gate", "_attend"} | ({"_multiply_and_gate_tiles"} if target == "sm_90" else set())
     int8 = set() if target == "sm_75" else {"_multiply_int8"}
-    assert set(sizes) == KERNELS | int8 | (set() if dtype == "float32" or target == "sm_75" else matmuls)
+    tf32 = {"_convolve_joined"} if dtype == "float32" and target not in ("sm_75", "gfx1100") else set()
+    assert set(sizes) == KERNELS | int8 | tf32 | (set() if dtype == "float32" or target == "sm_75" else matmuls)
     assert all(int(size) > 1000 for size in sizes.values())

@@ -27,3 +27,5 @@ class Shapes:
     """The channels in a group of each GroupNorm."""
     unit_norms: set[int] = field(default_factory=set)
     """The width of each RMSNorm in a video VAE."""
+    has_finishes: bool = False
+    """Whether its convolutions come with a `Finish`, as an upscale model's do."""

@@ -18,6 +18,7 @@ ARCHITECTURES = (80, 75)
 """A card takes the first that it has reached. Later ones have instructions that no other card can load."""
 _SHARED_WITHOUT_ASKING = 48 * 1024
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+_NO_CONTEXT = 201
 _SLOTS = {"i32": "i4x", "fp32": "f4x"}
 
 _reading = threading.Lock()
@@ -55,7 +56,7 @@ class Function:
     def __init__(self, build: dict[str, Any], types: Sequence[str], device: int) -> None:
         self._device, self._threads, self._shared = device, 32 * build["warps"], build["shared"]
         self._function, module, driver = ctypes.c_void_p(), ctypes.c_void_p(), cuda_driver()
-        torch.cuda.current_stream(device).query()  # This makes torch's context that of a new thread.
+        _use_torchs_context(device)
         _check(driver.cuModuleLoadData(ctypes.byref(module), build["ptx"].encode()))
         _check(driver.cuModuleGetFunction(ctypes.byref(self._function), module, build["name"].encode()))
         if self._shared > _SHARED_WITHOUT_ASKING:
@@ -72,7 +73,16 @@ class Function:
         shape = (programs, 1, 1, self._threads, 1, 1, self._shared)
         with self._launching:
             self._layout.pack_into(self._slots, 0, *arguments)
-            _check(cuda_driver().cuLaunchKernel(self._function, *shape, stream, self._pointers, None))
+            launch = (self._function, *shape, stream, self._pointers, None)
+            if (code := cuda_driver().cuLaunchKernel(*launch)) == _NO_CONTEXT:
+                _use_torchs_context(self._device)
+                code = cuda_driver().cuLaunchKernel(*launch)
+            _check(code)
+
+
+def _use_torchs_context(device: int) -> None:
+    """A thread has none before its first call of the CUDA runtime."""
+    torch.cuda.current_stream(device).query()
 
 
 @functools.cache

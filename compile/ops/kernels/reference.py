@@ -1,10 +1,34 @@
 """What each kernel computes, in plain torch. These run wherever a kernel is off or cannot."""
 
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 Pair = tuple[int, int]
+MOST_RESIDUALS = 2
+
+
+class Finish(NamedTuple):
+    """What follows a convolution, in this order."""
+
+    bias: Tensor | None = None
+    slope: Tensor | float = 1.0
+    """Multiplies what is below zero. A tensor has one value per channel."""
+    silu: bool = False
+    """Takes the place of `slope`."""
+    scale: float = 1.0
+    residuals: tuple[tuple[Tensor, float], ...] = ()
+    """channels_last images of the result's shape, each with the factor that it is added with."""
+
+    def is_only_a_bias(self) -> bool:
+        return not isinstance(self.slope, Tensor) and self[1:] == Finish()[1:]
+
+    def tensors(self) -> list[Tensor]:
+        values = (self.bias, self.slope, *(residual for residual, _ in self.residuals))
+        return [each for each in values if isinstance(each, Tensor)]
 
 
 def group_norm(
@@ -73,6 +97,28 @@ def attention(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
 def convolve(image: Tensor, weight: Tensor, stride: Pair, padding: Pair, dilation: Pair, groups: int) -> Tensor:
     """A convolution without a bias."""
     return F.conv2d(image, weight, None, stride, padding, dilation, groups)
+
+
+def finish(sums: Tensor, steps: Finish) -> Tensor:
+    """Applies `steps` to an image, which it may overwrite."""
+    total = sums if steps.bias is None else sums.add_(steps.bias[:, None, None])
+    if steps.silu:
+        total = F.silu(total, inplace=True)
+    elif isinstance(steps.slope, Tensor):
+        total = F.prelu(total, steps.slope)
+    elif steps.slope != 1:
+        total = F.leaky_relu_(total, steps.slope)
+    total = total if steps.scale == 1 else total.mul_(steps.scale)
+    for residual, share in steps.residuals:
+        total.add_(residual, alpha=share)
+    return total
+
+
+def convolve_joined(
+    weight: Tensor, parts: Sequence[Tensor], steps: Finish, finish: Callable[[Tensor, Finish], Tensor] = finish
+) -> Tensor:
+    """A 3x3 convolution that keeps the size, over the channels of all the channels_last `parts`. Then `steps`."""
+    return finish(F.conv2d(parts[0] if len(parts) == 1 else torch.cat(tuple(parts), 1), weight, padding=1), steps)
 
 
 def weave(phases: Tensor, bias: Tensor) -> Tensor:

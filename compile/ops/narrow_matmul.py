@@ -1,0 +1,95 @@
+"""Multiplies fp32 tokens by a weight of 8 or 16 bits, without an fp32 copy of that weight."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..core.cache import Cache
+from .tuning import Candidate, Fastest, size_class
+
+_SLAB_ELEMENTS = 2**21
+_LARGEST_FP16_TERM = 2.0**14
+_LEAST_ROW = 1e-30
+_MM_WIDENS = "dtype" in torch.ops.aten.mm.overloads()
+
+Terms = tuple[Tensor, Tensor | None]
+"""All first terms above all second terms, and the factor that each row was divided by."""
+
+
+def split(rows: Tensor, dtype: torch.dtype) -> Terms:
+    """Each value as the sum of two 16-bit terms, which keep 16 of its 24 bits in bf16 and 22 in fp16."""
+    factors = None
+    if dtype == torch.float16:  # T5's activations exceed its range.
+        largest = torch.linalg.vector_norm(rows, torch.inf, dim=1, keepdim=True)
+        factors = largest.clamp_(min=_LEAST_ROW).div_(_LARGEST_FP16_TERM)
+        rows = rows / factors
+    terms = rows.new_empty((2 * len(rows), rows.shape[1]), dtype=dtype)
+    first, second = terms.chunk(2)
+    torch.sub(rows, first.copy_(rows), out=second)
+    return terms, factors
+
+
+def by_copy(tokens: Tensor, weight: Tensor) -> Tensor:
+    return F.linear(tokens, weight.float())
+
+
+def by_slabs(tokens: Tensor, weight: Tensor) -> Tensor:
+    """A CPU takes longer to map the memory for a whole copy than to multiply a prompt by it."""
+    slabs = weight.split(max(1, _SLAB_ELEMENTS // weight.shape[1]))
+    return torch.cat([by_copy(tokens, slab) for slab in slabs], dim=-1)
+
+
+def terms_obstacle(stored: torch.dtype) -> str | None:
+    """Why torch cannot multiply such a weight into an fp32 result on a GPU."""
+    if not _MM_WIDENS:
+        return "PyTorch is older than 2.8"
+    if stored == torch.float16 and getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False):
+        return "fp16_accumulation is on"
+    return None
+
+
+class NarrowMatmul:
+    """Layers that are given one tensor in turn, as query, key and value are, share its terms.
+
+    So that tensor must not change between them, and `forget` must follow the last layer.
+    """
+
+    def __init__(self, cache: Cache) -> None:
+        self._by_terms = ByTerms()
+        self._fastest = Fastest("narrow matmul", {"copy": by_copy, "terms": self._by_terms}, cache)
+        self.has_gained = False
+        """Whether anything has beaten the copy since `forget`."""
+
+    def __call__(self, tokens: Tensor, weight: Tensor) -> Tensor:
+        if weight.dtype == tokens.dtype:
+            return F.linear(tokens, weight)
+        multiply = self._choose(tokens, weight)
+        self.has_gained |= multiply is not by_copy
+        return multiply(tokens, weight)
+
+    def forget(self) -> None:
+        self._by_terms.latest, self.has_gained = None, False
+
+    def _choose(self, tokens: Tensor, weight: Tensor) -> Candidate:
+        if not tokens.is_cuda:
+            return by_slabs if weight.numel() > _SLAB_ELEMENTS else by_copy
+        if terms_obstacle(weight.dtype):
+            return by_copy
+        kind = (weight.shape, weight.dtype, size_class(tokens.numel() // tokens.shape[-1]))
+        return self._fastest.winner(kind, tokens, weight)
+
+
+class ByTerms:
+    """Tensor cores multiply 16-bit values exactly and sum them in fp32. Every fp8 value is also a bf16 one."""
+
+    def __init__(self) -> None:
+        self.latest: tuple[Tensor, torch.dtype, Terms] | None = None
+
+    def __call__(self, tokens: Tensor, weight: Tensor) -> Tensor:
+        if weight.itemsize == 1:
+            weight = weight.bfloat16()
+        if self.latest is None or self.latest[0] is not tokens or self.latest[1] != weight.dtype:
+            self.latest = tokens, weight.dtype, split(tokens.flatten(0, -2), weight.dtype)
+        terms, factors = self.latest[2]
+        total = torch.add(*torch.mm(terms, weight.T, out_dtype=torch.float32).chunk(2))
+        return (total if factors is None else total.mul_(factors)).view(*tokens.shape[:-1], -1)
