@@ -246,7 +246,9 @@ class FastPath:
         size = (self.compiler.route, call.task, *(each.shape for each in tensors_in(inputs)))
         if size in self.record.sizes:
             return function(inputs)
-        step.is_new_size |= bool(self.record.sizes)
+        if not self.record.sizes:
+            step.first_run.add(id(self.record))
+        step.is_new_size |= id(self.record) not in step.first_run
         _remember(self.record.sizes, size, None)
         with step.status.working(self.compiler.first_call_activity):
             return function(inputs)

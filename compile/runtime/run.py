@@ -101,6 +101,8 @@ class Step:
         self.restore_inputs: Callable[[], None] | None = None
         """Undoes what the region at work has done to its inputs. None if that is impossible."""
         self.is_new_size = False
+        self.first_run: set[int] = set()
+        """The ids of the records that had no size before this step."""
         self.builds: dict[Hashable, Hashable] = {}
         """For each kind of block and task, the compiled code that its guards have chosen in this step."""
         self.checked_anew: set[int] = set()

@@ -144,17 +144,17 @@ def flux(monkeypatch):
 
 @pytest.mark.parametrize("modulate", ["adaln", "rms_adaln"])
 def test_kitchens_norms_are_spelled_out_for_the_compiler(flux, monkeypatch, modulate):
-    def edit(graph):
-        spell_out(graph)
-        code.append(graph.code)
+    def noted(traced_node):
+        graphs.add(traced_node.graph)
+        return spelling(traced_node)
 
-    edits, code = loaded("compile.comfyui.parts.transformer.graph_edits"), []
-    spell_out = edits.spell_out_operators
-    monkeypatch.setattr(edits, "spell_out_operators", edit)
+    edits, graphs = loaded("compile.comfyui.parts.transformer.graph_edits"), set()
+    spelling = edits.kitchen_spelling
+    monkeypatch.setattr(edits, "kitchen_spelling", noted)
     for block in modules_of(flux, SingleStreamBlock):
         block.modulate = modulate
     assert_matches(compiled(flux), flux, ["inductor"], BLOCK_TOLERANCE)
-    assert code and not any("comfy_kitchen" in each for each in code)
+    assert graphs and not any("comfy_kitchen" in str(graph) for graph in graphs)
 
 
 def test_an_attention_that_a_transformers_file_names_is_kept(flux):

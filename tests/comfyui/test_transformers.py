@@ -30,12 +30,11 @@ def test_compiled_blocks_match_with_and_without_a_lora(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
-def test_only_the_first_change_of_size_compiles(name):
+def test_no_change_of_size_compiles(name):
     plain = plain_setup(name)
     fast = compiled(plain, build=True)
     fast.sample()
-    sized(fast, name, 10, 14).sample()
-    for size in ({"tokens": 37}, {"height": 16, "width": 6, "tokens": 70}, {}):
+    for size in ({"height": 10, "width": 14}, {"tokens": 37}, {"height": 16, "width": 6, "tokens": 70}, {}):
         assert_matches(sized(fast, name, **size), sized(plain, name, **size), ["inductor"], TOLERANCE)
         assert (fast.status.builds, fast.status.cache_loads) == (0, 0), size
 
@@ -61,12 +60,10 @@ def test_the_numbers_that_a_block_is_given_are_sizes_too(name):
     plain = family_setup(name).but(steps=3)
     fast = compiled(plain, build=name != "MiniMax H3" or ON_GPU)
     fast.sample()
-    for turn, size in enumerate(
-        ({"tokens": 23}, {"frames": 4, "height": 10, "width": 14}, {"tokens": 41, "frames": 2})
-    ):
+    for size in ({"tokens": 23}, {"frames": 4, "height": 10, "width": 14}, {"tokens": 41, "frames": 2}):
         actual, expected = (streams_of(resized(each, name, **size).sample())[0] for each in (fast, plain))
         assert fast.paths == {"inductor"} and error(actual, expected) < TOLERANCE
-        assert turn == 0 or (fast.status.builds, fast.status.cache_loads) == (0, 0), size
+        assert (fast.status.builds, fast.status.cache_loads) == (0, 0), size
 
 
 def test_a_patch_around_a_block_runs_with_compiled_blocks():

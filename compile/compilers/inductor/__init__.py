@@ -27,7 +27,7 @@ from ...ops.triton_support import require_triton, triton_obstacle
 from ..base import MOST_SHAPES, Compiler, Forward, listed
 from .cache_use import counting_builds, one_build
 from .platform import platform_options, require_inductor, shape_limit
-from .sizes import open_image_sizes, open_token_counts, sizes_in, with_open_numbers
+from .sizes import open_image_sizes, open_token_counts, with_open_numbers
 
 # Graphs are ours to capture, and frozen weights would miss a LoRA change.
 _FIXED_OPTIONS = {"triton.cudagraphs": False, "freezing": False}
@@ -169,11 +169,10 @@ def _build(graph: torch.fx.GraphModule, inputs: list[Any], options: dict[str, An
 
 @functools.lru_cache(maxsize=64)
 def _for_all_sizes(kind: Hashable, settings: Settings, edit: GraphEdit | None, fuses: bool) -> Forward:
-    """Under `dynamic` auto, the first size has a build of its own, and all others share a second."""
+    """One build serves all sizes, unless `dynamic` is off."""
     fixed, flexible = (_compiled_call(kind, settings, dynamic, edit, fuses) for dynamic in (False, True))
     whole = _compiled_call(kind, replace(settings, fullgraph=True), True, edit, fuses)
-    first: list[Any] = []
-    takes_open_numbers = True
+    is_fixed, takes_open_numbers = settings.dynamic == "off", True
 
     def at_any_size(block: WholeBlock, inputs: Any, options: Any) -> Any:
         """Some code cannot be traced over a number that may change, as when it sorts. Then each value has a build."""
@@ -190,9 +189,6 @@ def _for_all_sizes(kind: Hashable, settings: Settings, edit: GraphEdit | None, f
             return flexible(block, *inputs, options)
 
     def run(block: WholeBlock, args: Any, kwargs: Any, options: Any) -> Any:
-        sizes = sizes_in((args, kwargs))
-        first[:] = first or sizes
-        is_fixed = settings.dynamic == "off" or (settings.dynamic == "auto" and sizes == first)
         before = _latest_build.set(None)
         try:
             return fixed(block, args, kwargs, options) if is_fixed else at_any_size(block, (args, kwargs), options)

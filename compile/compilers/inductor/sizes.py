@@ -1,4 +1,4 @@
-"""Tells Dynamo of all the sizes that may change, so that only the first change compiles."""
+"""Tells Dynamo of all the sizes that may change, so that no change compiles anew."""
 
 import math
 from itertools import combinations
@@ -7,12 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core.nested import holds_state, leaves_of, replace_leaves, tensors_in
-
-
-def sizes_in(inputs: Any) -> list[Any]:
-    """A whole number among a block's inputs is a size too, such as where its prompt's tokens end."""
-    return [getattr(each, "shape", each) for each in leaves_of(inputs) if isinstance(each, Tensor) or _is_count(each)]
+from ...core.nested import holds_state, replace_leaves, tensors_in
 
 
 def open_token_counts(inputs: Any) -> None:
@@ -43,4 +38,5 @@ def open_image_sizes(tensor: Tensor) -> None:
 
 
 def _is_count(leaf: Any) -> bool:
+    """A whole number among a block's inputs is a size too, such as where its prompt's tokens end."""
     return type(leaf) is int

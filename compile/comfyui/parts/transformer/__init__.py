@@ -23,10 +23,14 @@ _blocks: "weakref.WeakKeyDictionary[nn.Module, dict[str, Hashable]]" = weakref.W
 
 
 def transformer_obstacle(compiled: Compiled, base_model: Any, device: torch.device) -> Reason | None:
+    return blocks_obstacle(compiled, base_model.diffusion_model, device)
+
+
+def blocks_obstacle(compiled: Compiled, module: nn.Module, device: torch.device) -> Reason | None:
     """Why no block of this model can be compiled now."""
     if compiled.settings.backend not in ("auto", "inductor", "fused"):
         compiled.status.note(f"the {compiled.settings.backend} back end is for UNets, so auto runs")
-    reason = lasting_obstacle(compiled.settings, base_model.diffusion_model, device)
+    reason = lasting_obstacle(compiled.settings, module, device)
     if reason is None and device.type == "cuda" and preload(inductor=True).is_alive():
         return Reason("steps ran without the speed-up while the compiler was loading")
     return reason
@@ -49,7 +53,23 @@ def call_transformer(
 ) -> Any:
     """`call(model)` makes the host's call on `base_model`, or on a view of it."""
     module, dtype = base_model.diffusion_model, base_model.manual_cast_dtype or base_model.get_dtype()
-    patcher = base_model.current_patcher
+
+    def call_on(shown: Any) -> Any:
+        return call(base_model if shown is module else view(base_model, diffusion_model=shown))
+
+    return call_by_blocks(compiled, module, base_model.current_patcher, dtype, device, call_on, repeatable)
+
+
+def call_by_blocks(
+    compiled: Compiled,
+    module: nn.Module,
+    patcher: Any,
+    dtype: torch.dtype,
+    device: torch.device,
+    call: Callable[[Any], Any],
+    repeatable: bool,
+) -> Any:
+    """`call(model)` makes the host's call on `module`, or on a view of it. `blocks_obstacle` must have found none."""
 
     def model(run_region: RunRegion) -> Any:
         entered: set[str] = set()
@@ -69,8 +89,8 @@ def call_transformer(
         except (KeyError, TypeError, AttributeError):
             del _blocks[module]
             compiled.stay_plain("the model's blocks were rearranged")
-            return call(base_model)
-        return call(view(base_model, diffusion_model=shown))
+            return call(module)
+        return call(shown)
 
     is_patched = any(key.startswith("diffusion_model") for key in patcher.object_patches) or any(
         type(each) is MethodType and not RULES.is_stock(each) for each in vars(module).values()

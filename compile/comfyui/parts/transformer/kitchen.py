@@ -10,35 +10,19 @@ from typing import Any
 import torch
 from torch import fx
 
-
-def spell_out_operators(module: fx.GraphModule) -> None:
-    tracer = fx.proxy.GraphAppendingTracer(module.graph)
-    as_proxy: Any = partial(fx.Proxy, tracer=tracer)
-    for node in list(module.graph.nodes):
-        name = str(node.target).removesuffix(".default").partition("comfy_kitchen.")[2]
-        if node.op != "call_function" or name not in _RULES or node.kwargs or not _covers_all_tokens(node):
-            continue
-        with module.graph.inserting_before(node):
-            result = _RULES[name](*fx.node.map_arg(node.args, as_proxy))
-        pairs = [(item, result[item.args[1]]) for item in node.users] if isinstance(result, tuple) else [(node, result)]
-        for old, new in pairs:
-            new.node.meta.update(old.meta)
-            old.replace_all_uses_with(new.node)
-            module.graph.erase_node(old)
-        if isinstance(result, tuple):
-            module.graph.erase_node(node)
-    module.recompile()
+from .spellings import example_of, layer_norm, rms_norm
 
 
-def _example(value: Any) -> Any:
-    return getattr(value, "node", value).meta.get("example_value")
+def kitchen_spelling(node: fx.Node) -> Callable[..., Any] | None:
+    name = str(node.target).removesuffix(".default").partition("comfy_kitchen.")[2]
+    return _RULES[name] if name in _RULES and not node.kwargs and _covers_all_tokens(node) else None
 
 
 def _covers_all_tokens(node: fx.Node) -> bool:
     """The real rotations trim a table that is longer than their input. Ours do not."""
     if "rope" not in str(node.target):
         return True
-    tensors = [_example(each) for each in node.all_input_nodes if isinstance(_example(each), torch.Tensor)]
+    tensors = [example_of(each) for each in node.all_input_nodes if isinstance(example_of(each), torch.Tensor)]
     table = next((tensor for tensor in tensors if tensor.ndim == 6), None)
     if table is None or tensors[0].ndim != 4:
         return False
@@ -63,11 +47,11 @@ def _both(rotate: Callable[..., Any], query: Any, key: Any, table: Any) -> tuple
 
 
 def _normalised(tokens: Any, scale: Any, eps: float) -> Any:
-    return torch.ops.aten.rms_norm.default(tokens, [_example(scale).shape[0]], scale, eps).type_as(tokens)
+    return rms_norm(tokens, [example_of(scale).shape[0]], scale, eps)
 
 
 def _modulated(norm: Callable[..., Any], tokens: Any, scale: Any, shift: Any, eps: float) -> Any:
-    return (norm(tokens, [int(_example(tokens).shape[-1])], eps=eps) * (1 + scale) + shift).type_as(tokens)
+    return (norm(tokens, [int(example_of(tokens).shape[-1])], eps=eps) * (1 + scale) + shift).type_as(tokens)
 
 
 _RULES: dict[str, Callable[..., Any]] = {
@@ -80,6 +64,6 @@ _RULES: dict[str, Callable[..., Any]] = {
         _rotated(_normalised(query, query_scale, eps), table),
         _rotated(_normalised(key, query_scale if key_scale is None else key_scale, eps), table),
     ),
-    "adaln": partial(_modulated, torch.layer_norm),
-    "rms_adaln": partial(_modulated, torch.rms_norm),
+    "adaln": partial(_modulated, layer_norm),
+    "rms_adaln": partial(_modulated, rms_norm),
 }
