@@ -59,7 +59,9 @@ class Family:
 
     def __call__(self, call: Call, kit: Toolkit) -> Twin:
         copier = _Copier(call.module, self, kit)
-        model = self.rewrite(copier.copy(call.module), kit)
+        copy = copier.copy(call.module)
+        kit.buffers.weights_are_neighbours = any("_v" in vars(host) for host, _ in copier.pairs)
+        model = self.rewrite(copy, kit)
         loans = Loans(copier.pairs, call.device, copier.graph_obstacle)
         pager = Pager(copier.pairs, call.device) if self.pages else None
         return Twin(model, loans, [layer for _, layer in copier.pairs], pager=pager)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ..ops.attention import Attention
-from .buffers import Pack
 from .layers import Conv, GroupNorm, LayerNorm, Linear, per_token
+from .packs import Pack
 from .toolkit import Block, Toolkit, as_image, as_pixels
 
 
@@ -34,7 +34,7 @@ class SharedProjection:
         self._parts: Sequence[Tensor] = ()
 
     def __call__(self, source: Tensor, index: int) -> Tensor:
-        if self._pack.joined is None or not self.enabled:
+        if not self._pack.is_joined or not self.enabled:
             return self._layers[index].forward(self._prepare(source))
         if source is not self._source:
             self._source, self._parts = source, self._pack(self._prepare(source))

@@ -7,20 +7,7 @@ import torch
 from torch import Tensor
 
 from .layers import Conv, Layer, Linear
-
-
-class Pack:
-    """Linear layers with one input, run as one matmul while `Buffers` keeps them side by side."""
-
-    def __init__(self, layers: Sequence[Linear]) -> None:
-        self.layers = layers
-        self.widths = [layer.shape[0] for layer in layers]
-        self.joined: Linear | None = None
-
-    def __call__(self, tokens: Tensor) -> Sequence[Tensor]:
-        if self.joined is None:
-            return [layer.forward(tokens) for layer in self.layers]
-        return self.joined.forward(tokens).split(self.widths, dim=-1)
+from .packs import Pack
 
 
 @dataclass
@@ -45,9 +32,12 @@ class Buffers:
         self.device = device
         self.derived: bool | None = None
         """Whether derived copies are allocated. None while nothing is."""
+        self.weights_are_neighbours = False
+        """Whether the host lays weights of one size end to end. Without biases they are then packed where they lie."""
         self._required: list[Layer] = []
         self._channels_last: list[Conv] = []
         self._packs: list[Pack] = []
+        self._packs_in_place: list[Pack] = []
         self._computed: list[Derived] = []
 
     def require(self, layer: Layer) -> None:
@@ -60,7 +50,8 @@ class Buffers:
     def pack(self, layers: Sequence[Linear], wanted: bool) -> Pack:
         pack = Pack(layers)
         if wanted and len({(layer.shape[1], layer.has_bias) for layer in layers}) == 1:
-            self._packs.append(pack)
+            is_in_place = self.weights_are_neighbours and not layers[0].has_bias
+            (self._packs_in_place if is_in_place else self._packs).append(pack)
         return pack
 
     def derive(self, conv: Conv, shape: torch.Size, compute: Callable[[Tensor], Tensor]) -> Derived:
@@ -74,6 +65,9 @@ class Buffers:
         for each in self._computed:
             if each.tensor is not None and each.source in changed:
                 each.tensor.copy_(each.compute(each.source.weight))
+        for pack in self._packs_in_place:
+            if any(layer in changed for layer in pack.layers):
+                pack.join_neighbours()
 
     def size(self, derived: bool) -> int:
         """The bytes that `allocate(derived)` takes."""
@@ -97,8 +91,8 @@ class Buffers:
     def free(self) -> None:
         for layer in self._layers(derived=True):
             layer.let_go()
-        for pack in self._packs:
-            pack.joined = None
+        for pack in (*self._packs, *self._packs_in_place):
+            pack.separate()
         for each in self._computed:
             each.tensor = None
         self.derived = None
@@ -115,8 +109,7 @@ class Buffers:
         layer.hold(weight, weight.new_empty(layer.shape[0]) if layer.has_bias else None, owned=True)
 
     def _join(self, pack: Pack) -> None:
-        first = pack.layers[0]
-        pack.joined = joined = Linear(torch.Size((sum(pack.widths), first.shape[1])), first.has_bias, self.dtype)
+        joined = pack.join_all()
         self._own(joined, torch.contiguous_format)
         biases = [None] * len(pack.layers) if joined.bias is None else joined.bias.split(pack.widths)
         for layer, weight, bias in zip(pack.layers, joined.weight.split(pack.widths), biases, strict=True):

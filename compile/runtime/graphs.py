@@ -45,6 +45,10 @@ class _Recording:
     changed: Sequence[int]
     """Which of the inputs' tensors the function changes. It may return them too."""
 
+    @functools.cached_property
+    def slots(self) -> list[Tensor]:
+        return tensors_in(self.inputs)
+
 
 class Graphs:
     """The graphs of one function on one device. They share a memory pool.
@@ -187,23 +191,14 @@ class Graphs:
         recording = self._recordings[key]
         self._recordings.move_to_end(key)
         self._in_use.add(key)
-        slots, given = tensors_in(recording.inputs), tensors_in(inputs)
+        given = tensors_in(inputs)
         stream = torch.cuda.current_stream(self._device)
         if self._stream is not None and stream != self._stream:
             stream.wait_stream(self._stream)  # Another thread's replay may still be using the buffers.
         self._stream = stream
-        _copy(slots, given)
+        _copy(recording.slots, given)
         recording.graph.replay()
-        owners = {id(slots[place]): given[place] for place in recording.changed}
-        outputs = map_tensors(
-            lambda each: owners[id(each)] if id(each) in owners else torch.empty_like(each), recording.outputs
-        )
-        results = [*(slots[place] for place in recording.changed), *tensors_in(recording.outputs)]
-        pairs = {
-            id(source): (target, source)
-            for target, source in zip([*owners.values(), *tensors_in(outputs)], results, strict=True)
-        }
-        _copy([target for target, _ in pairs.values()], [source for _, source in pairs.values()])
+        outputs = _results(recording, given)
         # Python could queue a whole run at once. Staying a little ahead keeps the GPU busy, the
         # progress bar true and Cancel prompt.
         self._replays += 1
@@ -221,6 +216,24 @@ class Graphs:
                 self._recordings.clear()
                 _return_graph_memory(self._device)
         self._in_use.clear()
+
+
+def _results(recording: _Recording, given: list[Tensor]) -> Any:
+    """Copied out of the buffers. What the function has changed goes back into the tensors that it was `given`."""
+    slots = recording.slots
+    if not recording.changed and len(tensors_in(recording.outputs)) < _FEWEST_FOR_ONE_LAUNCH:
+        return map_tensors(Tensor.clone, recording.outputs)
+    owners = {id(slots[place]): given[place] for place in recording.changed}
+    outputs = map_tensors(
+        lambda each: owners[id(each)] if id(each) in owners else torch.empty_like(each), recording.outputs
+    )
+    results = [*(slots[place] for place in recording.changed), *tensors_in(recording.outputs)]
+    pairs = {
+        id(source): (target, source)
+        for target, source in zip([*owners.values(), *tensors_in(outputs)], results, strict=True)
+    }
+    _copy([target for target, _ in pairs.values()], [source for _, source in pairs.values()])
+    return outputs
 
 
 def same_strides(nest: Any) -> Any:

@@ -2,13 +2,15 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from comfy.ldm.modules import attention
 from comfy.ldm.modules.diffusionmodules import openaimodel
 from torch import Tensor
 
+from ....core.mirror import Mirrored, mirrored
 from ....core.nested import fresh_containers, leaves_of
 from ....core.outcome import Cause, Obstacle
 from ....runtime.call import Call, Patches
@@ -42,7 +44,7 @@ def unet_call(base_model: Any, module: Any, fall_back: Callable[[], Any], *args:
     options["original_shape"] = list(image.shape)  # As the host's forward leaves it for the wrappers around it.
 
     def with_patches(twin: UNetTwin, fresh: dict[str, Any]) -> Any:
-        with twin.one_forward(patches) as twin_module:
+        with twin.one_forward(patches) as twin_module, _sigmas_without_waits(options):
             return twin_module._forward(**fresh, transformer_options=options)
 
     return Call(
@@ -59,6 +61,19 @@ def unet_call(base_model: Any, module: Any, fall_back: Callable[[], Any], *args:
         patches=Patches(patches, with_patches) if patches else None,
         graph_obstacle=attention_obstacle(),
     )
+
+
+@contextmanager
+def _sigmas_without_waits(options: dict[str, Any]) -> Iterator[None]:
+    """A patch such as IPAdapter's reads the sigma in every block, which would leave the GPU idle each time."""
+    sigmas = options.get("sigmas")
+    if type(sigmas) is Tensor:
+        options["sigmas"] = mirrored(sigmas)
+    try:
+        yield
+    finally:
+        if isinstance(options.get("sigmas"), Mirrored):
+            options["sigmas"] = sigmas
 
 
 @functools.lru_cache(maxsize=8)

@@ -1,5 +1,6 @@
 """Runs other nodes' attention patches inside our transformer blocks, as ComfyUI's blocks would."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -26,11 +27,14 @@ class Stream(NamedTuple):
     """The result of a patched cross-attention, still to be added."""
     unfinished: TransformerBlock | None = None
     """The block whose feed-forward comes after that."""
+    is_projected: bool = True
+    """Whether `update` has been through the cross-attention's last layer."""
 
     def finish(self) -> Tensor:
         if self.update is None or self.unfinished is None:
             return self.tokens
-        return self.unfinished.feed_forward(self.update + self.tokens)
+        update = self.update if self.is_projected else self.unfinished.cross.output.forward(self.update)
+        return self.unfinished.feed_forward(update + self.tokens)
 
 
 class PatchedBlock:
@@ -46,24 +50,30 @@ class PatchedBlock:
         around_cross_attention = self._replacement("attn2") is not None or not _CROSS_PATCHES.isdisjoint(self._patches)
         return around_cross_attention or self._is_touched_earlier()
 
-    def up_to_feed_forward(self, stream: Stream, context: Tensor) -> Stream:
+    def up_to_feed_forward(self, stream: Stream, context: Tensor, project_context: Callable[[], Any]) -> Stream:
         """The rest is left to the next block, so that all between two patched cross-attentions is one piece."""
-        block, own, unfinished = self._block, self._block.own, stream.unfinished
+        block, own, cross = self._block, self._block.own, self._block.cross
         extra = {name: value for name, value in self._options.items() if name not in ("patches", "patches_replace")}
         extra.update(n_heads=own.heads, dim_head=own.query.shape[0] // own.heads, attn_precision=self._precision)
+        is_bare, earlier = _CROSS_PATCHES.isdisjoint(self._patches), stream[2:]
 
-        def with_norm(tokens: Tensor) -> tuple[Tensor, Tensor]:
-            return tokens, block.cross.norm.forward(tokens)
+        def with_query(tokens: Tensor) -> tuple[Tensor, Tensor]:
+            normed = cross.norm.forward(tokens)
+            return tokens, cross.query.forward(normed) if is_bare else normed
 
         if self._is_touched_earlier():
-            tokens, normed = with_norm(self._attend_to_self(stream.finish(), extra))
+            tokens, query = with_query(self._attend_to_self(stream.finish(), extra))
         else:
-            tokens, normed = block.kit.run_piece(
-                (unfinished, block),
-                lambda inputs: with_norm(block.attend_to_self(Stream(inputs[0], inputs[1], unfinished).finish())),
-                (stream.tokens, stream.update),
+            tokens, query = block.kit.run_piece(
+                (*earlier, block, is_bare),
+                lambda inputs: with_query(block.attend_to_self(Stream(inputs[0], inputs[1], *earlier).finish())),
+                stream[:2],
             )
-        return Stream(tokens, self._attend("attn2", block.cross, normed, context, extra), block)
+        if not is_bare:
+            return Stream(tokens, self._attend("attn2", cross, query, context, extra), block)
+        key, value = (each.contiguous() for each in project_context())
+        mixed = self._mix((query, key, value), cross.heads, self._replacement("attn2"), extra)
+        return Stream(tokens, mixed, block, is_projected=False)
 
     def _is_touched_earlier(self) -> bool:
         replaced = self._replacement("attn1") is not None or OVERRIDE in self._options

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -126,13 +127,15 @@ class UNetTwin:
                 if not isinstance(block, TransformerBlock):
                     stream = Stream(block(stream.finish(), context=context, transformer_options=options))
                 elif self._patched and (call := PatchedBlock(block, precision, options)).is_touched():
-                    stream = call.up_to_feed_forward(stream, context)
+                    stream = call.up_to_feed_forward(stream, context, partial(self._projected, context, key, value))
                 else:
-                    projected = self._contexts(context, key), self._contexts(context, value)
-                    stream = Stream(block.compiled(stream.finish(), *projected))
+                    stream = Stream(block.compiled(stream.finish(), *self._projected(context, key, value)))
             return bridge.to_image(stream.finish(), image)
 
         take_over(self._kit, host, forward)
+
+    def _projected(self, context: Tensor, key: int, value: int) -> tuple[Tensor, Tensor]:
+        return self._contexts(context, key), self._contexts(context, value)
 
     def _transformer_block(self, host: Any) -> TransformerBlock:
         precision = host.attn_precision
