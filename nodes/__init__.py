@@ -3,7 +3,7 @@
 from comfy_api.latest import ComfyExtension, io
 
 from .benchmark.node import Benchmark, BenchmarkAdvanced
-from .compile_parts import CompileCLIP, CompileControlNet, CompileVAE
+from .compile_parts import CompileCLIP, CompileControlNet, CompileUpscaleModel, CompileVAE
 from .compile_unet import CompileUNet
 from .onediff.loaders import CheckpointLoader, ControlNetLoader
 from .onediff.replacements import register_replacements
@@ -18,4 +18,5 @@ class Quickstep(ComfyExtension):
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         for_onediff: list[type[io.ComfyNode]] = [OneDiffSettings, CheckpointLoader, ControlNetLoader]
-        return [CompileUNet, CompileVAE, CompileControlNet, CompileCLIP, Benchmark, BenchmarkAdvanced, *for_onediff]
+        parts: list[type[io.ComfyNode]] = [CompileUNet, CompileVAE, CompileControlNet, CompileCLIP, CompileUpscaleModel]
+        return [*parts, Benchmark, BenchmarkAdvanced, *for_onediff]

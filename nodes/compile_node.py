@@ -15,7 +15,7 @@ CATEGORY = "Quickstep"
 
 def compile_schema(part: str, socket: Any, input_name: str, description: str, *aliases: str) -> io.Schema:
     return io.Schema(
-        node_id=f"QuickstepCompile{part}",
+        node_id=f"QuickstepCompile{part.replace(' ', '')}",
         display_name=f"Compile {part}",
         category=CATEGORY,
         description=description,
@@ -61,8 +61,8 @@ def _settings_inputs() -> list[Any]:
             options=list(DYNAMIC),
             default="auto",
             advanced=True,
-            tooltip="For inductor and nexfort. on compiles once for all sizes, off compiles for each size, and auto "
-            "turns on after the first change of size. fused never builds for a size.",
+            tooltip="For inductor and nexfort. on compiles once for all sizes, and off for each size. auto is "
+            "on for a transformer, and for a UNet after the first change of size. fused never builds for a size.",
         ),
         io.String.Input(
             "config",

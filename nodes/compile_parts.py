@@ -1,4 +1,4 @@
-"""The Compile nodes for the rest of the pipeline: the VAE, a ControlNet and the text encoder."""
+"""The Compile nodes for the rest of the pipeline: the VAE, a ControlNet, the text encoder and an upscale model."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ from comfy_api.latest import io
 
 from ..compile.comfyui.parts.clip import compile_clip
 from ..compile.comfyui.parts.controlnet import compile_controlnet
+from ..compile.comfyui.parts.upscale import compile_upscale_model
 from ..compile.comfyui.parts.vae import compile_vae
 from .compile_node import CompileNode, compile_schema
 
@@ -39,3 +40,14 @@ class CompileCLIP(CompileNode):
     @classmethod
     def execute(cls, clip: Any, **settings: Any) -> io.NodeOutput:
         return io.NodeOutput(compile_clip(clip, cls.compiled(clip, **settings)))
+
+
+class CompileUpscaleModel(CompileNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        purpose = "Upscales faster. Put it after Load Upscale Model."
+        return compile_schema("Upscale Model", io.UpscaleModel, "upscale_model", purpose, "esrgan", "upscaler")
+
+    @classmethod
+    def execute(cls, upscale_model: Any, **settings: Any) -> io.NodeOutput:
+        return io.NodeOutput(compile_upscale_model(upscale_model, cls.compiled(upscale_model, **settings)))

@@ -13,6 +13,7 @@ const COMPILE_NODES = {
   VAE: "QuickstepCompileVAE",
   CLIP: "QuickstepCompileCLIP",
   CONTROL_NET: "QuickstepCompileControlNet",
+  UPSCALE_MODEL: "QuickstepCompileUpscaleModel",
 };
 const SETTINGS_NODE = "QuickstepOneDiffSettings";
 
@@ -57,9 +58,9 @@ function loadedModels() {
   });
 }
 
-/** Any diffusion model may gain. The other parts do only if they are of certain kinds, which their files tell. */
+/** Any diffusion model may gain, and most upscale models. The other parts' files tell whether they are of a kind that does. */
 async function gains({ node, type }) {
-  if (type === "MODEL") return true;
+  if (type === "MODEL" || type === "UPSCALE_MODEL") return true;
   if (/audio/i.test(node.type)) return false; // It may read the same file as the video's VAE.
   const names = (node.widgets ?? []).map(({ value }) => value).filter((value) => typeof value === "string");
   return (await ask("parts-that-gain", { names })).includes(type);

@@ -45,7 +45,7 @@ def make_call(call: Call, compiled: Compiled) -> Any:
     return runner_of(call.module, call.device, call.patcher)(call, compiled)
 
 
-def runner_of(module: nn.Module, device: torch.device, patcher: Any) -> Runner:
+def runner_of(module: nn.Module, device: torch.device, patcher: Any, rules: Rules = RULES) -> Runner:
     """It belongs to the running module and device, so it outlives LoRA changes and our node."""
     with _runners_lock:
         by_device = _runners.setdefault(module, {})
@@ -53,7 +53,7 @@ def runner_of(module: nn.Module, device: torch.device, patcher: Any) -> Runner:
             cache = Cache(Path(folder_paths.get_system_user_directory("quickstep")))
             cancellations = (management.InterruptProcessingException,)
             host = Host(
-                cache, RULES, management.throw_exception_if_processing_interrupted, cancellations, _graph_obstacle
+                cache, rules, management.throw_exception_if_processing_interrupted, cancellations, _graph_obstacle
             )
             by_device[device] = Runner(host)
             claim = Claim(device, by_device[device].release)

@@ -196,6 +196,21 @@ def test_one_command_adds_the_nodes_in_one_step_and_another_removes_them(ui, nes
     assert wiring(ui) == fast
 
 
+def test_the_commands_reach_an_upscale_model(ui):
+    ui.open({**workflow("SD1.5"), "nodes": [], "links": []}, f"tab {next(NUMBERS)}")
+    link = """() => {
+        const add = (kind) => app.rootGraph.add(LiteGraph.createNode(kind));
+        add("UpscaleModelLoader").connect(0, add("ImageUpscaleWithModel"), 0);
+    }"""
+    ui.page.evaluate(link)
+    plain, ours = wiring(ui), "QuickstepCompileUpscaleModel"
+    command(ui, SPEED_UP)
+    assert [each[:2] for each in wiring(ui)] == [(ours, "ImageUpscaleWithModel"), ("UpscaleModelLoader", ours)]
+    expect(lines(ui)).to_have_count(1)
+    command(ui, REMOVE)
+    assert wiring(ui) == plain
+
+
 def test_the_commands_are_in_the_main_menu_and_see_through_subgraphs(ui):
     open_small(ui, "Benchmark")
     before = wiring(ui)

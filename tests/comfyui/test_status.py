@@ -129,11 +129,32 @@ def test_a_files_names_tell_which_parts_gain(file, parts):
     assert set(loaded("nodes.model_files").parts_that_gain([name, "default"])) >= set(parts)
 
 
+@pytest.mark.parametrize(
+    ("keys", "dtype", "parts"),
+    [
+        (["encoder.block.0.layer.1.DenseReluDense.wo.weight"], torch.float8_e4m3fn, ["CLIP"]),
+        (["encoder.block.0.layer.1.DenseReluDense.wo.weight"], torch.float32, []),
+        (["model.layers.0.mlp.down_proj.weight"], torch.bfloat16, ["CLIP"]),
+        (["model.layers.0.mlp.down_proj.weight"], torch.int8, []),
+        (["model.layers.0.mlp.down_proj.weight", "model.layers.0.layer_scalar"], torch.bfloat16, []),
+        (["zero_convs.0.0.weight", "lora_controlnet"], torch.float16, ["CONTROL_NET"]),
+        (["decoder.transformer_blocks.0.scale1"], torch.float16, ["VAE"]),
+    ],
+)
+def test_a_text_encoders_type_counts_too(keys, dtype, parts, tmp_path, monkeypatch):
+    from safetensors.torch import save_file
+
+    save_file({key: torch.zeros(1, dtype=dtype) for key in keys}, tmp_path / "model.safetensors")
+    files = loaded("nodes.model_files")
+    monkeypatch.setitem(files.folder_paths.folder_names_and_paths, "vae", ([str(tmp_path)], set()))
+    assert files.parts_that_gain(["model.safetensors"]) == parts
+
+
 def test_files_of_other_kinds_get_no_node(tmp_path, monkeypatch):
     from safetensors.torch import save_file
 
     keys = ("audio_vae.decoder.up.0.block.0.conv1.conv.weight", "encoder.block.0.layer.0.SelfAttention.q.weight")
-    keys += ("vision_model.encoder.layers.0.mlp.fc1.weight", "zero_convs.0.0.weight", "lora_controlnet")
+    keys += ("vision_model.encoder.layers.0.mlp.fc1.weight",)
     save_file({key: torch.zeros(1) for key in keys}, tmp_path / "other.safetensors")
     (tmp_path / "old.ckpt").write_bytes(b"PK" * 50)
     files = loaded("nodes.model_files")

@@ -15,6 +15,7 @@ from ..host import make_call
 from ..reloading import skip_idle_reloads
 from ..twin import Family
 from ..views import real, view, with_methods
+from . import text
 
 _ACTIVATIONS_PER_VALUE = 48
 _CLASSES = (clip_model.CLIPEncoder, clip_model.CLIPLayer, clip_model.CLIPAttention, clip_model.CLIPMLP)
@@ -30,28 +31,40 @@ def compile_clip(clip: Any, compiled: Compiled) -> Any:
     clone = clip.clone()
     model = clone.cond_stage_model = real(clip.cond_stage_model)
     modules = model.named_modules() if isinstance(model, nn.Module) else ()
-    paths = [path for path, module in modules if isinstance(module, clip_model.CLIPEncoder)]
-    if not paths:
-        compiled.stay_plain("only CLIP-L, OpenCLIP-H and CLIP-G gain; this text encoder has none of them")
+    stacks = {path: module for path, module in modules if _is_clip(module) or type(module) in text.STACKS}
+    if not stacks:
+        compiled.stay_plain("only CLIP, T5 and language models like Llama gain; this text encoder has none of them")
         return clone
-    encoder = model.get_submodule(paths[0])
-    compiled.expect(forecast(compiled.settings, clone.patcher.load_device, encoder, has_back_ends=False))
+    obstacles = [None if _is_clip(stack) else text.lasting_obstacle(stack) for stack in stacks.values()]
+    if all(obstacles):
+        compiled.stay_plain(str(obstacles[0]))
+        return clone
+    first = [*stacks.values()][obstacles.index(None)]
+    compiled.expect(forecast(compiled.settings, clone.patcher.load_device, first, has_back_ends=False))
     skip_idle_reloads(clone.patcher)
-    encode = partial(_encode, compiled, model, clip.patcher, paths)
+    forwards = {
+        path: partial(_forward if _is_clip(stack) else text.forward, compiled, model, path, clip.patcher)
+        for path, stack in stacks.items()
+    }
+    encode = partial(_encode, compiled, model, forwards)
     clone.cond_stage_model = view(model, quickstep=compiled, encode_token_weights=encode)
     return clone
 
 
-def _encode(compiled: Compiled, model: Any, patcher: Any, paths: list[str], *args: Any, **kwargs: Any) -> Any:
+def _is_clip(module: nn.Module) -> bool:
+    return isinstance(module, clip_model.CLIPEncoder)
+
+
+def _encode(compiled: Compiled, model: Any, forwards: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
     compiled.begin_for(get_executing_context())
-    forwards = {path: partial(_forward, compiled, model.get_submodule(path), patcher) for path in paths}
     result = with_methods(model, "forward", forwards).encode_token_weights(*args, **kwargs)
     if not compiled.status.routes:
         compiled.stay_plain("another node runs the text encoder in its own way")
     return result
 
 
-def _forward(compiled: Compiled, module: Any, patcher: Any, tokens: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _forward(compiled: Compiled, model: Any, path: str, patcher: Any, tokens: Tensor, *args: Any, **kwargs: Any) -> Any:
+    module = model.get_submodule(path)
     call = Call(
         module=module,
         part=_CLIP,

@@ -1,11 +1,13 @@
 """Attaches Quickstep to a CONTROL_NET, on a copy whose `control_model` is a view with our forward."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from comfy.cldm.cldm import ControlNet
+from comfy.controlnet import ControlLora
+from comfy.model_management import get_torch_device
 from comfy_execution.utils import get_executing_context
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
@@ -17,6 +19,7 @@ from ..forecast import forecast
 from ..host import make_call
 from ..reloading import reload_as_usual, skip_idle_reloads
 from ..views import real, view
+from .control_lora import ControlLoraRegion, lora_part, plain_lora, show_each_model
 from .unet.twin import FAMILY, UNET, UNetTwin
 
 # Half of what the host expects a UNet to need.
@@ -28,22 +31,39 @@ _SAME_AT_EVERY_STEP = (
 )
 _FAMILY = replace(FAMILY, classes=(ControlNet, *FAMILY.classes), left_to_host=_SAME_AT_EVERY_STEP)
 _CONTROLNET = replace(UNET, twin=_FAMILY)
+_CONTROL_LORA = lora_part(_CONTROLNET, _FAMILY)
 
 
 def compile_controlnet(control: Any, compiled: Compiled) -> Any:
     clone = control.copy()
     module = real(getattr(control, "control_model", None))
-    if type(module) is not ControlNet or hasattr(control, "control_weights"):
-        compiled.stay_plain(
-            f"only SD1.5, SD2.1 and SDXL ControlNets gain; this is a {type(module or control).__name__}"
-        )
+    if type(control) is ControlLora:
+        _compile_lora(clone, compiled)
+    elif type(module) is not ControlNet or hasattr(control, "control_weights"):
+        known = "SD1.5, SD2.1 and SDXL ControlNets and Control-LoRAs"
+        compiled.stay_plain(f"only {known} gain; this is a {type(module or control).__name__}")
     else:
         clone.control_model_wrapped = patcher = control.control_model_wrapped.clone()
         compiled.expect(forecast(compiled.settings, patcher.load_device, module))
         skip_idle_reloads(patcher)
-        forward = partial(_forward, compiled, module, patcher, WeakIdKeyDictionary())
-        clone.control_model = view(module, quickstep=compiled, forward=forward)
+        clone.control_model = _shown(compiled, module, partial(Call, module=module, part=_CONTROLNET, patcher=patcher))
     return clone
+
+
+def _compile_lora(control: Any, compiled: Compiled) -> None:
+    region, weights = ControlLoraRegion.of(control), control.control_weights
+    compiled.expect(forecast(compiled.settings, get_torch_device(), region.outline))
+
+    def shown(module: Any, unet: Any) -> Any:
+        return _shown(compiled, module, partial(region.begin(module, weights, unet).call, part=_CONTROL_LORA))
+
+    show_each_model(control, compiled, shown)
+
+
+def _shown(compiled: Compiled, module: Any, call_of: Callable[..., Call]) -> Any:
+    """`call_of` adds the region to a call's other fields."""
+    forward = partial(_forward, compiled, module, call_of, WeakIdKeyDictionary())
+    return view(module, quickstep=compiled, forward=forward)
 
 
 def plain_conditioning(conditioning: Any) -> Any:
@@ -58,7 +78,9 @@ def plain_conditioning(conditioning: Any) -> Any:
             return control
         if id(control) not in copies:
             copies[id(control)] = clone = control.copy()
-            if _has_our_forward(clone):
+            if type(clone) is ControlLora:
+                plain_lora(clone)
+            elif _has_our_forward(clone):
                 clone.control_model = real(clone.control_model)
                 clone.control_model_wrapped = clone.control_model_wrapped.clone()
                 reload_as_usual(clone.control_model_wrapped)
@@ -89,7 +111,9 @@ def _has_our_forward(control: Any) -> bool:
     return hasattr(getattr(control, "control_model", None), "quickstep")
 
 
-def _forward(compiled: Compiled, module: Any, patcher: Any, encoded_hints: Any, *args: Any, **inputs: Any) -> Any:
+def _forward(
+    compiled: Compiled, module: Any, call_of: Callable[..., Call], encoded_hints: Any, *args: Any, **inputs: Any
+) -> Any:
     compiled.begin_for(get_executing_context())
     if args or not all(type(inputs.get(name)) is Tensor for name in ("x", "hint", "context")):
         compiled.stay_plain("the ControlNet is called in a way that only its own code knows")
@@ -102,10 +126,7 @@ def _forward(compiled: Compiled, module: Any, patcher: Any, encoded_hints: Any, 
     encoded = encoded_hints.setdefault(hint, {})  # The host makes a new hint for each run.
     if (use := (types, len(image))) not in encoded:
         encoded[use] = _encode(module, hint, list(types), image)
-    call = Call(
-        module=module,
-        part=_CONTROLNET,
-        patcher=patcher,
+    call = call_of(
         dtype=image.dtype,
         device=image.device,
         working_bytes=image.nbytes * _WORKING_BYTES_PER_LATENT_BYTE,

@@ -1,25 +1,31 @@
 """Attaches Quickstep to a VAE, on a copy whose `encode` and `decode` reach our encoder and decoder."""
 
 import copy
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+import torch
 from comfy.ldm.models.autoencoder import AutoencodingEngine
 from comfy.ldm.modules.diffusionmodules import model as host
 from comfy_execution.utils import get_executing_context
 from torch import Tensor
 
+from ...config.settings import Settings
+from ...core.status import Forecast
 from ...model.blocks import ResidualBlock
 from ...model.toolkit import Toolkit
 from ...model.upsample import FoldedUpsample
+from ...ops.preload import preload
 from ...runtime.call import Call, Part
-from ...runtime.run import Compiled
+from ...runtime.run import Compiled, Run
 from ..forecast import forecast
-from ..host import make_call
+from ..host import RULES, make_call
 from ..news import has_only, take_over
 from ..reloading import reload_as_usual, skip_idle_reloads
 from ..twin import Family
 from ..views import real, view, with_methods
+from .transformer import blocks_obstacle, call_by_blocks, lasting_obstacle
 from .video import VideoKind, is_usual_call, video_call, video_kind
 
 _HALVES = {"encode": "encoder", "decode": "decoder"}
@@ -33,12 +39,12 @@ def compile_vae(vae: Any, compiled: Compiled) -> Any:
     vae = plain_vae(vae)
     autoencoder = vae.first_stage_model
     axes = getattr(vae, "latent_dim", None)  # Another pack's wrapper may lack it.
-    kind = video_kind(autoencoder) if axes == 3 else None
+    kind = video_kind(autoencoder, axes)
     if kind is None and (not isinstance(autoencoder, AutoencodingEngine) or axes != 2):
-        known = "the SD, SDXL and Flux kinds of image VAE and the Wan, Hunyuan and LTX kinds of video VAE"
+        known = "the SD, SDXL and Flux kinds of image VAE and the Wan, Hunyuan, LTX and H3 kinds of video VAE"
         compiled.stay_plain(f"only {known} are sped up; this is a {type(autoencoder).__name__}")
         return vae
-    compiled.expect(forecast(compiled.settings, vae.patcher.load_device, autoencoder, has_back_ends=kind is None))
+    compiled.expect(_forecast(compiled.settings, kind, autoencoder, vae.patcher.load_device))
     skip_idle_reloads(vae.patcher)
     methods = {name: partial(_method, compiled, kind, autoencoder, vae.patcher, name) for name in _HALVES}
     vae.first_stage_model = view(autoencoder, quickstep=compiled, **methods)
@@ -55,6 +61,16 @@ def plain_vae(vae: Any) -> Any:
     return plain
 
 
+def _forecast(settings: Settings, kind: VideoKind | None, autoencoder: Any, device: torch.device) -> Forecast:
+    if kind is None or not kind.decodes_by_blocks:
+        return forecast(settings, device, autoencoder, has_back_ends=kind is None)
+    if reason := lasting_obstacle(settings, autoencoder.decoder, device):
+        return Forecast(False, reason.words)
+    if device.type == "cuda":
+        preload(inductor=True)
+    return forecast(settings, device, autoencoder.decoder, by_blocks=True)
+
+
 def _method(
     compiled: Compiled, kind: VideoKind | None, autoencoder: Any, patcher: Any, task: str, *args: Any, **kwargs: Any
 ) -> Any:
@@ -63,20 +79,36 @@ def _method(
     if kind is not None and kind.runs_whole:
         return run(autoencoder, patcher, task, *args, **kwargs)
     forward = partial(run, getattr(autoencoder, _HALVES[task]), patcher, task)
-    result = getattr(with_methods(autoencoder, "forward", {_HALVES[task]: forward}), task)(*args, **kwargs)
+    with ExitStack() as stack:
+        if kind is not None and kind.decodes_by_blocks:  # It calls its halves tile by tile, a hundred times.
+            stack.enter_context(compiled.within(stack.enter_context(Run())))
+        result = getattr(with_methods(autoencoder, "forward", {_HALVES[task]: forward}), task)(*args, **kwargs)
     if not compiled.status.routes:
         compiled.stay_plain(_RUN_BY_ANOTHER)
     return result
 
 
 def _video(compiled: Compiled, kind: VideoKind, module: Any, patcher: Any, task: str, *args: Any, **kwargs: Any) -> Any:
-    usual = is_usual_call(args, kwargs)
+    usual = is_usual_call(kind, args, kwargs)
+    if usual and task == "decode" and kind.decodes_by_blocks:
+        return _by_blocks(compiled, module, patcher, args[0], kwargs)
     if not usual or (args[0].shape[2] == 1 and not kind.gains_on_one_frame):
         compiled.stay_plain("this VAE gains nothing on a single frame" if usual else _RUN_BY_ANOTHER)
         return getattr(module, kind.method(task))(*args, **kwargs)
     if compiled.settings.backend not in ("auto", "fused"):
         compiled.status.note(f"the {compiled.settings.backend} back end is for image VAEs, so fused runs")
     return make_call(video_call(kind, module, patcher, task, args[0], kwargs), compiled)
+
+
+def _by_blocks(compiled: Compiled, decoder: Any, patcher: Any, latent: Tensor, options: dict[str, Any]) -> Any:
+    def decode(model: Any) -> Any:
+        return model.forward(latent, **options)
+
+    if reason := blocks_obstacle(compiled, decoder, latent.device):
+        compiled.stay_plain(*reason)
+        return decode(decoder)
+    is_repeatable = not (patcher.object_patches or RULES.runs_other_code(decoder))
+    return call_by_blocks(compiled, decoder, patcher, latent.dtype, latent.device, decode, is_repeatable)
 
 
 def _image(compiled: Compiled, module: Any, patcher: Any, task: str, image: Tensor, *args: Any, **kwargs: Any) -> Any:

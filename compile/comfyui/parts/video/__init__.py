@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ....runtime.call import Call
+from .h3 import H3
 from .hunyuan import HUNYUAN
 from .kind import VideoKind
 from .ltx import LTX
@@ -23,14 +24,16 @@ _OUTPUT_BUFFER = "output_buffer"
 _KNOWN_OPTIONS = {"device", "timestep", _OUTPUT_BUFFER}
 
 
-def video_kind(autoencoder: Any) -> VideoKind | None:
+def video_kind(autoencoder: Any, axes: int | None) -> VideoKind | None:
+    """`axes` are those of a latent, after its channels."""
     decoder = type(getattr(autoencoder, "decoder", None))
-    return next((kind for kind in (WAN, HUNYUAN, LTX) if decoder in kind.decoders), None)
+    kinds = [kind for kind in (WAN, HUNYUAN, LTX, H3) if axes == 3 or (axes == 2 and kind.takes_images)]
+    return next((kind for kind in kinds if decoder in kind.decoders), None)
 
 
-def is_usual_call(args: tuple[Any, ...], options: dict[str, Any]) -> bool:
+def is_usual_call(kind: VideoKind, args: tuple[Any, ...], options: dict[str, Any]) -> bool:
     known = options.keys() <= _KNOWN_OPTIONS and not isinstance(options.get("timestep"), Tensor)
-    return known and len(args) == 1 and getattr(args[0], "ndim", 0) == 5
+    return known and len(args) == 1 and getattr(args[0], "ndim", 0) in ((4, 5) if kind.takes_images else (5,))
 
 
 def video_call(kind: VideoKind, module: Any, patcher: Any, task: str, video: Tensor, options: dict[str, Any]) -> Call:
@@ -48,8 +51,8 @@ def video_call(kind: VideoKind, module: Any, patcher: Any, task: str, video: Ten
         on_plain=partial(_run, module),
         on_twin=lambda twin, inputs: _run(twin, inputs).contiguous(),
         fall_back=partial(_run, module, (method, video, options)),
-        admit=lambda _: task,
-        rehearsal=lambda: (method, _noise(video, kind.rehearsed[task]), unbuffered),
+        admit=lambda _: (task, video.ndim),
+        rehearsal=lambda: (method, _noise(video, kind.rehearsed[task][2 - video.ndim :]), unbuffered),
     )
 
 

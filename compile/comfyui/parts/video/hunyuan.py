@@ -7,13 +7,11 @@ from typing import Any
 import comfy.ops
 from torch import Tensor, nn
 
-from ....core.outcome import Obstacle
 from ....model.layers import GroupNorm
 from ....model.toolkit import Toolkit
-from ....ops.fused import FusedOperations
 from ...twin import Family
 from .frames import enlarged, joined
-from .kind import HostCode, VideoKind, forward_with, require_channels_last
+from .kind import HostCode, VideoKind, forward_with, require_channels_last, require_group_norm
 from .layers import CONVOLUTIONS, RMSNorm, around_shared, arranged, arranging
 
 _HOST = HostCode("modules.diffusionmodules.model", "hunyuan_video.vae_refiner")
@@ -37,9 +35,7 @@ def _rewrite(twin: Any, kit: Toolkit) -> Any:
 def _norm(kit: Toolkit, norm: Any, silu: bool) -> nn.Module:
     if not isinstance(norm, GroupNorm):
         return RMSNorm(kit.ops, norm, silu)
-    has_kernel = isinstance(kit.ops, FusedOperations) and kit.fusions.group_norm
-    if not has_kernel and kit.buffers.device.type == "cuda":
-        raise Obstacle("this VAE gains only from the group_norm kernel, which is off or cannot run here")
+    require_group_norm(kit)
     vars(norm)["forward"] = partial(_group_norm, kit, norm, silu)
     return norm
 

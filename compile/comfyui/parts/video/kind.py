@@ -13,6 +13,7 @@ from ....compilers import Compiler, Fused, ladder
 from ....config.settings import Settings
 from ....core.outcome import Obstacle
 from ....model.toolkit import Toolkit
+from ....ops.fused import FusedOperations
 from ....runtime.call import Part
 from ...twin import Family
 
@@ -28,6 +29,10 @@ class VideoKind:
     runs_whole: bool = False
     """Whether the loop over frames lies outside the encoder and the decoder."""
     gains_on_one_frame: bool = True
+    decodes_by_blocks: bool = False
+    """Whether its decoder is a transformer. All else here then describes its encoder."""
+    takes_images: bool = False
+    """Whether a VAE of this kind may be one for images, which the host hands it without an axis of frames."""
 
     @property
     def part(self) -> Part:
@@ -62,6 +67,12 @@ def _compilers(settings: Settings, device: torch.device) -> list[type[Compiler]]
 def require_channels_last(kit: Toolkit) -> None:
     if not kit.channels_last or (kit.buffers.device.type == "cuda" and not torch.backends.cudnn.enabled):
         raise Obstacle("this VAE is sped up only with channels_last and cuDNN on")
+
+
+def require_group_norm(kit: Toolkit) -> None:
+    has_kernel = isinstance(kit.ops, FusedOperations) and kit.fusions.group_norm
+    if not has_kernel and kit.buffers.device.type == "cuda":
+        raise Obstacle("this VAE gains only from the group_norm kernel, which is off or cannot run here")
 
 
 def forward_with(module: nn.Module, **names: Any) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""The VAEs of Wan 2.1, Wan 2.2 and Qwen-Image."""
+"""The VAEs of Wan 2.1, Wan 2.2, Qwen-Image and Qwen-Image 2.1."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -64,4 +64,5 @@ WAN = VideoKind(
     decoders=_HOST.classes("Decoder3d"),
     rehearsed={"encode": (5, 64, 64), "decode": (3, 6, 6)},
     runs_whole=True,
+    takes_images=True,
 )

@@ -1,0 +1,64 @@
+"""Lends a text encoder all its weights at once, if they are on the card already."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import comfy.model_management as management
+import comfy.ops
+import torch
+
+from ....core.outcome import DoesNotFit
+from ....model.layers import Layer
+from ....runtime.call import Call
+from ...formats.weight import storage_type
+from ...loans import Loans
+
+
+class ResidentLoans(Loans):
+    """Otherwise each layer borrows its own. Then uploads overlap the work, and the encoder need not fit."""
+
+    def __init__(self, pairs: Sequence[tuple[Any, Layer]], device: torch.device) -> None:
+        super().__init__(pairs, device, graph_obstacle=None)
+        self._bytes = sum(_stored_bytes(host.weight) for host, _ in pairs)
+        self.is_lending = False
+
+    def spare_bytes(self, call: Call) -> float:
+        """Neither way brings a weight to the card that the host would not."""
+        return math.inf
+
+    def hold(self, call: Call) -> set[Layer]:
+        self.is_lending = self._are_on_the_card(call)
+        if self.is_lending:
+            try:
+                return super().hold(call)
+            except DoesNotFit:
+                self.is_lending = False
+                self.let_go()
+                self.lift_limit()
+        self.forget()
+        for _, layer in self._pairs:
+            layer.let_go()
+        return set()
+
+    def settle(self, call: Call) -> None:
+        for host, layer in self._pairs:
+            if not self.is_lending and getattr(host, "weight_lowvram_function", None) is not None:
+                types = {"dtype": storage_type(host.weight), "bias_dtype": layer.dtype, "compute_dtype": layer.dtype}
+                lent = comfy.ops.cast_bias_weight(host, device=call.device, offloadable=True, **types)
+                comfy.ops.uncast_bias_weight(host, *lent)
+
+    def _are_on_the_card(self, call: Call) -> bool:
+        """One pin also takes the pages between the layers', such as a vision tower's, so these must fit too."""
+        paged = [state for state in self._states if "_v" in state]
+        if not paged:
+            return True
+        loaded = call.patcher.loaded_size()
+        if loaded < self._bytes or any(state.get("_v_signature") is None for state in paged):
+            return False
+        needed = call.patcher.model_size() - loaded + (call.working_bytes or 0)
+        return bool(needed < management.get_free_memory(self._device))
+
+
+def _stored_bytes(weight: Any) -> int:
+    return int(weight._qdata.nbytes if hasattr(weight, "_qdata") else weight.numel() * storage_type(weight).itemsize)

@@ -1,0 +1,209 @@
+"""Compile VAE gives plain ComfyUI's results with the VAEs of MiniMax H3, Flux.2 and Qwen-Image 2.1."""
+
+import inspect
+import json
+from functools import partial
+
+import comfy.memory_management
+import comfy.sd
+import pytest
+import torch
+from comfy.ldm.models.autoencoder import AutoencoderKL
+from comfy.ldm.modules.attention import attention_pytorch
+from comfy.ldm.wan import vae2_2
+from hosting import DEFAULTS, ON_GPU, QUICK, compile_part, error, in_prompt, loaded, node, noise, vae_status
+from transformer_setups import _TRACE_ONLY
+
+try:
+    from comfy.ldm.minimax import vae as h3
+except ImportError:
+    h3 = None
+
+BLOCKS = 3
+TOLERANCE = 2e-2 if ON_GPU else 1e-4
+
+
+def random_weights(make):
+    with pytest.MonkeyPatch.context() as patch:  # Under Dynamic VRAM a new layer has no weights.
+        patch.setattr(comfy.memory_management, "aimdo_enabled", False)
+        module, weights = make(), {}
+    for seed, (name, tensor) in enumerate(module.state_dict().items()):
+        values, is_gain = noise(tensor.shape, seed=seed), name.endswith(("weight", "gamma", "_std", "_var"))
+        is_matrix = tensor.ndim > 1 and name.endswith("weight")
+        weights[name] = values / tensor[0].numel() ** 0.5 if is_matrix else values / 10 + is_gain
+    return weights
+
+
+def vae_of(weights, dtype=torch.float32):
+    return in_prompt(lambda: comfy.sd.VAE(weights, dtype=dtype))
+
+
+def decoded(vae, *shape, decoder="VAEDecode", **tiles):
+    return node(decoder, samples={"samples": noise(shape[0], vae.latent_channels, *shape[1:])}, vae=vae, **tiles)
+
+
+def encoded(vae, pixels):
+    return node("VAEEncode", pixels=pixels, vae=vae)["samples"]
+
+
+def routes(vae):
+    return set(vae_status(vae).calls)
+
+
+@pytest.fixture
+def h3_weights(monkeypatch):
+    """The host's loader knows only the full size. This one has tiles of 64 pixels."""
+    if h3 is None:
+        pytest.skip("this ComfyUI has no MiniMax H3")
+    monkeypatch.setattr(h3.ViT3DDecoder.__init__, "__defaults__", changed(h3.ViT3DDecoder, num_layers=BLOCKS, heads=4))
+    monkeypatch.setattr(h3, "optimized_attention", attention_pytorch)  # A CPU's own cannot be traced whole.
+    small = changed(h3.MiniMaxH3VideoVAE, ch=32, ch_mult=(1, 1, 1, 2, 2, 2), tile_size=64, tile_overlap_min=16)
+    monkeypatch.setattr(h3.MiniMaxH3VideoVAE.__init__, "__defaults__", small)
+    return random_weights(h3.MiniMaxH3VideoVAE)
+
+
+def changed(kind, **defaults):
+    return tuple(defaults.get(name, each.default) for name, each in inspect.signature(kind).parameters.items())
+
+
+@pytest.fixture
+def plain(h3_weights):
+    return vae_of(h3_weights, torch.float16 if ON_GPU else torch.float32)
+
+
+def by_blocks(vae, build=ON_GPU):
+    loaded("compile.ops.preload").preload(inductor=True).join()
+    config = json.dumps({"fullgraph": True, "options": {} if build else {_TRACE_ONLY: False}})
+    return node(
+        "QuickstepCompileVAE", vae=vae, config=config, **{**DEFAULTS, "backend": "auto" if ON_GPU else "inductor"}
+    )
+
+
+def assert_same_video(fast, plain, *shape, paths=("inductor",), **tiles):
+    video = decoded(fast, *shape, **tiles)
+    assert routes(fast) == set(paths), vae_status(fast).line()
+    assert error(video, decoded(plain, *shape, **tiles)) < TOLERANCE and video.std() > 0.05
+    return video
+
+
+def test_h3_decodes_by_blocks_in_the_hosts_tiles_and_chunks(plain):
+    fast, before = by_blocks(plain), decoded(plain, 1, 2, 4, 4)
+    assert_same_video(fast, plain, 1, 12, 4, 7)
+    status = vae_status(fast)
+    assert (status.calls["inductor"], status.compiled_blocks, status.checks, status.notes) == (4, BLOCKS, 1, [])
+    tiles = {"tile_size": 64, "overlap": 16, "temporal_size": 32, "temporal_overlap": 8}
+    assert_same_video(fast, plain, 1, 7, 7, 4, decoder="VAEDecodeTiled", **tiles)
+    assert (status.builds, status.checks) == (0, 0), "another size of video has the same tiles"
+    assert_same_video(fast, plain, 2, 1, 2, 3)
+    assert torch.equal(before, decoded(plain, 1, 2, 4, 4))
+    assert fast.get_sd().keys() == plain.get_sd().keys()
+
+
+@pytest.mark.slow
+def test_h3_with_inductors_own_code_on_a_cpu_too(plain):
+    assert_same_video(by_blocks(plain, build=True), plain, 1, 2, 4, 4)
+
+
+def test_h3_with_int8_weights(h3_weights):
+    if "operations" not in inspect.signature(h3.MiniMaxH3VideoVAE).parameters:
+        pytest.skip("this ComfyUI reads no quantised VAE")
+    tag = torch.tensor(list(json.dumps({"format": "int8_tensorwise"}).encode()), dtype=torch.uint8)
+    for name, weight in list(h3_weights.items()):
+        if "transformer_blocks" in name and weight.ndim == 2:
+            scale = weight.abs().amax(1, keepdim=True) / 127
+            h3_weights[name], h3_weights[f"{name}_scale"] = (weight / scale).round().to(torch.int8), scale
+            h3_weights[name.removesuffix("weight") + "comfy_quant"] = tag
+    plain = vae_of(h3_weights, torch.float16 if ON_GPU else torch.float32)
+    fast = by_blocks(plain)
+    video = decoded(fast, 1, 2, 4, 4)
+    assert routes(fast) == {"inductor"}, vae_status(fast).line()
+    assert error(video, decoded(plain, 1, 2, 4, 4)) < 2e-2
+
+
+def test_a_hook_on_one_of_h3s_blocks_counts(plain):
+    fast = by_blocks(plain)
+    before = assert_same_video(fast, plain, 1, 2, 4, 4)
+    plain.first_stage_model.decoder.transformer_blocks[1].register_forward_hook(lambda _, __, tokens: -tokens)
+    assert error(assert_same_video(fast, plain, 1, 2, 4, 4, paths=("inductor", "host")), before) > 10 * TOLERANCE
+
+
+def test_with_the_fused_back_end_h3s_decoder_stays_plain_and_says_why(plain):
+    fast = node("QuickstepCompileVAE", vae=plain, config="", **{**DEFAULTS, "backend": "fused"})
+    assert "set backend to auto" in vae_status(fast).line()
+    assert_same_video(fast, plain, 1, 2, 4, 4, paths=("host",))
+    assert "set backend to auto" in vae_status(fast).line()
+
+
+@pytest.mark.parametrize("config", [QUICK, pytest.param("", marks=pytest.mark.slow)], ids=["quick", "kernels"])
+def test_h3_encodes_in_channels_last(plain, config):
+    class Layouts(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function in (torch.conv3d, torch.cudnn_convolution) and args[1].shape[-1] == 3:
+                channels_last.add(args[0].stride(1) == 1)
+            return function(*args, **kwargs or {})
+
+    def encode():
+        with Layouts():
+            fast.encode(pixels)
+
+    fast, channels_last = compile_part("VAE", vae=plain, config=config), set()
+    for shape in ((1, 32, 96), (5, 32, 32)):
+        pixels = noise(*shape, 3).sigmoid()
+        latent = encoded(fast, pixels)
+        assert routes(fast) == {"fused"}, vae_status(fast).line()
+        assert error(latent, encoded(plain, pixels)) < TOLERANCE
+    in_prompt(encode)
+    assert channels_last == {True}
+
+
+def test_an_encoder_that_a_later_host_fuses_is_left_to_it(plain, monkeypatch):
+    scope = {**vars(h3), "usual": h3.CausalConv3d.forward}
+    monkeypatch.setattr(h3.CausalConv3d, "forward", eval("lambda self, x, pre_norm=None: usual(self, x)", scope))
+    fast, pixels = compile_part("VAE", vae=plain), noise(5, 32, 32, 3).sigmoid()
+    assert torch.equal(encoded(fast, pixels), encoded(plain, pixels))
+    assert routes(fast) == {"host"} and "by itself" in vae_status(fast).line()
+
+
+@pytest.mark.parametrize("decoder_width", [128, 96], ids=["usual", "small decoder"])
+def test_flux2_both_ways(decoder_width):
+    sizes = {"z_channels": 32, "resolution": 256, "in_channels": 3, "out_ch": 3, "ch": 128, "ch_mult": [1, 2, 4, 4]}
+    config = {**sizes, "double_z": True, "num_res_blocks": 2, "attn_resolutions": [], "batch_norm_latent": True}
+    if decoder_width != 128 and "decoder_ddconfig" not in inspect.getsource(comfy.sd.VAE):
+        pytest.skip("this ComfyUI does not read Flux.2's small decoder")
+    decoder = {"decoder_ddconfig": {**config, "ch": decoder_width}} if decoder_width != 128 else {}
+    plain = vae_of(random_weights(partial(AutoencoderKL, ddconfig=config, embed_dim=32, **decoder)))
+    fast = compile_part("VAE", vae=plain)
+    image = decoded(fast, 2, 2, 3)
+    assert plain.latent_channels == 128 and (routes(fast), vae_status(fast).notes) == ({"fused"}, [])
+    assert (image - decoded(plain, 2, 2, 3)).abs().max() <= 2 / 255 and image.std() > 0.05
+    latent = encoded(fast, image)
+    assert routes(fast) == {"fused"} and error(latent, encoded(plain, image)) < 5e-3
+
+
+@pytest.fixture
+def qwen_image_21(monkeypatch):
+    """Wan 2.2's VAE, which hosts that know Qwen-Image 2.1 also call on images that have no axis of frames."""
+
+    def narrow(self, **_):
+        build(self, dim=16, dec_dim=16, z_dim=48, num_res_blocks=1, temperal_downsample=[False, True, True])
+
+    build = vae2_2.WanVAE.__init__
+    with monkeypatch.context() as patch:
+        patch.setattr(vae2_2.WanVAE, "__init__", narrow)
+        vae = vae_of(random_weights(vae2_2.WanVAE))
+    for task in ("encode", "decode"):
+        scope = {**vars(vae2_2), "usual": getattr(vae2_2.WanVAE, task)}
+        monkeypatch.setattr(vae2_2.WanVAE, task, eval("lambda self, x: usual(self, x[:, :, None])[:, :, 0]", scope))
+    vae.latent_dim, vae.upscale_ratio, vae.downscale_ratio = 2, 16, 16
+    vae.memory_used_encode = vae.memory_used_decode = lambda *_: 2**20
+    return vae
+
+
+def test_wans_kind_of_vae_for_images(qwen_image_21):
+    plain = qwen_image_21
+    fast = compile_part("VAE", vae=plain)
+    image = decoded(fast, 2, 2, 3)
+    assert (routes(fast), vae_status(fast).checks) == ({"fused"}, 1), vae_status(fast).line()
+    assert (image - decoded(plain, 2, 2, 3)).abs().max() <= 2 / 255 and image.std() > 0.05
+    latent = encoded(fast, image)
+    assert routes(fast) == {"fused"} and latent.ndim == 4 and error(latent, encoded(plain, image)) < 5e-3

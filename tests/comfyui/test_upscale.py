@@ -1,0 +1,344 @@
+"""Compile Upscale Model gives plain ComfyUI's picture, for models that the real loader has read."""
+
+import gc
+import weakref
+from pathlib import Path
+
+import folder_paths
+import pytest
+import torch
+import torch.nn.functional as F
+from hosting import (
+    DEFAULTS,
+    ON_GPU,
+    QUICK,
+    TOLERANCE,
+    error,
+    forget_results,
+    in_prompt,
+    loaded,
+    node,
+    noise,
+    unload_models,
+)
+from safetensors.torch import save_file
+from spandrel.architectures import ESRGAN, SPAN, Compact, SwinIR
+from torch import nn
+
+DEVICE = "cuda" if ON_GPU else "cpu"
+ARCHITECTURES = {
+    "esrgan": lambda: ESRGAN.ESRGAN(num_filters=32, num_blocks=1, scale=2),
+    "esrgan-plus": lambda: ESRGAN.ESRGAN(num_filters=16, num_blocks=1, scale=2, plus=True),
+    "esrgan-unshuffled": lambda: ESRGAN.ESRGAN(in_nc=12, num_filters=16, num_blocks=1, scale=4, shuffle_factor=2),
+    "compact": lambda: Compact.Compact(num_feat=16, num_conv=2, upscale=4),
+    "compact-full": lambda: Compact.Compact(num_conv=32),
+    "esrgan-6-blocks": lambda: ESRGAN.ESRGAN(num_blocks=6),
+    "span": lambda: SPAN.SPAN(num_in_ch=3, num_out_ch=3, feature_channels=16, upscale=4, norm=False),
+    "swinir": lambda: SwinIR.SwinIR(
+        embed_dim=24, depths=[2, 2], num_heads=[2, 2], window_size=8, upscale=2, upsampler="pixelshuffledirect"
+    ),
+}
+
+
+def load(name):
+    """Its layers pass their input on at full strength, so that a fault in any of them shows in the picture."""
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(0)
+        model = ARCHITECTURES[name]()
+        for layer in model.modules():
+            if isinstance(layer, nn.Conv2d):
+                nn.init.kaiming_normal_(layer.weight, nonlinearity="linear")
+            elif isinstance(layer, nn.PReLU):
+                nn.init.uniform_(layer.weight)
+    folder = Path(folder_paths.get_temp_directory()) / "upscale_models"
+    folder.mkdir(parents=True, exist_ok=True)
+    folder_paths.add_model_folder_path("upscale_models", str(folder))
+    if not (file := folder / f"small-{name}.safetensors").exists():
+        save_file({key: value.clone() for key, value in model.state_dict().items()}, file)
+    return node("UpscaleModelLoader", model_name=file.name)
+
+
+def compiled(model, config=QUICK, **settings):
+    return node("QuickstepCompileUpscaleModel", upscale_model=model, config=config, **DEFAULTS | settings)
+
+
+def picture(height=12, width=10, pictures=1):
+    return noise(pictures, height, width, 3).sigmoid()
+
+
+def upscale(model, image):
+    return node("ImageUpscaleWithModel", upscale_model=model, image=image)
+
+
+def assert_matches(fast, plain, image, calls):
+    actual, status = upscale(fast, image), fast.quickstep.status
+    assert status.calls == calls, status.line()
+    expected = upscale(plain, image)
+    assert ((expected > 0) & (expected < 1)).float().mean() > 0.2
+    assert error(actual, expected) < TOLERANCE
+    return status
+
+
+@pytest.fixture(autouse=True)
+def small_models_count(monkeypatch):
+    monkeypatch.setattr(loaded("compile.comfyui.parts.upscale"), "_FEWEST_WEIGHTS", 0)
+
+
+@pytest.fixture
+def convolutions(monkeypatch):
+    """Lists how many parts each deferred convolution has read, and how it was finished."""
+    operations, seen = loaded("compile.ops.operations").Operations, []
+    convolve = operations.convolve_joined
+
+    def noted(self, weight, parts, steps):
+        seen.append((len(parts), steps))
+        return convolve(self, weight, parts, steps)
+
+    monkeypatch.setattr(operations, "convolve_joined", noted)
+    return seen
+
+
+@pytest.mark.parametrize("name", ["esrgan", "esrgan-plus", "esrgan-unshuffled", "compact", "span"])
+def test_the_picture_is_plain_comfyuis(name):
+    plain = load(name)
+    fast = compiled(plain, config="")
+    assert_matches(fast, plain, picture(7, 6), {"fused": 1})
+    status = assert_matches(compiled(plain), plain, picture(pictures=2), {"fused": 2})
+    assert status.fallbacks == 0
+
+
+def test_a_model_that_writes_to_its_input_gets_the_same_one_at_each_attempt():
+    plain = load("compact")
+    usual = plain._call_fn
+    plain._call_fn = lambda model, tile: usual(model, tile.mul_(0.5))
+    fast = compiled(plain)
+    assert error(upscale(fast, picture()), upscale(plain, picture())) < TOLERANCE
+    assert fast.quickstep.status.calls == {"fused": 1}
+
+
+def test_edge_tiles_and_a_plain_branch_cost_no_second_check():
+    plain = load("span")
+    fast = compiled(plain)
+    assert assert_matches(fast, plain, picture(520, 6), {"fused": 2}).checks == 1
+    status = assert_matches(fast, plain, picture(5, 9), {"fused": 1})
+    assert (status.checks, status.builds, status.notes) == (0, 0, [])
+
+
+def test_a_dense_block_is_five_passes(convolutions):
+    plain = load("esrgan")
+    assert_matches(compiled(plain, config='{"fusions": {"bias_residual": false}}'), plain, picture(), {"fused": 1})
+    dense = convolutions[1:16]
+    assert [parts for parts, _ in dense] == [1, 2, 3, 4, 5] * 3
+    assert [steps.slope for _, steps in dense] == [0.2, 0.2, 0.2, 0.2, 1] * 3
+    assert [len(steps.residuals) for _, steps in dense[4::5]] == [1, 1, 2]
+
+
+def read_before_and_after_an_activation(conv, x):
+    y = conv(x)
+    return F.relu(y) * 2 + y
+
+
+def changes_an_input_afterwards(conv, x):
+    x = x.clone()
+    y, joined = conv(x) + x, torch.cat([x, x], dim=1)
+    x.mul_(3)
+    return y + joined[:, 8:24] + x
+
+
+def changes_a_weight_afterwards(conv, x):
+    y, before = conv(x), conv.weight.data
+    conv.weight.data = before * 2
+    z = conv(x)
+    conv.weight.data = before
+    return y + z
+
+
+def keeps_a_second_name(conv, x):
+    y = alias = conv(x)
+    y *= 0.5
+    y += x
+    F.leaky_relu(y, 0.1, inplace=True)
+    return alias
+
+
+def adds_what_is_not_a_residual(conv, x):
+    y = conv(x)
+    return (conv(x) + x[:, :, :1]) * (y + y) + torch.add(conv(x), x, alpha=2) + (conv(x) + 1) + conv(x) * x
+
+
+def adds_many(conv, x):
+    return (F.silu(conv(x)) + x + conv(x) + x) * 3 + x
+
+
+def joins_otherwise(conv, x):
+    first, second = x.chunk(2, 1)
+    return conv(torch.cat((second, first), 1)) + conv(torch.cat((x[:, :, 2:], x[:, :, :2]), 2))
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        read_before_and_after_an_activation,
+        changes_an_input_afterwards,
+        changes_a_weight_afterwards,
+        keeps_a_second_name,
+        adds_what_is_not_a_residual,
+        adds_many,
+        joins_otherwise,
+    ],
+)
+def test_putting_off_changes_no_meaning(forward, convolutions):
+    conv, x = nn.Conv2d(16, 16, 3, padding=1).double(), noise(2, 16, 5, 4).double()
+    ops = loaded("compile.ops.operations").Operations(None)
+    with torch.inference_mode():
+        actual = loaded("compile.model.deferred").run_deferred(ops, lambda x: forward(conv, x), x)
+        torch.testing.assert_close(actual, forward(conv, x))
+    assert len(convolutions) == 1 if forward is read_before_and_after_an_activation else convolutions
+
+
+def finishes(channels, image):
+    finish, values = loaded("compile.ops.kernels.reference").Finish, noise(2, channels, seed=2).to(image)
+    residuals = ((image, 0.2), (image.flip(2), 1.0))
+    return [
+        finish(),
+        finish(values[0], 0.2, False, 0.04, residuals),
+        finish(values[0], values[1], residuals=residuals[:1]),
+        finish(values[0], silu=True),
+    ]
+
+
+def images(channels, height, width, seed):
+    return noise(2, channels, height, width, seed=seed).to(DEVICE, memory_format=torch.channels_last)
+
+
+def exactly(function, *inputs):
+    return function(*loaded("compile.core.nested").map_tensors(torch.Tensor.double, inputs))
+
+
+@pytest.mark.parametrize(("dtype", "channels"), [(torch.float32, 48), (torch.float32, 27), (torch.float16, 16)])
+def test_the_kernel_that_finishes(dtype, channels):
+    sums = images(channels, 5, 7, seed=0).to(dtype)
+    for steps in finishes(channels, images(channels, 5, 7, seed=1).to(dtype)):
+        expected = exactly(loaded("compile.ops.kernels.reference").finish, sums, steps)
+        assert (
+            error(loaded("compile.ops.kernels.finish").finish(sums.clone(), steps), expected)
+            < 4 * torch.finfo(dtype).eps
+        )
+
+
+@pytest.mark.skipif(ON_GPU and torch.cuda.get_device_capability() < (8, 0), reason="needs TF32")
+@pytest.mark.parametrize(
+    ("widths", "channels", "size", "kind"),
+    [((32, 16, 16, 16, 32), 16, (3, 2), 1), ((16,), 40, (5, 3), 2), ((16, 16), 16, (1, 66), 3)],
+)
+def test_the_kernel_that_convolves(widths, channels, size, kind):
+    kernel = loaded("compile.ops.kernels.joined_conv")
+    parts = [images(width, *size, seed=seed) for seed, width in enumerate(widths)]
+    inputs = (
+        noise(channels, sum(widths), 3, 3).to(DEVICE) / 9,
+        parts,
+        finishes(channels, images(channels, *size, 9))[kind],
+    )
+    assert kernel.variant(*inputs)
+    expected = exactly(loaded("compile.ops.kernels.reference").convolve_joined, *inputs)
+    assert error(kernel.convolve_joined(*inputs), expected) < 1.5e-3
+
+
+def test_it_keeps_to_full_precision_where_the_host_does(monkeypatch):
+    inputs = (noise(16, 16, 3, 3).to(DEVICE), [images(16, 2, 2, 0)], loaded("compile.ops.kernels.reference").Finish())
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    assert loaded("compile.ops.kernels.joined_conv").variant(*inputs) is None
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(ON_GPU and torch.cuda.get_device_capability() < (8, 0), reason="needs TF32")
+def test_the_kernel_that_convolves_rounds_without_darkening():
+    reference = loaded("compile.ops.kernels.reference")
+    inputs = (noise(64, 96, 3, 3).cuda(), [images(64, 130, 197, 1), images(32, 130, 197, 2)], reference.Finish())
+    actual = loaded("compile.ops.kernels.joined_conv").convolve_joined(*inputs)
+    expected = exactly(reference.convolve_joined, *inputs)
+    assert error(actual, expected) < 4e-4
+    assert abs((actual * expected).sum() / expected.square().sum() - 1) < 5e-5
+
+
+@pytest.mark.parametrize("runs_short", ["both", "ours"])
+def test_running_out_of_memory(runs_short):
+    """Where the host runs out too, it halves its tiles, and those are fast again."""
+    plain, image = load("compact"), picture(300, 6)
+    usual = plain._call_fn
+
+    def within_memory(model, tile):
+        is_ours = torch.overrides.has_torch_function((tile,))
+        if tile.shape[2] > 256 and (is_ours or runs_short == "both"):
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return usual(model, tile)
+
+    plain._call_fn = within_memory
+    assert_matches(compiled(plain), plain, image, {"fused": 2} if runs_short == "both" else {"host": 1})
+
+
+def test_other_packs_can_use_it_and_the_input_is_unchanged():
+    plain = load("compact")
+    before = dict(vars(plain)), [dict(vars(layer)) for layer in plain.model.modules()]
+    fast = compiled(compiled(plain))
+    assert type(fast) is type(plain) and fast.model is plain.model and fast.scale == 4
+    assert getattr(fast, "patcher", None) is getattr(plain, "patcher", None)
+    tile = picture().movedim(-1, 1).contiguous().to(DEVICE)
+    for dtype in (torch.float32, torch.float16):
+        actual, expected = in_prompt(lambda d=dtype: [each.to(DEVICE, d)(tile.to(d)) for each in (fast, plain)])
+        assert fast.quickstep.status.calls == {"fused": 1}, fast.quickstep.status.line()
+        assert actual.is_contiguous() and error(actual, expected) < 6e-3
+    assert (vars(plain), [vars(layer) for layer in plain.model.modules()]) == before
+
+
+def test_weights_may_change_and_move_between_calls():
+    plain = load("compact")
+    fast = compiled(plain)
+    first = upscale(fast, picture())
+    unload_models()
+    in_prompt(lambda: plain.model.body[2].weight.data.neg_())
+    assert_matches(fast, plain, picture(), {"fused": 1})
+    assert error(upscale(fast, picture()), first) > 10 * TOLERANCE
+
+
+def test_a_hook_sees_the_hosts_own_tensors():
+    plain, shapes = load("compact"), []
+    fast = compiled(plain)
+    hook = plain.model.body[2].register_forward_hook(lambda _, inputs, output: shapes.append(output.shape))
+    assert "hook" in assert_matches(fast, plain, picture(), {"host": 1}).line()
+    assert shapes == [(1, 16, 12, 10)] * 2
+    hook.remove()
+    assert_matches(fast, plain, picture(), {"fused": 1})
+
+
+def test_a_wrong_kernel_is_caught(monkeypatch):
+    operations = loaded("compile.ops.operations").Operations
+    convolve = operations.convolve_joined
+    monkeypatch.setattr(operations, "convolve_joined", lambda *inputs: convolve(*inputs) * 1.1)
+    plain = load("compact")
+    fast = compiled(plain, config='{"fusions": {"bias_residual": false}}')
+    assert "self-check" in assert_matches(fast, plain, picture(), {"host": 1}).line()
+
+
+@pytest.mark.parametrize(("name", "settings"), [("swinir", {}), ("compact", {"channels_last": False})])
+def test_what_cannot_gain_is_passed_on(name, settings):
+    plain = load(name)
+    assert compiled(plain, **settings) is plain
+
+
+def test_only_a_model_as_large_as_the_smallest_real_esrgan_is_taken(monkeypatch):
+    monkeypatch.undo()
+    small, large = load("compact-full"), load("esrgan-6-blocks")
+    assert compiled(small) is small
+    assert compiled(large).quickstep_source is large
+
+
+def test_the_model_is_freed_with_its_loaders_output():
+    fast = compiled(load("compact"))
+    upscale(fast, picture())
+    model = weakref.ref(fast.model)
+    del fast
+    unload_models()
+    forget_results()
+    in_prompt(gc.collect)
+    assert model() is None
