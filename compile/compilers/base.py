@@ -1,7 +1,7 @@
 """What compilers share. On its own it compiles nothing, and blocks run as they are written."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from ..config.overrides import overridden
@@ -27,6 +27,7 @@ class Compiler:
     """Whether it follows a block's Python, which then cannot load a weight."""
     whole_model = False
     """Whether it acts through `compile_model` alone, so that a patched call runs torch's kernels."""
+    has_replayed = False
 
     def __init__(self, target: Target) -> None:
         """Raises `BackendError` if it cannot run here."""
@@ -73,6 +74,10 @@ class Compiler:
     def graph_obstacle(self) -> str | None:
         """Why this back end cannot run inside a CUDA graph, or None."""
         return None
+
+    def own_graphs(self) -> AbstractContextManager[None]:
+        """Within it a `whole_model` back end may record and replay by itself, and says so in `has_replayed`."""
+        return nullcontext()
 
 
 class Fused(Compiler):

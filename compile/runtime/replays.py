@@ -65,6 +65,9 @@ class ModelReplays:
             step.status.note(f"no graph of the whole model: patches run on every step ({names})")
             with nullcontext() if obstacle else self._pieces.allowed(step.status):
                 return launch(), False
+        if self._compiler.whole_model:
+            with self._compiler.own_graphs():
+                return launch(), self._compiler.has_replayed
         try:
             key = (layout_of(call.inputs), math_settings())
         except TypeError as error:

@@ -1,9 +1,10 @@
-"""The onnxruntime back end in the real ComfyUI, on the CPU provider."""
+"""The onnxruntime back end in the real ComfyUI."""
 
 import collections
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from hosting import (
     FASTEST,
     ON_GPU,
     QUICK,
+    TOLERANCE,
     Setup,
     assert_matches,
     conditioning,
@@ -31,6 +33,7 @@ try:
 except loaded("compile.core.outcome").BackendError:
     RUNTIME = None
 needs_runtime = pytest.mark.skipif(RUNTIME is None or ON_GPU, reason="needs the onnxruntime extra, and a CPU host")
+HAS_CUDA_PROVIDER = RUNTIME is not None and "CUDAExecutionProvider" in RUNTIME.get_available_providers()
 ONNX = ["onnxruntime"]
 
 
@@ -97,6 +100,21 @@ def test_a_controlnet_takes_one_hint_for_a_whole_batch(load):
     status = fast.control_model.quickstep.status
     assert list(status.calls) == ONNX, status.line()
     assert error(result, expected) < 0.05 * error(plain.sample(), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not HAS_CUDA_PROVIDER, reason="needs onnxruntime-gpu")
+@pytest.mark.parametrize("config", ["", '{"optimize_unet": true}'])
+def test_the_cuda_provider_replays_its_graphs_across_loras_and_sizes(config):
+    plain, replayed = small().but(steps=3), ["onnxruntime+graph"]
+    fast = on_onnx(plain, config)
+    before = assert_matches(fast, plain, replayed)
+    assert "cuda provider" in fast.status.notes
+    assert error(assert_matches(lora(fast, 2.0), lora(plain, 2.0), replayed), before) > 2 * TOLERANCE
+    other = {"latent_image": {"samples": torch.zeros(3, 4, 17, 31)}, "positive": conditioning(3, tokens=154)}
+    assert_matches(fast.but(**other), plain.but(**other), replayed)
+    assert_matches(fast, plain, replayed)
+    assert_matches(plain.compiled(backend="onnxruntime", config=config, cuda_graphs=False), plain, ONNX)
 
 
 @needs_runtime
@@ -167,13 +185,15 @@ def test_baking_makes_an_export_for_each_set_of_weights_and_the_optimiser_fuses_
     import onnx
 
     providers, exporter = loaded("compile.compilers.onnx.providers"), loaded("compile.compilers.onnx.export")
-    monkeypatch.setitem(providers.PROVIDERS, "migraphx", providers.PROVIDERS["cpu"])
+    monkeypatch.setitem(
+        providers.PROVIDERS, "migraphx", replace(providers.PROVIDERS["cpu"], opset=20, has_unet_kernels=True)
+    )
     bake = exporter.bake
 
     def bake_twice(source, weights, fuse, folder):
         if not any(tmp_path.iterdir()):
-            bake(source, weights, True, tmp_path)
-        bake(source, weights, fuse, folder)
+            bake(source, weights, fuse, tmp_path)
+        bake(source, weights, False, folder)
 
     monkeypatch.setattr(exporter, "bake", bake_twice)
     plain = small()
@@ -186,3 +206,20 @@ def test_baking_makes_an_export_for_each_set_of_weights_and_the_optimiser_fuses_
     graph = onnx.load(tmp_path / "model.onnx", load_external_data=False).graph
     operators = collections.Counter(each.op_type for each in graph.node)
     assert len(graph.input) == 3 and operators["NhwcConv"] and operators["GroupNorm"] and not operators["Conv"]
+    assert operators["MultiHeadAttention"] and not operators["Softmax"]
+
+
+@needs_runtime
+def test_the_optimiser_takes_group_norms_in_fp16(tmp_path):
+    import onnx
+
+    exporter = loaded("compile.compilers.onnx.export")
+    norm = loaded("compile.model.layers").GroupNorm(torch.Size([64]), torch.float16, 1e-5, 32)
+    norm.hold(noise(64).half(), noise(64, seed=1).half())
+    exporter.export(norm.forward, [norm], noise(2, 64, 12, 12).half(), 20, tmp_path)
+    (baked := tmp_path / "baked").mkdir()
+    exporter.bake(tmp_path, exporter.named_weights([norm]), True, baked)
+    graph = onnx.load(baked / "model.onnx").graph
+    (fused,) = [each for each in graph.node if each.op_type == "GroupNorm"]
+    constants = {each.name: onnx.numpy_helper.to_array(each).tolist() for each in graph.initializer}
+    assert [constants[name] for name in fused.input[1:]] == [norm.weight.tolist(), norm.bias.tolist()]

@@ -2,7 +2,7 @@
 
 import importlib.metadata
 import shutil
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ...config.target import Target
 from ...core.agreement import disagreement
@@ -25,59 +24,11 @@ from ...ops.operations import Operations
 from ..base import Compiler, Forward
 from . import export as onnx_export
 from .providers import PROVIDERS, choose_provider, open_session
+from .session import Session
 from .store import DAMAGED, stored
 from .tensorrt import Profile
 
-_OPTIMISER_OPSET = 20
 _MOST_SESSIONS = 4
-# Numbers of `onnx.TensorProto`.
-_ELEMENT_TYPES = {torch.float32: 1, torch.int32: 6, torch.int64: 7, torch.bool: 9, torch.float16: 10}
-_ELEMENT_TYPES |= {torch.float64: 11, torch.bfloat16: 16}
-
-
-class _Session:
-    """Runs on torch's tensors where they lie, or on copies if the provider cannot reach them."""
-
-    def __init__(self, session: Any, memory: torch.device) -> None:
-        self._session, self._memory = session, memory
-        self._binding = session.io_binding()
-        self._wanted = {each.name for each in session.get_inputs()}
-        self.weight_copies: list[Tensor] | None = None
-        """None until the present weights are bound."""
-        self.checked = False
-
-    def bind(self, tensors: Mapping[str, Tensor]) -> list[Tensor]:
-        """Returns the copies that it made, which must live as long as they are bound."""
-        copies = []
-        for name, tensor in tensors.items():
-            if name in self._wanted:
-                bound = tensor.to(self._memory).contiguous()
-                copies.append(bound)
-                place = self._memory.type, self._memory.index or 0
-                self._binding.bind_input(name, *place, _ELEMENT_TYPES[bound.dtype], bound.shape, bound.data_ptr())
-        return copies
-
-    def run(self, inputs: Mapping[str, Tensor], device: torch.device) -> list[Tensor]:
-        copies = self.bind(inputs)
-        self._binding.clear_binding_outputs()
-        for output in self._session.get_outputs():
-            self._binding.bind_output(output.name, self._memory.type, self._memory.index or 0)
-        self._wait_for_torch()
-        self._session.run_with_iobinding(self._binding)
-        self._binding.synchronize_outputs()
-        del copies
-        results = [_as_tensor(value).to(device, copy=True) for value in self._binding.get_outputs()]
-        self._wait_for_torch()
-        return results
-
-    def _wait_for_torch(self) -> None:
-        """ONNX Runtime works on a stream of its own."""
-        if self._memory.type == "cuda":
-            torch.cuda.current_stream(self._memory).synchronize()
-
-
-def _as_tensor(value: Any) -> Tensor:
-    return torch.from_numpy(value.numpy()) if value.device_name() == "cpu" else torch.from_dlpack(value)
 
 
 @dataclass
@@ -86,18 +37,22 @@ class _Export:
     outputs: Any
     """The containers that the model's results come in."""
     profile: Profile
-    sessions: dict[str | None, _Session] = field(default_factory=dict)
+    sessions: dict[str | None, Session] = field(default_factory=dict)
     """By the digest of the weights that are baked in."""
 
 
-class _ExportedOperations(Operations):
+class _StandardOperations(Operations):
     def attention(self, usual: Attention, name: str, replaceable: bool) -> Attention:
         return reference.attention
 
 
+class _RuntimesOperations(Operations):
+    def attention(self, usual: Attention, name: str, replaceable: bool) -> Attention:
+        return onnx_export.attention_as_one_operator
+
+
 class OnnxRuntime(Compiler):
     route = Route("onnxruntime", "ONNX Runtime")
-    operations = _ExportedOperations
     first_call_activity = "Preparing ONNX Runtime"
     whole_model = True
 
@@ -107,11 +62,13 @@ class OnnxRuntime(Compiler):
         super().__init__(replace(target, settings=replace(target.settings, channels_last=False, fusions=unpacked)))
         self._provider = choose_provider(target.settings.provider, target.device)
         self._bakes = target.settings.optimize_unet and self._provider != "cpu"
+        self._has_unet_kernels = PROVIDERS[self._provider].has_unet_kernels
+        self.operations = _RuntimesOperations if self._has_unet_kernels else _StandardOperations
         self._kinds: list[Hashable] = []
         self._exports: dict[str, _Export] = {}
         self._version: Hashable = None
         self._digest: str | None = None
-        self._status = Status()
+        self._status, self._wants_a_graph = Status(), False
 
     def compile(self, block: Block, repeats: int) -> Forward:
         self._kinds.append(block.kind)
@@ -125,7 +82,7 @@ class OnnxRuntime(Compiler):
             self._version, self._digest = version, None
         for export in self._exports.values():
             for session in export.sessions.values():
-                session.weight_copies = None
+                session.has_weights = False
 
     @contextmanager
     def running(self, status: Status) -> Iterator[None]:
@@ -140,6 +97,14 @@ class OnnxRuntime(Compiler):
     def graph_obstacle(self) -> str | None:
         return "ONNX Runtime launches its own work"
 
+    @contextmanager
+    def own_graphs(self) -> Iterator[None]:
+        self._wants_a_graph = True
+        try:
+            yield
+        finally:
+            self._wants_a_graph = False
+
     def _run(self, forward: Forward, layers: Sequence[Layer], inputs: Any) -> Any:
         form = onnx_export.form_of(inputs)
         if self._provider == "tensorrt" and form in self._exports and not self._exports[form].profile.holds(inputs):
@@ -150,11 +115,13 @@ class OnnxRuntime(Compiler):
             self._exports[form] = self._export(forward, layers, inputs, form)
         export = self._exports[form]
         session = self._session(export, layers)
-        if session.weight_copies is None:
-            weights = onnx_export.named_weights(layers)
+        if not session.has_weights:
             lent = {id(tensor) for layer in layers for tensor in (layer.stored_weight, layer.stored_bias)}
-            session.weight_copies = [copy for copy in session.bind(weights) if id(copy) not in lent]
-        results = session.run(onnx_export.named_inputs(inputs), self.target.device)
+            session.bind_weights(onnx_export.named_weights(layers), lent)
+        results = session.run(onnx_export.named_inputs(inputs), self.target.device, self._wants_a_graph)
+        self.has_replayed = session.has_replayed
+        if self._wants_a_graph and session.graph_obstacle and not session.has_replayed:
+            self._status.note(f"no CUDA graph: {session.graph_obstacle}")
         result = onnx_export.refilled(export.outputs, results)
         if not session.checked:
             if wrong := disagreement(result, forward(fresh_containers(inputs)), self.target.dtype):
@@ -165,16 +132,16 @@ class OnnxRuntime(Compiler):
     def _export(self, forward: Forward, layers: Sequence[Layer], inputs: Any, form: str) -> _Export:
         with onnx_export.Recipe() as recipe:
             outputs = map_tensors(lambda _: torch.empty(0), forward(fresh_containers(inputs)))
-        opset = _OPTIMISER_OPSET if self._bakes else PROVIDERS[self._provider].opset
+        opset = PROVIDERS[self._provider].opset
         versions = torch.__version__, importlib.metadata.version("onnxscript"), opset
         shapes = [(layer.shape, getattr(layer, "geometry", None), getattr(layer, "groups", None)) for layer in layers]
-        key = versions, self.target.dtype, form, shapes, self._kinds, recipe.steps
+        key = versions, self.target.dtype, form, shapes, self._kinds, recipe.steps, self._has_unet_kernels
         write = partial(onnx_export.export, forward, layers, inputs, opset)
         profile = Profile.around(inputs)
         folder, session = self._open("onnx", key, write, profile)
         return _Export(folder, outputs, profile, {None: session})
 
-    def _session(self, export: _Export, layers: Sequence[Layer]) -> _Session:
+    def _session(self, export: _Export, layers: Sequence[Layer]) -> Session:
         if self._bakes and self._version is None:
             self._status.note("optimize_unet is off while weights can change without notice")
         if not self._bakes or self._version is None:
@@ -183,13 +150,12 @@ class OnnxRuntime(Compiler):
             self._digest = onnx_export.digest_of_weights(onnx_export.named_weights(layers))
         if self._digest not in export.sessions:
             export.sessions = {None: export.sessions[None]}
-            fuse = PROVIDERS[self._provider].has_unet_kernels
-            write = partial(onnx_export.bake, export.folder, onnx_export.named_weights(layers), fuse)
-            key = export.folder.name, self._digest, fuse
+            write = partial(onnx_export.bake, export.folder, onnx_export.named_weights(layers), self._has_unet_kernels)
+            key = export.folder.name, self._digest, self._has_unet_kernels
             _, export.sessions[self._digest] = self._open("onnx-baked", key, write, export.profile)
         return export.sessions[self._digest]
 
-    def _open(self, shelf: str, key: object, write: Callable[[Path], None], profile: Profile) -> tuple[Path, _Session]:
+    def _open(self, shelf: str, key: object, write: Callable[[Path], None], profile: Profile) -> tuple[Path, Session]:
         """A stored export that does not load is written anew, once."""
         target, status, cache = self.target, self._status, self.target.cache
         reachable = PROVIDERS[self._provider].reads_gpu_memory
@@ -199,7 +165,9 @@ class OnnxRuntime(Compiler):
             try:
                 folder, found = stored(cache, shelf, key, write, status)
                 file = folder / onnx_export.MODEL_FILE
-                session = open_session(file, self._provider, target.device, target.dtype, profile)
+                opened = partial(open_session, file, self._provider, target.device, target.dtype, profile)
+                graphs = target.settings.cuda_graphs and PROVIDERS[self._provider].has_graphs
+                session = Session(opened, target.device if reachable else torch.device("cpu"), graphs)
             except Exception as error:
                 if isinstance(error, BackendError) or is_out_of_memory(error):
                     raise
@@ -212,6 +180,6 @@ class OnnxRuntime(Compiler):
             else:
                 status.cache_loads += found
                 status.builds += not found
-                return folder, _Session(session, target.device if reachable else torch.device("cpu"))
+                return folder, session
         cause = summary(problem.__cause__ or problem)
         raise BackendError(f"ONNX Runtime cannot take this model ({cause}); set backend to auto") from problem

@@ -14,9 +14,11 @@ from torch.overrides import TorchFunctionMode
 
 from ...core.nested import fresh_containers, map_tensors, tensors_in
 from ...model.layers import Layer
+from ...ops.kernels import reference
 from ..base import Forward
 
 MODEL_FILE = "model.onnx"
+_ATTENTION = "com.microsoft::MultiHeadAttention"
 # By the number of axes: the batch, then the tokens of a prompt or the sides of an image.
 _FREE_AXES = {1: (0,), 2: (0,), 3: (0, 1), 4: (0, 2, 3)}
 # A shorter side shrinks to one inside a UNet, and the exporter takes that for a constant.
@@ -77,6 +79,15 @@ def digest_of_weights(weights: Mapping[str, Tensor]) -> str:
     for weight in weights.values():
         digest.update(weight.detach().cpu().contiguous().view(torch.uint8).numpy().data)
     return digest.hexdigest()
+
+
+def attention_as_one_operator(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
+    """The UNet optimiser needs an opset without attention, and does not recognise the exporter's spelling of it."""
+    if not torch.onnx.is_in_onnx_export():
+        return reference.attention(query, key, value, heads)
+    return torch.onnx.ops.symbolic(
+        _ATTENTION, (query, key, value), {"num_heads": heads}, dtype=query.dtype, shape=query.shape, version=1
+    )
 
 
 class _Functional(nn.Module):
@@ -146,6 +157,8 @@ def bake(source: Path, weights: Mapping[str, Tensor], fuse: bool, folder: Path) 
     # The optimiser knows a linear layer by its weight, already transposed.
     optimizer.fold_constants(model, input_size_limit=sys.maxsize, output_size_limit=sys.maxsize)
     optimizer.remove_unused_nodes(model)
+    if fuse:
+        _widen_group_norms(model.graph)
     file, data = folder / MODEL_FILE, folder / "weights"
     ir.save(model, file, external_data=data.name)
     if fuse:
@@ -154,3 +167,16 @@ def bake(source: Path, weights: Mapping[str, Tensor], fuse: bool, folder: Path) 
         fused = optimize_model(str(file), model_type="unet", opt_level=0)
         data.unlink()
         fused.save_model_to_file(str(file), use_external_data_format=True)
+
+
+def _widen_group_norms(graph: Any) -> None:
+    """The optimiser reads their gains and biases as fp32, which its GroupNorm takes with an image of any type."""
+    from onnxscript import ir
+
+    for norm in [node for node in graph if node.op_type == "InstanceNormalization"]:
+        (reshape,) = norm.successors()
+        (scale,) = reshape.successors()
+        for value in (value for node in (scale, *scale.successors()) for value in node.inputs):
+            if value.const_value is not None:
+                value.const_value = ir.tensor(value.const_value.numpy().astype("float32"), name=value.name)
+                value.dtype = ir.DataType.FLOAT

@@ -27,13 +27,15 @@ class Provider:
     reads_gpu_memory: bool = True
     """Whether it can work on torch's GPU tensors where they lie."""
     has_unet_kernels: bool = True
-    """Whether it runs the operators that ONNX Runtime's UNet optimiser puts in."""
+    """Whether it runs ONNX Runtime's own attention, and the operators that its UNet optimiser puts in."""
+    has_graphs: bool = False
+    """Whether we have it record CUDA graphs."""
 
 
-# Opset 23 has attention as one operator.
+# Opset 23 has attention as one operator. With it, the CUDA provider gives SD1.5 values that are not finite.
 PROVIDERS = {
     "cpu": Provider("CPUExecutionProvider", "onnxruntime", 23, reads_gpu_memory=False, has_unet_kernels=False),
-    "cuda": Provider("CUDAExecutionProvider", "{runtime}", 23),
+    "cuda": Provider("CUDAExecutionProvider", "{runtime}", has_graphs=True),
     "tensorrt": Provider("TensorrtExecutionProvider", '{runtime} "tensorrt-cu{cuda}==10.*"', has_unet_kernels=False),
     "rocm": Provider("ROCMExecutionProvider", "onnxruntime-rocm 1.22 or older"),
     "migraphx": Provider("MIGraphXExecutionProvider", "onnxruntime-migraphx", has_unet_kernels=False),
@@ -96,7 +98,9 @@ def provider_options(
     return {PROVIDERS[key].name: card | tensorrt_options(export, profile, device, dtype), PROVIDERS["cuda"].name: cuda}
 
 
-def open_session(file: Path, key: str, device: torch.device, dtype: torch.dtype, profile: Profile) -> Any:
+def open_session(
+    file: Path, key: str, device: torch.device, dtype: torch.dtype, profile: Profile, with_graphs: bool
+) -> Any:
     runtime = require_runtime()
     options = runtime.SessionOptions()
     options.log_severity_level = 3
@@ -105,6 +109,8 @@ def open_session(file: Path, key: str, device: torch.device, dtype: torch.dtype,
         options.enable_mem_pattern = False
         options.execution_mode = runtime.ExecutionMode.ORT_SEQUENTIAL
     providers = provider_options(key, device, dtype, file.parent, profile)
+    if with_graphs:
+        providers[PROVIDERS[key].name]["enable_cuda_graph"] = "1"
     session = runtime.InferenceSession(str(file), options, providers=list(providers.items()))
     # Left alone, ONNX Runtime would go on without a word on the CPU.
     session.disable_fallback()
