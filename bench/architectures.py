@@ -1,6 +1,7 @@
 """The names and shapes of the weights in real model files. Needs ComfyUI on `sys.path`."""
 
 import importlib
+import io
 import json
 from collections.abc import Callable
 from functools import partial
@@ -9,6 +10,7 @@ from typing import Any
 
 import comfy.clip_model
 import comfy.ops
+import sentencepiece
 import torch
 from comfy.cldm.cldm import ControlNet
 from comfy.ldm.flux.model import Flux
@@ -18,6 +20,9 @@ from comfy.ldm.models.autoencoder import AutoencoderKL
 from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
 from comfy.ldm.wan import vae2_2
 from comfy.ldm.wan.vae import WanVAE
+from comfy.text_encoders import llama, t5
+
+from .prompts import SHORT_TEXT
 
 Shapes = dict[str, torch.Size]
 
@@ -159,18 +164,20 @@ def _hunyuan15() -> torch.nn.Module:
 
 
 _WAN: dict[str, Any] = {"dim_mult": [1, 2, 4, 4], "num_res_blocks": 2, "temperal_downsample": [False, True, True]}
-_VIDEO_VAES: dict[str, Callable[[], torch.nn.Module]] = {
+_OTHER_VAES: dict[str, Callable[[], torch.nn.Module]] = {
     "wan": partial(WanVAE, dim=96, z_dim=16, **_WAN),
     "small-wan": partial(WanVAE, dim=24, z_dim=16, **_WAN),
     "wan22": partial(vae2_2.WanVAE, dim=160, z_dim=48, **_WAN),
     "hunyuan": partial(_autoencoder, 16, conv3d=True, time_compress=4),
     "hunyuan15": _hunyuan15,
     "ltx": partial(VideoVAE, version=2),
+    "h3": lambda: importlib.import_module("comfy.ldm.minimax.vae").MiniMaxH3VideoVAE(),
+    "flux2": partial(_autoencoder, 32, batch_norm_latent=True),
 }
 
 
 def any_vae(name: str) -> Shapes:
-    return shapes_of(_VIDEO_VAES[name]) if name in _VIDEO_VAES else vae(latent_channels=16 if name == "flux" else 4)
+    return shapes_of(_OTHER_VAES[name]) if name in _OTHER_VAES else vae(latent_channels=16 if name == "flux" else 4)
 
 
 def checkpoint(name: str) -> Shapes:
@@ -179,6 +186,30 @@ def checkpoint(name: str) -> Shapes:
         config = json.loads((_HOST / file).read_text("utf-8"))
         shapes |= shapes_of(partial(comfy.clip_model.CLIPTextModel, config, **_BARE), prefix)
     return shapes
+
+
+def text_encoder(name: str) -> Shapes:
+    umt5 = json.loads((_HOST / "text_encoders" / "umt5_config_xxl.json").read_text("utf-8"))
+    return shapes_of({"qwen3-4b": partial(llama.Qwen3_4B, {}, **_BARE), "umt5": partial(t5.T5, umt5, **_BARE)}[name])
+
+
+def tokenizer_of(name: str) -> dict[str, torch.Tensor]:
+    """UMT5's file holds its tokenizer. This one knows the words of our prompts."""
+    if name != "umt5":
+        return {}
+    model = io.BytesIO()
+    ids: Any = {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1}
+    words: Any = {"sentence_iterator": iter([SHORT_TEXT]), "model_type": "word", "use_all_vocab": True}
+    sentencepiece.SentencePieceTrainer.train(model_writer=model, minloglevel=2, **words, **ids)
+    return {"spiece_model": torch.tensor(list(model.getvalue()), dtype=torch.uint8)}
+
+
+def upscaler(name: str) -> Shapes:
+    """It enlarges four times."""
+    from spandrel.architectures import ESRGAN
+
+    makers: dict[str, Callable[[], torch.nn.Module]] = {"esrgan": ESRGAN.ESRGAN}
+    return {key: tensor.shape for key, tensor in makers[name]().state_dict().items()}
 
 
 def lora(weights: Shapes, prefix: str = "diffusion_model.", rank: int = 4) -> Shapes:
@@ -200,5 +231,7 @@ def shapes_for(folder: str, name: str) -> Shapes:
         "controlnet": controlnet,
         "loras": lambda name: lora(denoiser(name)),
         "vae": any_vae,
+        "text_encoders": text_encoder,
+        "upscale_models": upscaler,
     }
     return makers[folder](name)

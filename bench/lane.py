@@ -4,7 +4,8 @@ import itertools
 import json
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -22,6 +23,13 @@ _SHORT_STEPS = 3
 _STEPS_OF_A_TURN = 4
 _FEWEST_MORE_STEPS = 8
 _SECONDS_BETWEEN_SHORT_AND_LONG = 0.6
+
+Kernels = dict[str, list[float]]
+"""The milliseconds and the launches of each."""
+
+
+def gpu_ms(kernels: Kernels) -> float:
+    return sum(ms for name, (ms, _) in kernels.items() if not name.startswith(("Memcpy HtoD", "Memcpy DtoH")))
 
 
 class Lane:
@@ -76,6 +84,16 @@ class Lane:
         """What the race node `node` saves about one prompt."""
         self.run(probe=node, **changes)
         return json.loads((self.server.base / "output" / f"{node}.json").read_text("utf-8"))
+
+    @contextmanager
+    def profiled(self) -> Iterator[Kernels]:
+        """Fills in, at its end, all that the server has launched meanwhile. It slows that server's later launches."""
+        kernels: Kernels = {}
+        self.server.request("/race/profile/start", {})
+        try:
+            yield kernels
+        finally:
+            kernels.update(self.server.request("/race/profile/stop", {}))
 
     def clocked_step_ms(self, steps: int, **changes: Any) -> float:
         """The median step within one prompt, for where whole prompts take too long to repeat."""

@@ -12,6 +12,7 @@ Link = list[Any]
 
 SHORT_TEXT = "a lighthouse on a cliff at dusk"
 LONG_TEXT = ", ".join([SHORT_TEXT] * 12)
+_SOCKETS = {"UNet": "model", "VAE": "vae", "CLIP": "clip", "ControlNet": "control_net", "UpscaleModel": "upscale_model"}
 
 
 class Prompt(dict[str, Any]):
@@ -21,12 +22,13 @@ class Prompt(dict[str, Any]):
         return [node_id, 0]
 
     def compile(self, node_id: str, part: str, source: Link, **settings: Any) -> Link:
-        """Add the Compile node for `part`: "UNet", "VAE", "CLIP" or "ControlNet"."""
-        socket = {"UNet": "model", "VAE": "vae", "CLIP": "clip", "ControlNet": "control_net"}[part]
+        """Add the Compile node for `part`: a key of `_SOCKETS`."""
         defaults = {"backend": "auto", "mode": "default", "channels_last": True, "cuda_graphs": True, "dynamic": "auto"}
         config = settings.pop("config", "")
         config = config if isinstance(config, str) else json.dumps(config)
-        return self.add(node_id, f"QuickstepCompile{part}", **{socket: source, **defaults, **settings}, config=config)
+        return self.add(
+            node_id, f"QuickstepCompile{part}", **{_SOCKETS[part]: source, **defaults, **settings}, config=config
+        )
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,11 @@ class Contestant:
     environment: Mapping[str, str] = field(default_factory=dict)
 
 
+_KJNODES_DEFAULTS = {
+    **{"backend": "inductor", "fullgraph": False, "mode": "default", "dynamic": "false"},
+    **{"compile_transformer_blocks_only": True, "dynamo_cache_size_limit": 64, "debug_compile_keys": False},
+}
+_ONNX = {"backend": "onnxruntime"}
 CONTESTANTS = {
     contestant.name: contestant
     for contestant in (
@@ -113,6 +120,17 @@ CONTESTANTS = {
         Contestant("quickstep-no-triton", "quickstep", environment={"QUICKSTEP_RACE_WITHOUT_TRITON": "1"}),
         Contestant("quickstep-no-graphs", "quickstep", {"cuda_graphs": False}),
         Contestant("quickstep-inductor", "quickstep", {"backend": "inductor"}, slow_to_build=True),
+        Contestant("quickstep-onnx", "quickstep", _ONNX, slow_to_build=True),
+        Contestant(
+            "quickstep-onnx-optimised", "quickstep", {**_ONNX, "config": {"optimize_unet": True}}, slow_to_build=True
+        ),
+        Contestant("kjnodes", "TorchCompileModelAdvanced", _KJNODES_DEFAULTS, slow_to_build=True),
+        Contestant(
+            "kjnodes-no-dynamic-vram",
+            "TorchCompileModelAdvanced",
+            {**_KJNODES_DEFAULTS, "disable_dynamic_vram": True},
+            slow_to_build=True,
+        ),
         Contestant("built-in", "TorchCompileModel", {"backend": "inductor"}, slow_to_build=True),
         Contestant("expert", "RaceExpertRecipe", flags=("--disable-cuda-malloc",), slow_to_build=True),
     )
@@ -121,7 +139,7 @@ CONTESTANTS = {
 
 @dataclass(frozen=True)
 class Job:
-    """One picture. With `whole_pipeline`, Quickstep also compiles the text encoder and the VAE."""
+    """One picture. With `whole_pipeline`, Quickstep also compiles the other models."""
 
     model: Model
     contestant: Contestant
@@ -158,7 +176,7 @@ class Job:
         samples = prompt.add(
             "sampler",
             "KSampler",
-            model=self._speed_up(prompt, self._patch(prompt, model)),
+            model=self.speed_up(prompt, self._patch(prompt, model)),
             positive=positive,
             negative=negative,
             latent_image=prompt.add("empty", empty, **size),
@@ -230,8 +248,8 @@ class Job:
             model = prompt.add("patch", "RaceAttentionPatch", model=model)
         return prompt.add("fp32", "ModelComputeDtype", model=model, dtype="fp32") if self.fp32 else model
 
-    def _speed_up(self, prompt: Prompt, model: Link) -> Link:
+    def speed_up(self, prompt: Prompt, model: Link, node_id: str = "compile") -> Link:
         node, inputs = self.contestant.node, self.contestant.inputs
         if node == "quickstep":
-            return prompt.compile("compile", "UNet", model, **{**inputs, **self.settings})
-        return model if node is None else prompt.add("compile", node, model=model, **inputs)
+            return prompt.compile(node_id, "UNet", model, **{**inputs, **self.settings})
+        return model if node is None else prompt.add(node_id, node, model=model, **inputs)

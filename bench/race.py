@@ -37,8 +37,7 @@ class Race:
 
     def run(self) -> None:
         wanted = [name for job in self.jobs for name in job.model.random_weights]
-        wanted += [job.model.file_in(folder) for job in self.jobs for folder in self._needs(job)]
-        wanted += [file for job in self.jobs for name in self._scenarios_for(job) for file in SCENARIOS[name].files]
+        wanted += [file for job in self.jobs for file in self._files_for(job)]
         self._references: dict[str, dict[str, Tensor]] = {}
         jobs = sorted(self.jobs, key=lambda job: job.contestant.node is not None)
         with tempfile.TemporaryDirectory(prefix="qs", ignore_cleanup_errors=True) as scratch:
@@ -48,8 +47,8 @@ class Race:
                     ensure_models(self.host, wanted)
                     self._run_heat(lanes)
 
-    def _needs(self, job: Job) -> list[str]:
-        return [folder for name in self._scenarios_for(job) for folder in SCENARIOS[name].needs]
+    def _files_for(self, job: Job) -> list[str]:
+        return [file for name in self._scenarios_for(job) for file in SCENARIOS[name].files_for(job.model)]
 
     def _scenarios_for(self, job: Job) -> list[str]:
         return [
@@ -59,6 +58,7 @@ class Race:
             and (scenario.for_slow_builders or not job.contestant.slow_to_build)
             and (scenario.for_transformers or job.model.context_shape is None)
             and not (scenario.needs and job.model.file)
+            and (scenario.files_by_model is None or job.model.name in scenario.files_by_model)
         ]
 
     def _lane(self, job: Job, folder: Path, servers: ExitStack) -> Lane:

@@ -5,6 +5,7 @@ import json
 import os
 import random
 import re
+import shutil
 import subprocess
 import sys
 from collections import Counter
@@ -19,7 +20,8 @@ if TYPE_CHECKING:
 
 _GGUF_FORMATS = (".q4k", ".gguf")
 _POOL_SIZE = 2**23
-_LORA_SCALE = 0.05
+_SCALES = {"lora_up": 0.05, "SelfAttention.q.": 1 / 8}
+"""By a part of the weight's name. T5 does not scale its attention, which would otherwise magnify all rounding."""
 _FP8, _INT8 = {"format": "float8_e4m3fn"}, {"format": "int8_tensorwise"}
 FORMATS: dict[str, tuple[Any, ...]] = {
     "": (),
@@ -30,7 +32,9 @@ FORMATS: dict[str, tuple[Any, ...]] = {
     "mixed": ({**_INT8, "convrot": True}, _FP8, None),
 }
 """What a file says of the linear layers in its blocks, in turn."""
-_IN_BF16 = ("flux", "z-image", "qwen-image", "krea2", "h3", "ltx2")
+_IN_BF16 = ("flux", "z-image", "qwen-image", "krea2", "h3", "ltx2", "qwen3")
+_QUANTISED_FOLDERS = ("diffusion_models", "text_encoders")
+_PIPELINE = "diffusers/sdxl"
 _TYPE_NAMES = {
     "bfloat16": "BF16",
     "float16": "F16",
@@ -51,7 +55,7 @@ def file_name(model: str) -> str:
 
 
 def _file_of(model: str) -> Path:
-    return models_folder() / model.partition("/")[0] / file_name(model)
+    return models_folder() / (model if model == _PIPELINE else f"{model.partition('/')[0]}/{file_name(model)}")
 
 
 def ensure_models(host: Path, models: Iterable[str]) -> Path:
@@ -76,14 +80,17 @@ def write_models(host: Path, models: Iterable[str]) -> None:
     import comfy.options
 
     comfy.options.enable_args_parsing()
-    from .architectures import shapes_for
+    from .architectures import shapes_for, tokenizer_of
 
     for model in models:
+        if model == _PIPELINE:
+            _write_pipeline(host, _file_of(model))
+            continue
         folder, _, name = model.partition("/")
         architecture, _, form = name.partition("@")[0].partition(".")
         try:
             shapes = shapes_for(folder, architecture)
-            formats = FORMATS[form] if folder == "diffusion_models" and not model.endswith(_GGUF_FORMATS) else ()
+            formats = FORMATS[form] if folder in _QUANTISED_FOLDERS and not model.endswith(_GGUF_FORMATS) else ()
         except KeyError:
             raise CommandError(f"There is no random-weight model {model}.") from None
         file = _file_of(model)
@@ -94,11 +101,23 @@ def write_models(host: Path, models: Iterable[str]) -> None:
 
             write_gguf(draft, shapes, form)
         else:
-            _write(draft, shapes, formats, seed=model)
+            _write(draft, shapes, formats, model, tokenizer_of(architecture))
         draft.replace(file)
 
 
-def _write(file: Path, shapes: "dict[str, torch.Size]", formats: Sequence[Any], seed: str) -> None:
+def _write_pipeline(host: Path, folder: Path) -> None:
+    from .random_pipeline import write_sdxl
+
+    draft = folder.with_suffix(f".{os.getpid()}.part")
+    write_sdxl(draft, host, lambda file, shapes: _write(file, shapes, (), file.parent.name, {}))
+    shutil.rmtree(folder, ignore_errors=True)
+    draft.replace(folder)
+    print(folder)
+
+
+def _write(
+    file: Path, shapes: "dict[str, torch.Size]", formats: Sequence[Any], seed: str, given: "dict[str, torch.Tensor]"
+) -> None:
     """Streams the file. The safetensors library would need all of it in memory: 24 GB for Flux.
 
     Weights are scaled by fan-in, so that activations keep their size, and cut from one pool.
@@ -114,16 +133,15 @@ def _write(file: Path, shapes: "dict[str, torch.Size]", formats: Sequence[Any], 
         values = pool * scale + mean
         return (values.round().clamp(-127, 127) if dtype == torch.int8 else values).to(dtype)
 
-    gains = ("weight",) if "krea2" in seed else ("weight", "scale")  # Krea 2 adds the 1 itself.
-    sources: dict[str, Any] = {}
+    gains = ("weight",) if "krea2" in seed else ("weight", "scale", "_var", "_std")  # Krea 2 adds the 1 itself.
+    sources: dict[str, Any] = dict(given)
     """Each tensor itself, or the arguments of its pool."""
     turns: Counter[str] = Counter()
     for name, shape in list(shapes.items()):
-        spread = (
-            (shape[0] / shape.numel()) ** 0.5 * (_LORA_SCALE if "lora_up" in name else 1) if len(shape) > 1 else 0.1
-        )
+        scale = next((scale for part, scale in _SCALES.items() if part in name), 1)
+        spread = (shape[0] / shape.numel()) ** 0.5 * scale if len(shape) > 1 else 0.1
         sources[name] = (spread, int(len(shape) < 2 and name.endswith(gains)), usual)
-        block = re.match(r"\w*(blocks|layers)\.\d+", name)
+        block = re.match(r"(\w*blocks|\w*layers|encoder\.block)\.\d+", name)
         if formats and block and name.endswith("weight") and len(shape) == 2 and shape[1] % 256 == 0:
             turns[block[0]] += 1
             if described := formats[turns[block[0]] % len(formats)]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from .places import CommandError
 from .results import FORMAT_VERSION, cell, table
-from .targets import FIRST_IMAGE, GPU_TIME, MEMORY, NO_TRITON, OURS, STEP
+from .targets import FIRST_IMAGE, GPU_TIME, JOB_GPU_TIME, JOB_TIME, MEMORY, NO_TRITON, OURS, STEP
 
 BEGIN, END = "<!-- Written by `python run.py report`. -->", "<!-- End of the written part. -->"
 _MODELS = {
@@ -39,14 +39,31 @@ _CASES = (
         (f"Decoding 17 frames at 1024², {vae}", "sdxl", f"{vae} decode of 17 frames, ms")
         for vae in ("Wan", "Wan 2.2", "HunyuanVideo", "HunyuanVideo 1.5", "Lightricks LTX")
     ),
+    ("Decoding 22 frames at 1024², MiniMax H3", "sdxl", "MiniMax H3 decode of 22 frames, ms"),
+    ("Decoding a 1024² picture, Flux.2", "sdxl", "Flux.2 decode of a picture, ms"),
+    ("A 4× upscale from 1024² by ESRGAN", "sdxl", "4× upscale by ESRGAN, ms"),
+    ("Its GPU time", "sdxl", "GPU time of a 4× upscale by ESRGAN, ms"),
 )
+_JOBS = {
+    "z-image": "Z-Image, 8 steps",
+    "wan14b.fp8": "Wan 2.2, 4 steps on two experts of 8 blocks",
+    "sdxl": "SDXL, 20 steps and ESRGAN",
+}
+_STAGES = ("text", "sampling", "decode", "upscale")
 _WITHOUT_TRITON = (
     ("SDXL's step at batch 8", "sdxl", "step at batch 8, ms"),
     ("Decoding a 1024² picture", "sdxl", "1024² decode, ms"),
     ("Flux fp8's step", "flux.fp8", STEP),
 )
-_PEERS = {"built-in": "ComfyUI's TorchCompileModel", "expert": "Hand-tuned torch.compile"}
-_RACED_BY_PEERS = ("qwen-image.int8", "sdxl", "sd15")
+_PEERS = {
+    "built-in": "ComfyUI's TorchCompileModel",
+    "kjnodes": "KJNodes' compile node",
+    "kjnodes-no-dynamic-vram": "KJNodes' with `disable_dynamic_vram`",
+    "expert": "Hand-tuned torch.compile",
+    "quickstep-onnx": "Our `onnxruntime` back end",
+    "quickstep-onnx-optimised": "The same with `optimize_unet`",
+}
+_RACED_BY_PEERS = ("flux.fp8", "qwen-image.int8", "sdxl", "sd15")
 _CHANGE = ("plain", OURS)
 
 Race = Mapping[str, Any]
@@ -84,16 +101,20 @@ def section(races: Races) -> str:
     cases = (_row(races, label, [(model, figure, _CHANGE)]) for label, model, figure in _CASES)
     bare = (_row(races, label, [(model, figure, (OURS, NO_TRITON))]) for label, model, figure in _WITHOUT_TRITON)
     peers = (
-        _row(races, f"{name}: {_MODELS[model]}", [(model, figure, (peer,)) for figure in (STEP, FIRST_IMAGE)])
+        _row(races, f"{name}: {_MODELS[model]}", [(model, figure, (peer,)) for figure in (GPU_TIME, STEP, FIRST_IMAGE)])
         for peer, name in _PEERS.items()
         for model in _RACED_BY_PEERS
     )
+    of_a_job = (*(f"GPU time of the whole job's {stage}, ms" for stage in _STAGES), JOB_GPU_TIME, JOB_TIME)
+    jobs = (_row(races, label, [(model, figure, _CHANGE) for figure in of_a_job]) for model, label in _JOBS.items())
+    stages = (*(f"{stage.capitalize()}, ms" for stage in _STAGES), "All GPU time, ms", "To the saved file, s")
     figures = ("GPU time of a step, ms", "Whole step, ms", "Peak memory, GiB", "First image, s")
     parts = (
         _part("Sampling", ("Plain → Quickstep", *figures), models),
+        _part("Whole jobs", ("Plain → Quickstep", *stages), jobs),
         _part("Other jobs, small cards and the rest of the pipeline", ("Plain → Quickstep", "ms"), cases),
         _part("Without Triton", ("Quickstep with it → without it", "ms"), bare),
-        _part("Other compilers", ("", "Whole step, ms", "First image, s"), peers),
+        _part("Other compilers", ("", *figures[:2], figures[-1]), peers),
     )
     return "\n\n".join(filter(None, parts))
 

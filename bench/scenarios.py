@@ -4,7 +4,7 @@ import re
 import shutil
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,20 +15,24 @@ import torch
 from ..compile.core.peak_memory import GIB
 from .ablation import ablation
 from .client import Outcome
-from .lane import Lane
-from .prompts import LONG_TEXT, MODELS, Prompt
+from .lane import Kernels, Lane, gpu_ms
+from .prompts import LONG_TEXT, MODELS, Model, Prompt
 from .random_weights import file_name
 from .server import Server
 from .targets import GPU_TIME, OUTSIDE_ATTENTION
+from .whole_jobs import ESRGAN, WHOLE_JOBS, upscaled, whole_job
 
 _ACCURACY_STEPS = 4
-_VIDEO_VAES = {
-    "wan": "Wan",
-    "wan22": "Wan 2.2",
-    "hunyuan": "HunyuanVideo",
-    "hunyuan15": "HunyuanVideo 1.5",
-    "ltx": "Lightricks LTX",
+_VAES = {
+    "wan": ("Wan", (1, 17)),
+    "wan22": ("Wan 2.2", (1, 17)),
+    "hunyuan": ("HunyuanVideo", (1, 17)),
+    "hunyuan15": ("HunyuanVideo 1.5", (1, 17)),
+    "ltx": ("Lightricks LTX", (1, 17)),
+    "h3": ("MiniMax H3", (22,)),
+    "flux2": ("Flux.2", (1,)),
 }
+"""Each with its title, and the numbers of frames that it decodes."""
 _CONTEXT_BYTES = GIB // 2
 _SECONDS_TO_NOTICE = 2.0  # Dynamic VRAM reads the card's free memory no more often.
 _KINDS_OF_KERNEL = {
@@ -50,10 +54,15 @@ class Scenario:
     """The model folders in which it needs a random-weight file for the lane's architecture."""
     files: tuple[str, ...] = ()
     """The random-weight files that it needs with any architecture."""
+    files_by_model: Mapping[str, tuple[str, ...]] | None = None
+    """Set if it is only for these models."""
     for_slow_builders: bool = False
     for_transformers: bool = False
     waits_on_the_cpu: bool = False
     """Whether it times loading and preparing, so that lanes can share the card for it."""
+
+    def files_for(self, model: Model) -> list[str]:
+        return [*map(model.file_in, self.needs), *self.files, *(self.files_by_model or {}).get(model.name, ())]
 
 
 def first_image(lane: Lane, server: Server | None = None) -> float:
@@ -178,7 +187,7 @@ def pipeline(lane: Lane) -> None:
     lane.figures["path of the whole pipeline"] = lane.path
 
 
-def video_vae(file: str, title: str, lane: Lane) -> None:
+def other_vae(file: str, title: str, lengths: tuple[int, ...], lane: Lane) -> None:
     """Whatever the lane's model, at its size: one picture, as for Qwen-Image, and a short video."""
     job = replace(lane.job, whole_pipeline=True)
 
@@ -191,15 +200,36 @@ def video_vae(file: str, title: str, lane: Lane) -> None:
         return lane.send(prompt)
 
     lane.unload()
-    for name, frames in ((f"{title} decode of a picture", 1), (f"{title} decode of 17 frames", 17)):
+    for frames in lengths:
+        name = f"{title} decode of {'a picture' if frames == 1 else f'{frames} frames'}"
         decode(frames)
         lane.figures[f"peak GPU memory of a {name}, GiB"] = lane.peak_gib(partial(decode, frames))
         lane.figures[f"{name}, ms"] = lane.warm_seconds(partial(decode, frames)) * 1000
     lane.figures[f"path of {title}'s VAE"] = lane.path
 
 
-def _kernels_of_a_step(lane: Lane) -> dict[str, list[float]]:
-    """The milliseconds and the launches of each: the difference between a short and a longer run."""
+def upscale(lane: Lane) -> None:
+    """Whatever the lane's model, a picture of its size."""
+    job = replace(lane.job, whole_pipeline=True)
+
+    def enlarge() -> Outcome:
+        prompt, size = Prompt(), {"width": job.width, "height": job.height, "batch_size": 1}
+        image = prompt.add("picture", "EmptyImage", **size, color=0x4080C0 + lane.new_seed())
+        prompt.add("sink", "RaceSink", anything=upscaled(job, prompt, image, ESRGAN))
+        return lane.send(prompt)
+
+    enlarge()
+    lane.figures["4× upscale by ESRGAN, ms"] = lane.warm_seconds(enlarge) * 1000
+    lane.figures["path of ESRGAN"] = lane.path
+    if torch.cuda.is_available():
+        with lane.profiled() as kernels:
+            enlarge()
+        lane.figures["GPU time of a 4× upscale by ESRGAN, ms"] = gpu_ms(kernels)
+
+
+def _kernels_of_a_step(lane: Lane) -> Kernels:
+    """The difference between a short and a longer run."""
+    lane.run(steps=8)  # Earlier scenarios may have left the model to load, or its graphs to capture.
     runs = [lane.probe("RaceProfile", steps=steps) for steps in (2, 6)]
     return {
         name: [(now - before) / 4 for now, before in zip(totals, runs[0].get(name, (0, 0)), strict=True)]
@@ -207,16 +237,12 @@ def _kernels_of_a_step(lane: Lane) -> dict[str, list[float]]:
     }
 
 
-def _gpu_ms(kernels: dict[str, list[float]]) -> float:
-    return sum(ms for name, (ms, _) in kernels.items() if not name.startswith(("Memcpy HtoD", "Memcpy DtoH")))
-
-
 def profile(lane: Lane) -> None:
     """Where a step's GPU time goes."""
     if not torch.cuda.is_available():
         return
     kernels = _kernels_of_a_step(lane)
-    lane.figures[GPU_TIME] = _gpu_ms(kernels)
+    lane.figures[GPU_TIME] = gpu_ms(kernels)
     for name, (milliseconds, _) in kernels.items():
         kind = next(kind for kind, pattern in _KINDS_OF_KERNEL.items() if re.search(pattern, name))
         lane.figures[f"profile: {kind}, ms"] = lane.figures.get(f"profile: {kind}, ms", 0.0) + milliseconds
@@ -256,7 +282,7 @@ def paged(lane: Lane) -> None:
             lane.figures[f"step in {budget} GiB, ms"] = lane.clocked_step_ms(8)
             lane.figures[f"path in {budget} GiB"] = lane.path
             kernels = _kernels_of_a_step(lane)
-        lane.figures[f"GPU time in {budget} GiB, ms"] = _gpu_ms(kernels)
+        lane.figures[f"GPU time in {budget} GiB, ms"] = gpu_ms(kernels)
         uploads = sum(ms for name, (ms, _) in kernels.items() if name.startswith("Memcpy HtoD"))
         lane.figures[f"copies in {budget} GiB, ms"] = uploads
 
@@ -285,17 +311,20 @@ SCENARIOS = {
     "controlnet": Scenario(controlnet, needs=("controlnet",)),
     "pipeline": Scenario(pipeline),
     **{
-        f"{name}-vae": Scenario(partial(video_vae, f"vae/{name}", title), files=(f"vae/{name}",))
-        for name, title in _VIDEO_VAES.items()
+        f"{name}-vae": Scenario(partial(other_vae, f"vae/{name}", *details), files=(f"vae/{name}",))
+        for name, details in _VAES.items()
     },
     "large": Scenario(large),
     "budgets": Scenario(budgets, for_transformers=True),
     "short-prompts": Scenario(short_prompts, files=("checkpoints/sd15",)),
     "attention-patch": Scenario(attention_patch),
     "ablation": Scenario(ablation),
-    "profile": Scenario(
-        profile, for_slow_builders=True, for_transformers=True
-    ),  # It slows its server's later launches.
+    # The profiler slows its server's later launches.
+    "whole-job": Scenario(
+        whole_job, files_by_model={name: job.files for name, job in WHOLE_JOBS.items()}, for_transformers=True
+    ),
+    "upscale": Scenario(upscale, files=(ESRGAN,)),
+    "profile": Scenario(profile, for_slow_builders=True, for_transformers=True),
     "paged": Scenario(paged, for_transformers=True),
     "restart": Scenario(restart, for_transformers=True, waits_on_the_cpu=True),
 }

@@ -18,7 +18,10 @@ from typing import Any
 from .places import PACK, CommandError
 
 PACK_CONTENTS = ("__init__.py", "pyproject.toml", "nodes", "compile", "cli", "bench", "web", "workflows", "subgraphs")
-_MODEL_FOLDERS = ("checkpoints", "diffusion_models", "loras", "controlnet", "vae", "text_encoders", "embeddings")
+_MODEL_FOLDERS = (
+    *("checkpoints", "diffusion_models", "loras", "controlnet"),
+    *("vae", "text_encoders", "embeddings", "upscale_models"),
+)
 _START_SECONDS = 600
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 

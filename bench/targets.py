@@ -14,6 +14,9 @@ _QUANTISED = ("flux.fp8 1024x1024", "qwen-image.int8 1024x1024", "krea2.fp8 1024
 _SD15, _SD21, _SDXL, _FLUX = "sd15 512x512", "sd21 768x768", "sdxl 1024x1024", "flux 1024x1024"
 MEMORY = "peak GPU memory while sampling, GiB"
 FIRST_IMAGE = "first image with empty caches, s"
+JOB_TIME, JOB_GPU_TIME = "whole job, s", "GPU time of the whole job, ms"
+_Z_IMAGE = "z-image 1024x1024"
+_TRANSFORMERS = (*_QUANTISED, _Z_IMAGE, _H3)
 _CARDS = ("H100", "H200")
 _OVER, _SHARE = "over", "as a share of"
 _BASES = {_OVER: operator.sub, _SHARE: operator.truediv}
@@ -50,14 +53,12 @@ class Target(NamedTuple):
 
 
 _TARGETS = (
-    Target(STEP, {_SD15: 5.3, _SDXL: 27.5, _FLUX: 132}),
-    *(
-        Target(figure, dict(zip(_QUANTISED, (102, 58, 77, 525), strict=True)))
-        for figure in (STEP, "step with a LoRA, ms")
-    ),
-    Target(GPU_TIME, dict(zip(_QUANTISED, (91, 47, 57, 505), strict=True))),
-    Target(STEP, {_H3: 320, _GGUF: 165}),
-    Target(GPU_TIME, {_H3: 315, _GGUF: 150}),
+    Target(STEP, {_SD15: 4.5, _SDXL: 25, _FLUX: 132, _GGUF: 165}),
+    Target(STEP, dict(zip(_TRANSFORMERS, (82, 40, 54, 490, 85, 285), strict=True))),
+    Target(STEP, dict.fromkeys(_TRANSFORMERS, 1.05), per=GPU_TIME),
+    Target("step with a LoRA, ms", dict(zip(_QUANTISED, (102, 58, 77, 525), strict=True))),
+    Target(GPU_TIME, {_GGUF: 150}),
+    Target(JOB_GPU_TIME, dict.fromkeys((_Z_IMAGE, _QUANTISED[-1], _SDXL), 0.75), _SHARE),
     Target(GPU_TIME, {_LTX2: 0.8}, _SHARE),
     Target(OUTSIDE_ATTENTION, {"flux.fp8-override 1024x1024": 0.8}, _SHARE),
     Target("step with a LoRA, ms", {_GGUF: 0}, _OVER, since=STEP),
@@ -74,18 +75,18 @@ _TARGETS = (
     Target("warm 20-step prompt, s", {_SD15: 0.18, _SDXL: 0.72}),
     Target("4-step prompt at cfg 1, outside its steps, ms", {_SDXL: 80}),
     Target(FIRST_IMAGE, {_SD15: 15, _SDXL: 20}),
-    Target(FIRST_IMAGE, dict.fromkeys((_FLUX, *_QUANTISED), 20), _OVER),
-    Target("first image after a restart, s", {_SD15: 1, _SDXL: 1, **dict.fromkeys((_FLUX, *_QUANTISED), 5)}, _OVER),
+    Target(FIRST_IMAGE, dict.fromkeys((_FLUX, *_TRANSFORMERS), 10), _OVER),
+    Target("first image after a restart, s", {_SD15: 1, _SDXL: 1, **dict.fromkeys((_FLUX, *_TRANSFORMERS), 2)}, _OVER),
     Target("first prompt at a new size, s", {_SD15: 1.5, _SDXL: 2.5}),
     Target("first prompt at a new prompt length, s", {_SD15: 1.5, _SDXL: 2.5}),
-    Target(MEMORY, {_SD15: 1.3, _SDXL: 2}, _OVER),
+    Target(MEMORY, {_SD15: 1.3, _SDXL: 1}, _OVER),
     Target("step at ten times the pixels, ms", {_SD15: 1, _SDXL: 1}, _SHARE),
     Target("peak GPU memory at ten times the pixels, GiB", {_SD15: 0, _SDXL: 0}, _OVER, since=MEMORY),
     Target("latent error against fp32", {_SD15: 1.25, _SDXL: 1.25}, _SHARE),
     Target("latent error against plain", {_FLUX: 0.01}),
     Target("cost of a LoRA change, s", {_SDXL: 0.5}, _OVER),
     Target("step with a LoRA, ms", {_SDXL: 1.03}, per=STEP),
-    Target("step with an attention patch, ms", {_SDXL: 1 / 1.5}, _SHARE),
+    Target("step with an attention patch, ms", {_SDXL: 45}),
     Target("step with an attention patch over plain's, by turns", {_SDXL: 1 / 1.5}),
     Target("step in 3.25 GiB, ms", {_SD15: 1.03}, _SHARE),
     Target("step in 8 GiB, ms", {_SDXL: 1.03}, _SHARE),

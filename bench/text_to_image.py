@@ -109,8 +109,10 @@ class _Bench:
         self._options = options
         self._pipeline = _load(options)
         self._step_ends: list[float] = []
-        if options.compiler != "none":
-            backend, mode = COMPILERS[options.compiler]
+        backend, mode = COMPILERS[options.compiler]
+        if backend == "recipe":
+            _compile_as_diffusers_advises(self._pipeline, mode)
+        elif backend != "none":
             compile_pipeline(self._pipeline, backend, mode=mode, config=options.compiler_config, cache_dir=cache)
 
     def measure(self) -> None:
@@ -125,7 +127,7 @@ class _Bench:
         on_gpu = "" if peak.gpu_bytes is None else f"{peak.gpu_bytes / GIB:.3f} GiB on the GPU, "
         _report("Peak memory", f"{on_gpu}{peak.ram_bytes / GIB:.3f} GiB of RAM")
         paths = [f"{name}: {status.line()}" for name, status in self._statuses().items() if status.calls]
-        _report("Path", "; ".join(paths) or "Plain diffusers")
+        _report("Path", "; ".join(paths) or ("torch.compile" if options.compiler == "recipe" else "Plain diffusers"))
         if options.print_output:
             print(_as_text(picture))
         if options.output_image:
@@ -165,6 +167,12 @@ class _Bench:
     def _sides(self, side: int) -> list[int]:
         unit = max(8, 2 * getattr(self._pipeline, "vae_scale_factor", 8))
         return list(dict.fromkeys(max(1, round(side * share / unit)) * unit for share in _SHARES_OF_A_SIDE))
+
+
+def _compile_as_diffusers_advises(pipeline: Any, mode: str) -> None:
+    name = "unet" if hasattr(pipeline, "unet") else "transformer"
+    model = getattr(pipeline, name).to(memory_format=torch.channels_last)
+    setattr(pipeline, name, torch.compile(model, mode=mode, fullgraph=True))
 
 
 def _gpu_dtype(model: str, variant: str | None) -> torch.dtype:

@@ -9,6 +9,7 @@ from .environment import PINNED_HOSTS
 
 COMPILERS = {
     **{name: (name, "default") for name in ("none", "auto", "fused", "inductor", "nexfort", "onnxruntime")},
+    "recipe": ("recipe", "reduce-overhead"),
     "compile": ("inductor", "default"),
     "compile-max-autotune": ("inductor", "max-autotune"),
     "oneflow": ("auto", "default"),

@@ -20,6 +20,8 @@ from .expert_recipe import with_expert_recipe
 
 _IMAGE_TOKENS = 4
 
+_profiles: list[torch.profiler.profile] = []
+
 
 def _inputs(**required: str) -> Any:
     return classmethod(lambda _: {"required": {name: (kind, {}) for name, kind in required.items()}})
@@ -42,14 +44,14 @@ class RaceRandomLatent:
 
 
 class RaceRandomVideoLatent:
-    """The latent that `vae` decodes to a square video."""
+    """The latent that `vae` decodes to a square video or picture."""
 
     INPUT_TYPES = _inputs(vae="VAE", size="INT", frames="INT", seed="INT")
     RETURN_TYPES, FUNCTION = ("LATENT",), "run"
 
     def run(self, vae: Any, size: int, frames: int, seed: int) -> tuple[Any]:
-        latent_frames, down, across = vae.downscale_ratio
-        shape = (1, vae.latent_channels, latent_frames(frames), size // down, size // across)
+        length = [vae.downscale_ratio[0](frames)] if vae.latent_dim == 3 else []
+        shape = (1, vae.latent_channels, *length, *[size // vae.spacial_compression_encode()] * 2)
         return ({"samples": torch.randn(shape, generator=torch.Generator().manual_seed(seed))},)
 
 
@@ -118,6 +120,10 @@ def _save(name: str, figures: Any) -> None:
     Path(folder_paths.get_output_directory(), f"{name}.json").write_text(json.dumps(figures), "utf-8")
 
 
+def _kernels_in(profile: torch.profiler.profile) -> dict[str, tuple[float, int]]:
+    return {each.key: (each.device_time_total / 1000, each.count) for each in profile.key_averages()}
+
+
 class RaceProfile:
     """Saves the GPU time and the count of each kernel in a sampler's run."""
 
@@ -128,7 +134,7 @@ class RaceProfile:
             with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
                 result = executor(*args, **kwargs)
                 torch.cuda.synchronize()
-            _save("RaceProfile", {e.key: (e.device_time_total / 1000, e.count) for e in profile.key_averages()})
+            _save("RaceProfile", _kernels_in(profile))
             return result
 
         return _around_sampler(model, profiled)
@@ -164,6 +170,20 @@ async def _empty_cache(_: web.Request) -> web.Response:
     """The host does this some seconds after a prompt, when another server may be measuring the card's memory."""
     torch.cuda.empty_cache()
     return web.json_response(None)
+
+
+@PromptServer.instance.routes.post("/race/profile/start")  # type: ignore[untyped-decorator]
+async def _start_profile(_: web.Request) -> web.Response:
+    _profiles.append(torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]))
+    _profiles[-1].start()
+    return web.json_response(None)
+
+
+@PromptServer.instance.routes.post("/race/profile/stop")  # type: ignore[untyped-decorator]
+async def _stop_profile(_: web.Request) -> web.Response:
+    torch.cuda.synchronize()
+    _profiles[-1].stop()
+    return web.json_response(_kernels_in(_profiles.pop()))
 
 
 NODE_CLASS_MAPPINGS = {name: node for name, node in globals().items() if name.startswith("Race")}

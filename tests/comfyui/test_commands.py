@@ -11,6 +11,8 @@ from functools import partial
 import pytest
 from comfyui_quickstep.bench.ablation import COLUMNS, RUNGS, figure_name
 from comfyui_quickstep.bench.places import PACK
+from comfyui_quickstep.bench.prompts import CONTESTANTS, MODELS, Job, Prompt
+from comfyui_quickstep.bench.whole_jobs import WHOLE_JOBS
 from hosting import ON_GPU
 
 
@@ -80,15 +82,30 @@ def test_the_race_saves_what_it_measured(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_ladder_has_every_rung_and_wans_vae_is_timed(tmp_path):
+def test_the_ladder_has_every_rung_and_other_models_are_timed(tmp_path):
     file = tmp_path / "figures.json"
     words = ("--models", "small-sd15", "--contestants", "quickstep", "--width", "32", "--height", "32", "--steps", "2")
-    done = command("bench", *words, "--scenarios", "wan-vae", "--ablation", "--output", str(file))
+    done = command("bench", *words, "--scenarios", "wan-vae,upscale", "--ablation", "--output", str(file))
     assert done.returncode == 0, done.stdout + done.stderr
     figures = json.loads(file.read_text())["figures"]["small-sd15 32x32"]["quickstep"]
     assert not [name for name in figures if name.startswith("failed")]
     assert all(figures[figure_name(column, rung, "ms")] > 0 for column in COLUMNS for rung in RUNGS[:-1])
     assert figures["Wan decode of 17 frames, ms"] > 0 and "kernels" in figures["path of Wan's VAE"]
+    assert figures["4× upscale by ESRGAN, ms"] > 0
+    assert ("Fused kernels" in figures["path of ESRGAN"]) == ON_GPU
+
+
+@pytest.mark.parametrize("name", WHOLE_JOBS)
+def test_a_whole_job_fits_the_hosts_nodes_and_compiles_each_model(name):
+    import nodes
+
+    prompt = Prompt()
+    WHOLE_JOBS[name].add_nodes(Job(MODELS[name], CONTESTANTS["quickstep"], 64, 64, whole_pipeline=True), prompt)
+    for each in prompt.values():
+        assert set(nodes.NODE_CLASS_MAPPINGS[each["class_type"]].INPUT_TYPES()["required"]) <= set(each["inputs"])
+        for link in (value for value in each["inputs"].values() if isinstance(value, list)):
+            if "Loader" in prompt[link[0]]["class_type"]:
+                assert each["class_type"].startswith("QuickstepCompile")
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,15 @@ def test_it_prints_each_figure_and_saves_the_picture_that_diffusers_makes(folder
         assert abs(numpy.asarray(Image.open(file), float) - numpy.asarray(expected, float)).max() <= 1
 
 
+def test_the_recipe_is_torch_compile_around_the_unet(folder, monkeypatch, tmp_path):
+    for name in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"):  # The benchmark sets them.
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setattr("sys.argv", ["run.py", "bench", "--model", str(folder), *PICTURE, "--compiler", "recipe"])
+    pipeline = _Bench(parse()[0], tmp_path)._pipeline
+    assert pipeline.unet._orig_mod.conv_in.weight.is_contiguous(memory_format=torch.channels_last)
+    assert not hasattr(pipeline, "quickstep")
+
+
 @pytest.mark.slow
 def test_a_hub_id_with_no_compiler_and_no_scheduler(folder, tmp_path):
     """The id is found in a hub cache of the test's own."""

@@ -27,7 +27,7 @@ def test_a_target_is_met_missed_or_left_out():
     lanes = {"plain": {memory: 2.0}, "quickstep": {memory: 3.0, "step, ms": 8.0, "first image after a restart, s": 1.0}}
     text = against_targets(race(lanes))
     assert f"| {memory}, over plain | sd15 512x512 | 1 | 1.3 | met |" in text
-    assert "| step, ms | sd15 512x512 | 8 | 5.3 | **missed** |" in text
+    assert "| step, ms | sd15 512x512 | 8 | 4.5 | **missed** |" in text
     assert "restart" not in text and against_targets(race(lanes, "RTX 4060")) == ""
 
 
