@@ -7,14 +7,13 @@ from operator import is_
 from typing import Any
 
 import comfy.model_management as management
-import comfy.ops
 import torch
 from torch import Tensor
 
 from ..core.outcome import DoesNotFit, Obstacle, Outdated, Shortage
 from ..model.layers import Layer
 from ..runtime.call import Call, Lender
-from .formats.weight import is_patched_on_each_call, storage_type
+from .formats.weight import borrowed, is_patched_on_each_call, storage_type
 from .gguf import PackedWeight, is_packed, replay_obstacle, without_gguf_types
 from .pages import Pages
 
@@ -179,16 +178,12 @@ class Loans(Lender):
     def _borrow_paged(self, host: Any, layer: Layer) -> None:
         if "_v" not in vars(host):
             raise DoesNotFit
-        types = {"dtype": storage_type(host.weight), "bias_dtype": layer.dtype, "compute_dtype": layer.dtype}
-        lent = comfy.ops.cast_bias_weight(host, device=self._device, offloadable=True, **types)
-        try:
+        with borrowed(host, self._device, layer.dtype):
             # A loan that is not resident lies in scratch memory, which the next but one overwrites.
             if vars(host).get("_v_signature") is None or "_v_weight" not in vars(host):
                 raise Shortage
             (_copy if layer.owned else self._lend)(layer, host._v_weight, host._v_bias)
             self._sources[layer] = weakref.ref(host._v_weight)
-        finally:
-            comfy.ops.uncast_bias_weight(host, *lent)
 
 
 def _copy(layer: Layer, weight: Tensor, bias: Tensor | None) -> None:

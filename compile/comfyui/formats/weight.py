@@ -1,6 +1,7 @@
 """What all formats share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import comfy.ops
@@ -74,3 +75,20 @@ def quantised_matmul(layer: Any) -> str | None:
 def storage_type(weight: Tensor) -> torch.dtype:
     """Dynamic VRAM leaves a weight in the file's type, and casts it on its way to the card."""
     return getattr(weight, "_model_dtype", weight.dtype)
+
+
+@contextmanager
+def borrowed(layer: Any, device: torch.device, dtype: torch.dtype, as_stored: bool = True) -> Iterator[Any]:
+    """The host's weight and bias on `device`, for a layer that computes in `dtype`."""
+    types = {"dtype": storage_type(layer.weight) if as_stored else dtype, "bias_dtype": dtype, "compute_dtype": dtype}
+    lent = comfy.ops.cast_bias_weight(layer, device=device, offloadable=True, **types)
+    try:
+        yield lent[:2]
+    finally:
+        comfy.ops.uncast_bias_weight(layer, *lent)
+
+
+def load_once(layer: Any, device: torch.device, dtype: torch.dtype) -> None:
+    """Has the host load the layer's weight, as a use of that layer would."""
+    with borrowed(layer, device, dtype):
+        pass

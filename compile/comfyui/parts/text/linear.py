@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ....model.layers import Layer
 from ....ops.narrow_matmul import NarrowMatmul
-from ...formats.weight import is_ordinary, is_patched_on_each_call, quantised_matmul, storage_type
+from ...formats.weight import borrowed, is_ordinary, is_patched_on_each_call, quantised_matmul, storage_type
 
 _SCALED_FP8 = ("TensorCoreFP8Layout", "TensorCoreFP8E4M3Layout", "TensorCoreFP8E5M2Layout")
 _DENSE = (Tensor, nn.Parameter)
@@ -49,14 +49,8 @@ class NarrowLinear(Layer):
         host = vars(self)["_host"]
         # In these cases the host computes the weight, and would round it to the type that is asked for.
         is_computed = is_patched_on_each_call(host) or (not tokens.is_cuda and "_v" in vars(host))
-        types = {"dtype": self.dtype if is_computed else storage_type(host.weight), "bias_dtype": self.dtype}
-        lent = comfy.ops.cast_bias_weight(
-            host, device=tokens.device, offloadable=True, compute_dtype=self.dtype, **types
-        )
-        try:
-            return self._multiply(tokens, *lent[:2])
-        finally:
-            comfy.ops.uncast_bias_weight(host, *lent)
+        with borrowed(host, tokens.device, self.dtype, as_stored=not is_computed) as (weight, bias):
+            return self._multiply(tokens, weight, bias)
 
     def _multiply(self, tokens: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
         if type(weight) in _DENSE:

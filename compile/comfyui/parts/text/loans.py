@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import comfy.model_management as management
-import comfy.ops
 import torch
 
 from ....core.outcome import DoesNotFit
 from ....model.layers import Layer
 from ....runtime.call import Call
-from ...formats.weight import storage_type
+from ...formats.weight import load_once, storage_type
 from ...loans import Loans
 
 
@@ -44,9 +43,7 @@ class ResidentLoans(Loans):
     def settle(self, call: Call) -> None:
         for host, layer in self._pairs:
             if not self.is_lending and getattr(host, "weight_lowvram_function", None) is not None:
-                types = {"dtype": storage_type(host.weight), "bias_dtype": layer.dtype, "compute_dtype": layer.dtype}
-                lent = comfy.ops.cast_bias_weight(host, device=call.device, offloadable=True, **types)
-                comfy.ops.uncast_bias_weight(host, *lent)
+                load_once(host, call.device, layer.dtype)
 
     def _are_on_the_card(self, call: Call) -> bool:
         """One pin also takes the pages between the layers', such as a vision tower's, so these must fit too."""

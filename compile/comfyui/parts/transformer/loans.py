@@ -7,14 +7,13 @@ from itertools import chain, repeat
 from operator import is_
 from typing import Any
 
-import comfy.ops
 import torch
 from torch import Tensor, nn
 
 from ....core.outcome import Obstacle, Outdated, Shortage
 from ....runtime.call import Call, Lender
 from ...formats import Opaque, Weight
-from ...formats.weight import storage_type
+from ...formats.weight import load_once
 from ...gguf import is_packed
 from ...pages import Pages
 from .transfers import Transfers, is_staying_out
@@ -48,9 +47,7 @@ class BlockLoans(Lender):
         """An opaque layer loads its own weight, which a page that is to stay on the card does only once."""
         for host, copy in self._pairs:
             if isinstance(copy, Opaque) and "_v" in vars(host) and not is_staying_out(host):
-                types = {"dtype": storage_type(host.weight), "bias_dtype": call.dtype, "compute_dtype": call.dtype}
-                lent = comfy.ops.cast_bias_weight(host, device=call.device, offloadable=True, **types)
-                comfy.ops.uncast_bias_weight(host, *lent)
+                load_once(host, call.device, call.dtype)
 
     def let_go(self) -> None:
         self._transfers.end()
