@@ -15,9 +15,8 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-from .places import PACK, CommandError
+from .places import PACK, CommandError, work_folder
 
-PACK_CONTENTS = ("__init__.py", "pyproject.toml", "nodes", "compile", "cli", "bench", "web", "workflows", "subgraphs")
 _MODEL_FOLDERS = (
     *("checkpoints", "diffusion_models", "loras", "controlnet"),
     *("vae", "text_encoders", "embeddings", "upscale_models"),
@@ -27,14 +26,19 @@ _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def copy_pack(destination: Path) -> None:
-    """Copy what ComfyUI needs of Quickstep. A link would need special rights on Windows."""
-    destination.mkdir(parents=True, exist_ok=True)
-    for source in (PACK / name for name in PACK_CONTENTS):
-        if source.is_dir():
-            ignored = shutil.ignore_patterns("__pycache__")
-            shutil.copytree(source, destination / source.name, ignore=ignored, dirs_exist_ok=True)
-        elif source.exists():
-            shutil.copy(source, destination)
+    """Copies all of Quickstep, as a clone or a download has it. A link would need special rights on Windows."""
+    is_scratch = shutil.ignore_patterns(".*", "__pycache__", "build", "dist", "*.egg-info")
+
+    def left_out(folder: str, names: list[str]) -> set[str]:
+        holds_other_things = (name for name in names if _is_a_work_folder(Path(folder, name), destination))
+        return {*is_scratch(folder, names), *holds_other_things}
+
+    shutil.copytree(PACK, destination, ignore=left_out, dirs_exist_ok=True)
+
+
+def _is_a_work_folder(folder: Path, destination: Path) -> bool:
+    """A virtual environment, or the folder of our commands, where a user has put one of them into the clone."""
+    return (folder / "pyvenv.cfg").is_file() or folder == work_folder() or folder in destination.parents
 
 
 def host_arguments(base: Path, models: Path, files: Sequence[Path] = ()) -> list[str]:

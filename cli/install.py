@@ -8,13 +8,26 @@ import tempfile
 from pathlib import Path
 
 from ..bench.places import PACK, CommandError, is_comfyui
-from ..bench.server import copy_pack
 
+PACKAGE_CONTENTS = (
+    *("__init__.py", "pyproject.toml", "LICENSE"),
+    *("nodes", "compile", "cli", "bench", "web", "workflows", "subgraphs"),
+)
 _NAME = "comfyui-quickstep"
 _MARKER = ".installed-by-quickstep"
 """Holds the digest of each file that was written, by its path."""
 _FIRST_RELEASE = Path(__file__).with_name("first_release.txt")
 """The digest and path of each file of the release whose marker is empty."""
+
+
+def copy_package(destination: Path) -> None:
+    """Copies what the wheel holds, so that a clone and the package install the same files."""
+    destination.mkdir(parents=True)
+    for source in (PACK / name for name in PACKAGE_CONTENTS):
+        if source.is_dir():
+            shutil.copytree(source, destination / source.name, ignore=shutil.ignore_patterns("__pycache__"))
+        else:
+            shutil.copy(source, destination)
 
 
 def installed_copies(custom_nodes: Path) -> list[Path]:
@@ -35,8 +48,7 @@ def install(folder: Path) -> None:
         # ComfyUI skips a folder with this ending, should we be killed half-way.
         with tempfile.TemporaryDirectory(suffix=".disabled", dir=custom_nodes) as scratch:
             draft = Path(scratch, "new")
-            copy_pack(draft)
-            shutil.copy(PACK / "LICENSE", draft)
+            copy_package(draft)
             files = sorted(file for file in draft.rglob("*") if file.is_file())
             written = {file.relative_to(draft).as_posix(): _digest(file) for file in files}
             (draft / _MARKER).write_text(json.dumps(written, indent=0), "utf-8")

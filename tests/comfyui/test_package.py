@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 from comfyui_quickstep.bench.client import run_prompt
 from comfyui_quickstep.bench.places import PACK
-from comfyui_quickstep.bench.server import PACK_CONTENTS, Server
+from comfyui_quickstep.bench.server import Server
+from comfyui_quickstep.cli.install import PACKAGE_CONTENTS
 from repository import make_repository
 from test_servers import BEST, job
 
@@ -49,7 +50,7 @@ def installed(folder, source, borrow):
 
 
 def files_in(folder):
-    files = (file for name in PACK_CONTENTS for file in (folder / name, *(folder / name).rglob("*")))
+    files = (file for name in PACKAGE_CONTENTS for file in (folder / name, *(folder / name).rglob("*")))
     return {file.relative_to(folder).as_posix() for file in files if file.is_file() and file.suffix != ".pyc"}
 
 
@@ -85,7 +86,7 @@ def test_the_wheel_holds_the_pack_and_asks_for_nothing(wheel, repository):
         names = archive.namelist()
         metadata = message_from_bytes(archive.read(next(name for name in names if name.endswith("/METADATA"))))
     inside = {name for name in names if ".dist-info/" not in name}
-    assert inside == {f"comfyui_quickstep/{name}" for name in files_in(repository) | {"LICENSE"}}
+    assert inside == {f"comfyui_quickstep/{name}" for name in files_in(repository)}
     assert metadata["Name"] == "comfyui-quickstep" and any("GPLv3" in each for each in metadata.get_all("Classifier"))
     extras = {"diffusers", "nexfort", "onnxruntime", "onnxruntime-gpu", "ray"}
     assert set(metadata.get_all("Provides-Extra")) == extras

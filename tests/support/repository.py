@@ -17,8 +17,7 @@ def git(*words):
 
 def make_repository(folder):
     copy_pack(folder)
-    for name in ("README.md", "LICENSE", "run.py", ".gitignore"):
-        shutil.copy(PACK / name, folder)
+    shutil.copy(PACK / ".gitignore", folder)
     git("init", folder)
     git("-C", folder, "add", ".")
     git("-C", folder, "commit", "-m", "Add the pack")

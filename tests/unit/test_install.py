@@ -19,7 +19,7 @@ def install(tmp_path, pack, monkeypatch):
     """Installs a version of the pack that has just these files."""
 
     def run(files):
-        monkeypatch.setattr(installer, "copy_pack", lambda folder: write(folder, files))
+        monkeypatch.setattr(installer, "copy_package", lambda folder: write(folder, files))
         installer.install(tmp_path)
         assert list(pack.parent.iterdir()) == [pack]
 

@@ -1,4 +1,4 @@
-"""examples/ray_workers.py, as a user runs it, on a Ray of its own on loopback."""
+"""docs/examples/ray_workers.py, as a user runs it, on a Ray of its own on loopback."""
 
 import importlib.util
 import os
@@ -29,7 +29,7 @@ def test_the_second_worker_builds_nothing(tmp_path):
     plain, prompts = stable_diffusion(tmp_path), ("a cat", "a dog")
     plain.save_pretrained(tmp_path / "model")
     copy_pack(tmp_path / "site" / "comfyui_quickstep")
-    command = [sys.executable, PACK / "examples" / "ray_workers.py", tmp_path / "model", *prompts]
+    command = [sys.executable, PACK / "docs" / "examples" / "ray_workers.py", tmp_path / "model", *prompts]
     command += ["--cache", tmp_path / "cache", "--steps", "2", "--backend", "inductor"]
     packages = os.pathsep.join(filter(None, (str(tmp_path / "site"), os.environ.get("PYTHONPATH"))))
     # Without this file Ray asks the cloud providers' metadata services where it is, even with statistics off.

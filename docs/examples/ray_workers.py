@@ -1,6 +1,6 @@
 """Spreads prompts over Ray workers, each with a compiled pipeline of its own and all with one build cache.
 
-python examples/ray_workers.py path/to/model "a lighthouse" "a harbour" --workers 2 --cache /shared/quickstep
+python docs/examples/ray_workers.py path/to/model "a lighthouse" "a harbour" --workers 2 --cache /shared/quickstep
 """
 
 import argparse
