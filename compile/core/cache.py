@@ -19,7 +19,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from .files import is_disk_failure, require_room, write_whole
+from .files import is_disk_failure, mark_as_ours, own_folder_in, require_room, write_whole
 from .ledger import Ledger
 from .odd_paths import by_plain_name, short_name
 from .status import Status, summary
@@ -100,14 +100,19 @@ def _spare_for(root: Path) -> "Cache":
 @dataclass(frozen=True)
 class Cache:
     root: Path
+    """As the user has named it. The user's own files may lie there, so we write and delete only in `folder`."""
+
+    @functools.cached_property
+    def folder(self) -> Path:
+        return own_folder_in(self.root.absolute())
 
     @functools.cached_property
     def builds(self) -> Path:
-        """Holds Triton's and Inductor's folders: the root, unless that lies too deep for Windows."""
-        root = self.root.absolute()
-        if sys.platform != "win32" or len(str(root)) <= _LONGEST_WINDOWS_FOLDER:
-            return root
-        return min(root, user_folder() / short_name(root), key=lambda folder: len(str(folder)))
+        """Holds Triton's and Inductor's folders: `folder`, unless that lies too deep for Windows."""
+        if sys.platform != "win32" or len(str(self.folder)) <= _LONGEST_WINDOWS_FOLDER:
+            return self.folder
+        shorter = own_folder_in(user_folder() / short_name(self.folder))
+        return min(self.folder, shorter, key=lambda folder: len(str(folder)))
 
     @functools.cached_property
     def _folders(self) -> dict[str, str]:
@@ -124,6 +129,8 @@ class Cache:
 
         A Triton kernel may be built at any call, when it meets a new size.
         """
+        with contextlib.suppress(OSError):  # A build then fails, and says why.
+            mark_as_ours(self.builds)
         kernels = self.builds / "triton"
         began, before = time.time(), _last_change(kernels)
         try:
@@ -146,6 +153,7 @@ class Cache:
         with contextlib.ExitStack() as opened:
             problem, is_open = _avoided.get(self.root), False
             try:
+                mark_as_ours(self.builds)
                 if opened.enter_context(self._ledger.building()):
                     status.note("the build cache was damaged or outdated, so builds are made anew")
                 _adopt(self.builds)
@@ -182,7 +190,9 @@ class Cache:
         """A new, empty cache in the temp folder, for when this one is full, read-only or corrupt."""
         folder = tempfile.mkdtemp(prefix="qs")
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
-        return Cache(Path(folder))
+        spare = Cache(Path(folder))
+        mark_as_ours(spare.folder)
+        return spare
 
     def clear_builds(self) -> None:
         for folder in _VARIABLES.values():
@@ -211,7 +221,8 @@ class Cache:
 
     def remember(self, question: str, answer: str) -> None:
         with contextlib.suppress(OSError):  # Without a cache, tuning is repeated after a restart.
+            mark_as_ours(self.folder)
             write_whole(self._tuning_file(question), f"{question}\n{answer}".encode())
 
     def _tuning_file(self, question: str) -> Path:
-        return self.root / "tuning" / hashlib.sha256(question.encode()).hexdigest()[:16]
+        return self.folder / "tuning" / hashlib.sha256(question.encode()).hexdigest()[:16]

@@ -1,6 +1,8 @@
 """Writing and checking the cache's files, and telling when the disk is at fault."""
 
 import errno
+import itertools
+import os
 import shutil
 import uuid
 import zlib
@@ -11,6 +13,27 @@ _ROOM_FOR_A_BUILD = 64 * 1024**2
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 # A compiler that runs as a program reports them in words.
 _DISK_WORDS = ("no space left", "disk quota exceeded", "read-only file system", "not enough space")
+_MARK = "made-by-quickstep"
+
+
+def own_folder_in(parent: Path) -> Path:
+    """The folder in `parent` that holds nothing of the user's: one that we have marked, or one that is free."""
+    names = itertools.chain(["qs-cache"], (f"qs-cache-{number}" for number in itertools.count(2)))
+    return next(folder for name in names if _is_free(folder := parent / name) or os.path.exists(folder / _MARK))  # noqa: PTH110
+
+
+def _is_free(folder: Path) -> bool:
+    try:
+        return not any(folder.iterdir())
+    except OSError:
+        return not os.path.lexists(folder)
+
+
+def mark_as_ours(folder: Path) -> None:
+    """Comes before the first write into a folder that `own_folder_in` has named. Raises `OSError`."""
+    if not (folder / _MARK).exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / _MARK).touch()
 
 
 def write_whole(file: Path, content: bytes) -> None:

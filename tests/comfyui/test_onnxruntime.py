@@ -48,7 +48,7 @@ def small(name="small-sd15", width=768):
 def exports(shelf="onnx"):
     import folder_paths
 
-    return sorted(Path(folder_paths.get_system_user_directory("quickstep"), shelf).glob("*/model.onnx"))
+    return sorted(Path(folder_paths.get_system_user_directory("quickstep")).glob(f"*/{shelf}/*/model.onnx"))
 
 
 def work(setup):

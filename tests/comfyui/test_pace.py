@@ -16,7 +16,7 @@ def _judged(monkeypatch):
     monkeypatch.setattr(pace, "is_judged", lambda _: True)
     monkeypatch.setattr(pace, "SHORTEST_JUDGED_SECONDS", 0)
     yield
-    shutil.rmtree(f"{folder_paths.get_system_user_directory('quickstep')}/tuning", ignore_errors=True)
+    shutil.rmtree(f"{folder_paths.get_system_user_directory('quickstep')}/qs-cache/tuning", ignore_errors=True)
 
 
 def with_times(monkeypatch, ours):

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 from comfyui_quickstep.compile.compilers.inductor.cache_use import counting_builds, one_build
+from comfyui_quickstep.compile.compilers.onnx.store import stored
 from comfyui_quickstep.compile.core import ledger
 from comfyui_quickstep.compile.core.cache import Cache
 from comfyui_quickstep.compile.core.status import Status
@@ -22,10 +23,18 @@ LIBRARY, CUBIN, LISTING = "inductor/ab/kernel.so", "triton/KEY/kernel.cubin", "t
 FILES = {LIBRARY: "library", CUBIN: "machine code", LISTING: '{"child_paths": {}}'}
 
 
-def write(root, files):
+def ours_in(root):
+    return root / "qs-cache"
+
+
+def write_into(folder, files):
     for name, text in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(text)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+def write(root, files):
+    write_into(ours_in(root), files)
 
 
 def build(root, files=None):
@@ -37,7 +46,7 @@ def build(root, files=None):
 
 
 def present(root):
-    return {name for name in FILES if (root / name).exists()}
+    return {name for name in FILES if (ours_in(root) / name).exists()}
 
 
 def test_a_users_own_variable_wins_and_ours_last_only_for_the_build(tmp_path, monkeypatch):
@@ -45,20 +54,36 @@ def test_a_users_own_variable_wins_and_ours_last_only_for_the_build(tmp_path, mo
     monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
     with Cache(tmp_path).in_use():
         assert os.environ["TRITON_CACHE_DIR"] == "mine"
-        assert os.environ["TORCHINDUCTOR_CACHE_DIR"] == str(tmp_path / "inductor")
+        assert os.environ["TORCHINDUCTOR_CACHE_DIR"] == str(ours_in(tmp_path) / "inductor")
     assert "TORCHINDUCTOR_CACHE_DIR" not in os.environ
 
 
+@pytest.mark.parametrize("inside", ["", "qs-cache"], ids=["beside our folder", "under the name of our folder"])
+def test_the_users_files_are_never_touched(tmp_path, inside):
+    names = (*FILES, "ledger", "home", "building/plan", *(f"onnx-baked/{number}/model.onnx" for number in range(3)))
+    write_into(tmp_path / inside, dict.fromkeys(names, "mine"))
+    for _ in range(2):  # As before and after a restart.
+        cache, status = Cache(tmp_path), Status()
+        with cache.building(status):
+            write_into(cache.builds, FILES)
+        stored(cache, "onnx-baked", "key", lambda folder: (folder / "model.onnx").touch(), status)
+        cache.trim(most_bytes=0)
+        cache.clear_builds()
+        assert cache.folder.name == ("qs-cache-2" if inside else "qs-cache") and not status.notes
+    assert [(tmp_path / inside / name).read_text() for name in names] == ["mine"] * len(names)
+
+
 def test_the_oldest_builds_go_when_it_is_too_large(tmp_path):
+    build(tmp_path)
     for age in range(10):
-        entry = tmp_path / "triton" / f"entry{age}"
+        entry = ours_in(tmp_path) / "triton" / f"entry{age}"
         entry.mkdir(parents=True)
         (entry / "kernel").write_bytes(bytes(100))
         os.utime(entry, (1000 - age, 1000 - age))
     Cache(tmp_path).trim(most_bytes=1000)
-    assert len(list(tmp_path.glob("triton/*"))) == 10
+    assert len(list(ours_in(tmp_path).glob("triton/*"))) == 10
     Cache(tmp_path).trim(most_bytes=600)
-    assert sorted(entry.name for entry in tmp_path.glob("triton/*")) == ["entry0", "entry1", "entry2"]
+    assert sorted(entry.name for entry in ours_in(tmp_path).glob("triton/*")) == ["entry0", "entry1", "entry2"]
 
 
 def test_tuning_results_survive_a_copy_and_concurrent_writers(tmp_path):
@@ -67,23 +92,27 @@ def test_tuning_results_survive_a_copy_and_concurrent_writers(tmp_path):
     shutil.copytree(tmp_path / "a", tmp_path / "b")
     assert Cache(tmp_path / "b").recall("which?") == "cudnn"
     assert Cache(tmp_path / "b").recall("which else?") is None
-    assert [len(file.name) for file in tmp_path.glob("b/tuning/*")] == [16]
+    assert [len(file.name) for file in tmp_path.glob("b/*/tuning/*")] == [16]
 
 
 def test_a_copied_cache_no_longer_points_at_the_original(tmp_path):
-    build(tmp_path / "a", {LISTING: json.dumps({"child_paths": {"kernel.cubin": str(tmp_path / "a" / CUBIN)}})})
+    build(
+        tmp_path / "a", {LISTING: json.dumps({"child_paths": {"kernel.cubin": str(ours_in(tmp_path / "a") / CUBIN)}})}
+    )
     copy = shutil.copytree(tmp_path / "a", tmp_path / "b")
     for _ in range(2):
         assert build(copy) == []
-        assert json.loads((copy / LISTING).read_text())["child_paths"] == {"kernel.cubin": str(copy / CUBIN)}
+        assert json.loads((ours_in(copy) / LISTING).read_text())["child_paths"] == {
+            "kernel.cubin": str(ours_in(copy) / CUBIN)
+        }
 
 
 def test_a_corrupt_or_unwritable_cache_only_forgets(tmp_path):
     cache = Cache(tmp_path)
     cache.remember("which?", "cudnn")
-    next(tmp_path.glob("tuning/*")).write_bytes(b"\xff\x00 half a file")
+    next(tmp_path.glob("*/tuning/*")).write_bytes(b"\xff\x00 half a file")
     assert cache.recall("which?") is None
-    blocked = Cache(next(tmp_path.glob("tuning/*")))
+    blocked = Cache(next(tmp_path.glob("*/tuning/*")))
     blocked.remember("which?", "cudnn")
     assert blocked.recall("which?") is None
 
@@ -94,7 +123,7 @@ def test_builds_on_two_cards_may_end_in_any_order(tmp_path, monkeypatch):
     first.__enter__()
     with second:
         first.__exit__(None, None, None)
-        assert os.environ["TRITON_CACHE_DIR"] == str(tmp_path / "triton")
+        assert os.environ["TRITON_CACHE_DIR"] == str(ours_in(tmp_path) / "triton")
     assert "TRITON_CACHE_DIR" not in os.environ
 
 
@@ -107,7 +136,10 @@ def test_inductor_reaches_an_odd_folder_by_a_link_that_no_one_else_can_change(tm
     (tmp_path / f"quickstep-{os.getuid()}").chmod(mode)
     with Cache(tmp_path / "Jo's ComfyUI").in_use():
         folder = os.environ["TORCHINDUCTOR_CACHE_DIR"]
-    assert shlex.split(folder) == [folder] and Path(folder).resolve() == tmp_path.resolve() / "Jo's ComfyUI/inductor"
+    assert (
+        shlex.split(folder) == [folder]
+        and Path(folder).resolve() == tmp_path.resolve() / "Jo's ComfyUI/qs-cache/inductor"
+    )
     assert not Path(folder).parents[1].stat().st_mode & 0o077
 
 
@@ -141,7 +173,7 @@ def test_files_are_read_again_only_until_they_have_reached_the_disk(tmp_path, mo
 @pytest.mark.parametrize("content", [b"", bytes(100), b'1\n{"a": 1}'])
 def test_without_a_sound_ledger_no_file_is_trusted(tmp_path, content):
     build(tmp_path, FILES)
-    (tmp_path / "ledger").write_bytes(content)
+    (ours_in(tmp_path) / "ledger").write_bytes(content)
     assert "damaged" in build(tmp_path)[0] and present(tmp_path) == set()
 
 
@@ -159,7 +191,7 @@ with Ledger(Path(sys.argv[2]), ["inductor", "triton"]).building():
 @pytest.mark.parametrize("is_killed", [False, True])
 def test_another_servers_build_is_left_alone_unless_it_was_killed(tmp_path, is_killed):
     build(tmp_path, {CUBIN: "earlier"})
-    command = [sys.executable, "-B", "-c", BUILDER, Path(ledger.__file__).parents[2] / "__init__.py", tmp_path]
+    command = [sys.executable, "-B", "-c", BUILDER, Path(ledger.__file__).parents[2] / "__init__.py", ours_in(tmp_path)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
         other.stdout.readline()
         write(tmp_path, {LIBRARY: "half a lib"})
@@ -173,7 +205,7 @@ def test_another_servers_build_is_left_alone_unless_it_was_killed(tmp_path, is_k
             other.communicate(b"\n")
     build(tmp_path)
     assert present(tmp_path) == ({CUBIN} if is_killed else {CUBIN, LIBRARY})
-    assert list((tmp_path / "building").iterdir()) == []
+    assert list((ours_in(tmp_path) / "building").iterdir()) == []
 
 
 def test_a_kernel_that_is_built_in_the_middle_of_a_call_is_kept(tmp_path):
@@ -190,7 +222,9 @@ def test_one_spare_stands_in_for_a_cache_that_cannot_be_written(tmp_path, monkey
     if fault == "no folder":
         cache.root.touch()
     elif fault == "full":
-        monkeypatch.setattr(shutil, "disk_usage", lambda at: usage(at)._replace(free=0 if at == cache.root else 2**40))
+        monkeypatch.setattr(
+            shutil, "disk_usage", lambda at: usage(at)._replace(free=0 if at == cache.folder else 2**40)
+        )
     else:
         cache.avoid(OSError(errno.EDQUOT, "Disk quota exceeded"))
     for status in (Status(), Status()):
@@ -204,7 +238,7 @@ def test_a_cache_that_cannot_be_written_is_told_from_other_errors(tmp_path):
     wrapped, is_at_fault = RuntimeError("the build failed"), Cache(tmp_path).could_not_take
     wrapped.__cause__ = OSError(errno.ENOSPC, "Kein Platz")
     assert is_at_fault(wrapped) and is_at_fault(RuntimeError("ld: final link failed: No space left on device"))
-    assert is_at_fault(PermissionError(errno.EACCES, "Zugriff verweigert", str(tmp_path / LIBRARY)))
+    assert is_at_fault(PermissionError(errno.EACCES, "Zugriff verweigert", str(ours_in(tmp_path) / LIBRARY)))
     assert not is_at_fault(PermissionError(errno.EACCES, "Permission denied", "/usr/bin/g++"))
     assert not is_at_fault(FileNotFoundError(errno.ENOENT, "g++"))
 

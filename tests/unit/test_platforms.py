@@ -118,10 +118,10 @@ def test_on_windows_the_builds_of_a_deep_cache_lie_where_their_paths_fit(monkeyp
             return [Path(os.environ[name]) for name in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")]
 
     deep, near = tmp_path / ("deep" * 10), tmp_path / "near"
-    assert {each.parent for each in folders(near)} == {near}
+    assert {each.parent for each in folders(near)} == {near / "qs-cache"}
     assert folders(deep) == folders(deep) != folders(deep / "other")
     for folder in folders(deep):
-        assert len(str(folder.parent)) <= len(str(tmp_path)) + 20
+        assert len(str(folder.parent)) <= len(str(tmp_path)) + 29
         (folder / "entry").mkdir(parents=True)
         (folder / "entry" / "kernel").write_bytes(bytes(100))
     cache.Cache(deep).trim(most_bytes=10)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ...core.cache import Cache
-from ...core.files import checksum
+from ...core.files import checksum, mark_as_ours
 from ...core.odd_paths import by_plain_name
 from ...core.status import Status, summary
 
@@ -23,19 +23,20 @@ _CHECKSUMS = "checksums.json"
 def stored(cache: Cache, shelf: str, key: object, write: Callable[[Path], None], status: Status) -> tuple[Path, bool]:
     """The folder for `key`, and whether it was there already. If not, `write` fills it."""
     name = hashlib.sha256(repr(key).encode()).hexdigest()[:24]
-    folder = by_plain_name(cache.root) / shelf / name
+    folder = by_plain_name(cache.folder) / shelf / name
     if _is_sound(folder):
         with contextlib.suppress(OSError):
             os.utime(folder)
         return folder, True
     try:
+        mark_as_ours(cache.folder)
         if folder.is_dir():
             status.note(DAMAGED)
             shutil.rmtree(folder)
         _create(folder, write)
     except OSError as error:
         status.note(f"the export cache failed ({summary(error)}); check that {cache.root} is writable")
-        folder = cache.spare().root / shelf / name
+        folder = cache.spare().folder / shelf / name
         _create(folder, write)
     with contextlib.suppress(OSError):  # Another server may be trimming too.
         for old in sorted(folder.parent.iterdir(), key=lambda each: -each.stat().st_mtime)[_MOST_KEPT[shelf] :]:
