@@ -1,5 +1,6 @@
 """What all Compile nodes share: their settings and their status line."""
 
+from collections.abc import Callable
 from typing import Any
 
 from comfy_api.latest import io
@@ -97,7 +98,16 @@ class CompileNode(io.ComfyNode):
         return ""
 
     @classmethod
-    def compiled(cls, source: Any = None, part: str = "", **inputs: Any) -> Compiled:
+    def sped_up(cls, attach: Callable[[Any, Compiled], Any], source: Any, part: str = "", **inputs: Any) -> Any:
+        """`source` with Quickstep attached. A loader gives None for a part that its file lacks."""
+        compiled = cls._compiled(source, part, inputs)
+        if source is None:
+            compiled.stay_plain("there is nothing to speed up: the loader's file lacks this part")
+            return None
+        return attach(source, compiled)
+
+    @classmethod
+    def _compiled(cls, source: Any, part: str, inputs: dict[str, Any]) -> Compiled:
         """`source` is what the node speeds up. `part` tells its status from another of the same node."""
         settings = parse_settings(**inputs)
         defaults = vars(parse_settings())

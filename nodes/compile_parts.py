@@ -18,7 +18,7 @@ class CompileVAE(CompileNode):
 
     @classmethod
     def execute(cls, vae: Any, **settings: Any) -> io.NodeOutput:
-        return io.NodeOutput(compile_vae(vae, cls.compiled(vae, **settings)))
+        return io.NodeOutput(cls.sped_up(compile_vae, vae, **settings))
 
 
 class CompileControlNet(CompileNode):
@@ -29,7 +29,7 @@ class CompileControlNet(CompileNode):
 
     @classmethod
     def execute(cls, control_net: Any, **settings: Any) -> io.NodeOutput:
-        return io.NodeOutput(compile_controlnet(control_net, cls.compiled(control_net, **settings)))
+        return io.NodeOutput(cls.sped_up(compile_controlnet, control_net, **settings))
 
 
 class CompileCLIP(CompileNode):
@@ -39,7 +39,7 @@ class CompileCLIP(CompileNode):
 
     @classmethod
     def execute(cls, clip: Any, **settings: Any) -> io.NodeOutput:
-        return io.NodeOutput(compile_clip(clip, cls.compiled(clip, **settings)))
+        return io.NodeOutput(cls.sped_up(compile_clip, clip, **settings))
 
 
 class CompileUpscaleModel(CompileNode):
@@ -50,4 +50,4 @@ class CompileUpscaleModel(CompileNode):
 
     @classmethod
     def execute(cls, upscale_model: Any, **settings: Any) -> io.NodeOutput:
-        return io.NodeOutput(compile_upscale_model(upscale_model, cls.compiled(upscale_model, **settings)))
+        return io.NodeOutput(cls.sped_up(compile_upscale_model, upscale_model, **settings))

@@ -21,4 +21,4 @@ class CompileUNet(CompileNode):
 
     @classmethod
     def execute(cls, model: Any, **settings: Any) -> io.NodeOutput:
-        return io.NodeOutput(compile_model(model, cls.compiled(model, **settings)))
+        return io.NodeOutput(cls.sped_up(compile_model, model, **settings))

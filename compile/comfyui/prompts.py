@@ -31,14 +31,20 @@ def running_job() -> Job:
 
 
 def recipe_of(prompt: Prompt, node_id: Any, known: dict[Any, Recipe | None]) -> Recipe | None:
-    """Adds the node and all that leads to it to `known`."""
-    if node_id in prompt and node_id not in known:
-        known[node_id] = None  # Ends a cycle among nodes that never run.
-        inputs = [
-            (name, (recipe_of(prompt, value[0], known), value[1]) if is_link(value) else repr(value))
-            for name, value in sorted(prompt[node_id].get("inputs", {}).items())
-        ]
-        known[node_id] = (prompt[node_id].get("class_type"), hash(tuple(inputs)))
+    """Adds the node and all that leads to it to `known`. A chain of nodes may be longer than Python's stack."""
+    pending = [(node_id, False)]
+    while pending:
+        current, has_its_sources = pending.pop()
+        if has_its_sources:
+            inputs = [
+                (name, (known.get(value[0]), value[1]) if is_link(value) else repr(value))
+                for name, value in sorted(prompt[current].get("inputs", {}).items())
+            ]
+            known[current] = (prompt[current].get("class_type"), hash(tuple(inputs)))
+        elif current in prompt and current not in known:
+            known[current] = None  # Ends a cycle among nodes that never run.
+            sources = [value[0] for value in prompt[current].get("inputs", {}).values() if is_link(value)]
+            pending += [(current, True), *((source, False) for source in sources)]
     return known.get(node_id)
 
 

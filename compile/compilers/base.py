@@ -60,9 +60,15 @@ class Compiler:
         return listed("ignored here (only the inductor back end reads them)", ignored) + self.foreign_notes()
 
     def foreign_notes(self) -> list[str]:
-        """The part of `notes` that names the settings of the optional back ends, and those of none."""
-        heading = "ignored (not among the Inductor options that a workflow may set)"
-        return self._nexfort_notes() + self._onnx_notes() + listed(heading, self.target.settings.ignored_options)
+        """The part of `notes` that names the settings of the optional back ends, and those that none takes as given."""
+        settings = self.target.settings
+        clamped = [f"{name} is now {value}" for name, value in settings.clamped_options]
+        return [
+            *self._nexfort_notes(),
+            *self._onnx_notes(),
+            *listed("ignored (not among the Inductor options that a workflow may set)", settings.ignored_options),
+            *listed("out of range", clamped),
+        ]
 
     def _nexfort_notes(self) -> list[str]:
         return listed("no counterpart outside nexfort", self.target.settings.onediff.without_counterpart)

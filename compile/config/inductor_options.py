@@ -67,6 +67,7 @@ def checked_option(name: str, value: object, others: Iterable[str] = ()) -> Opti
 
 
 def checked_value(name: str, value: object, allowed: type[bool] | range | set[str]) -> OptionValue:
+    """A number outside its range becomes the nearest one inside."""
     if isinstance(allowed, set):
         words = [word.strip().upper() for word in str(value).split(",")]
         for word in words:
@@ -75,10 +76,9 @@ def checked_value(name: str, value: object, allowed: type[bool] | range | set[st
         return ",".join(words)
     if not isinstance(allowed, range):
         return switch(f"Option {quoted(name)}", value)
-    if type(value) is not int or value not in allowed:
-        wanted = f"a whole number from {allowed[0]} to {allowed[-1]}"
-        raise SettingsError(f"Option {quoted(name)} must be {wanted}, not {quoted(value)}.")
-    return value
+    if type(value) is not int:
+        raise SettingsError(f"Option {quoted(name)} must be a whole number, not {quoted(value)}.")
+    return min(max(value, allowed[0]), allowed[-1])
 
 
 def _check_unlisted(name: str, value: object, entry: Any) -> None:

@@ -85,6 +85,7 @@ class Translation:
     overrides: dict[str, bool] = field(default_factory=dict)
     fusions: dict[str, bool] = field(default_factory=dict)
     ignored_options: tuple[str, ...] = ()
+    clamped_options: tuple[tuple[str, int], ...] = ()
     original: OneDiff = field(default_factory=OneDiff)
 
 
@@ -95,6 +96,10 @@ def translate(mode: object, options: dict[str, Any]) -> Translation:
     own, inductors = _sorted_out(options)
     result.ignored_options = tuple(name for name, value in inductors.items() if value is None)
     inductors = {name: value for name, value in inductors.items() if value is not None}
+    given = options | options.get(INDUCTOR_OPTIONS, {})
+    result.clamped_options = tuple(
+        (name, value) for name, value in (own | inductors).items() if type(value) is int and value != given[name]
+    )
     meanings |= {name: {_COUNTERPARTS[name]: value} if name in _COUNTERPARTS else None for name, value in own.items()}
     for meaning in filter(None, meanings.values()):
         for (table, name), value in meaning.items():

@@ -60,6 +60,8 @@ class Settings:
     """Inductor's options, whichever spelling the user chose."""
     ignored_options: tuple[str, ...] = ()
     """The names of those that reach no compiler."""
+    clamped_options: tuple[tuple[str, int], ...] = ()
+    """Those that were out of range, with the values that they have now."""
     channels_last: bool = True
     cuda_graphs: bool = True
     dynamic: str = "auto"
@@ -115,6 +117,7 @@ def parse_settings(
         mode=translated.inputs.get("mode", "default"),
         options=tuple(sorted(translated.options.items())),
         ignored_options=translated.ignored_options,
+        clamped_options=translated.clamped_options,
         channels_last=_is_on("channels_last", channels_last),
         cuda_graphs=_is_on("cuda_graphs", translated.inputs.get("cuda_graphs", cuda_graphs)),
         dynamic=choice("dynamic", "auto" if wanted_dynamic is None else wanted_dynamic, DYNAMIC),

@@ -55,8 +55,8 @@ class CheckpointLoader(CompileNode):
     def execute(cls, ckpt_name: str, vae_speedup: str, config: str = "") -> io.NodeOutput:
         model, clip, vae = nodes.CheckpointLoaderSimple().load_checkpoint(ckpt_name)
         if vae_speedup == "enable":
-            vae = compile_vae(vae, cls.compiled(vae, _VAE, config=config))
-        return io.NodeOutput(compile_model(model, cls.compiled(model, config=config)), clip, vae)
+            vae = cls.sped_up(compile_vae, vae, _VAE, config=config)
+        return io.NodeOutput(cls.sped_up(compile_model, model, config=config), clip, vae)
 
 
 class ControlNetLoader(CompileNode):
@@ -68,4 +68,4 @@ class ControlNetLoader(CompileNode):
     @classmethod
     def execute(cls, control_net_name: str, config: str = "") -> io.NodeOutput:
         (control,) = nodes.ControlNetLoader().load_controlnet(control_net_name)
-        return io.NodeOutput(compile_controlnet(control, cls.compiled(control, config=config)))
+        return io.NodeOutput(cls.sped_up(compile_controlnet, control, config=config))

@@ -1,16 +1,20 @@
 """Whole prompts in servers of their own: launch flags, broken tools, and the cache across restarts."""
 
 import importlib.util
+import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
+from urllib.parse import quote
 
 import pytest
 from comfyui_quickstep.bench.client import PromptError, run_prompt
+from comfyui_quickstep.bench.places import PACK
 from comfyui_quickstep.bench.prompts import CONTESTANTS, MODELS, Job
 from comfyui_quickstep.bench.server import Server
 from hosting import ON_GPU, TOLERANCE, error
+from repository import git, make_repository
 
 BEST = "fused+graph" if ON_GPU else "torch"
 SIDE = 256 if ON_GPU else 64
@@ -55,6 +59,24 @@ def test_a_clone_under_an_odd_folder_name_samples_and_refuses_a_bad_config(start
             run_prompt(server, job(settings={"config": '{"mod": "default"}'}))
 
 
+def test_every_template_of_a_git_clone_opens(start, tmp_path):
+    git("clone", make_repository(tmp_path / "origin"), tmp_path / "one" / "custom_nodes" / "quickstep")
+    shipped = {file.stem: json.loads(file.read_bytes()) for file in (PACK / "workflows").glob("*.json")}
+    with start("one", pack_name=None) as server:
+        listed = server.request("/api/workflow_templates")["quickstep"]
+        served = {name: server.request(f"/api/workflow_templates/quickstep/{quote(name)}.json") for name in listed}
+    assert shipped and served == shipped
+
+
+def test_a_long_chain_of_nodes_after_ours_runs(start):
+    prompt = job()
+    inputs = prompt["sampler"]["inputs"]
+    for number in range(520):
+        inputs["model"] = prompt.add(f"link {number}", "ModelComputeDtype", model=inputs["model"], dtype="default")
+    with start("one") as server:
+        assert list(run_prompt(server, prompt).statuses["compile"]["calls"]) == [BEST]
+
+
 @pytest.mark.slow
 def test_inductor_without_a_compiler_falls_back_and_says_why(start):
     with start("one", {"CXX": "no-such-compiler", "CC": "no-such-compiler"}) as server:
@@ -82,6 +104,7 @@ def test_launch_flags(start):
 
 
 @pytest.mark.gpu
+@pytest.mark.fills_the_gpu
 def test_the_fast_flag(start):
     """On its own, because its cuDNN search takes nearly all of the card for a moment."""
     with start("one", flags=["--fast"]) as server:
@@ -103,7 +126,7 @@ def test_the_cache_across_restarts_and_faults(start):
         assert assert_right(servers["copied"], [BEST])["warm_up"] == "cached"
         for file in filter(Path.is_file, caches["corrupt"].rglob("*")):
             file.write_bytes(file.read_bytes()[:20])
-        assert "build cache failed" in assert_right(servers["corrupt"], [BEST])["line"]
+        assert "build cache was damaged" in assert_right(servers["corrupt"], [BEST])["line"]
 
     def blocked():
         caches["blocked"].write_text("a file where the folder should be")
@@ -111,7 +134,7 @@ def test_the_cache_across_restarts_and_faults(start):
 
     def killed():
         def kill_in_mid_build(kind, data):
-            if data.get("activity") == "Building kernels" and any(caches["killed"].glob("triton/*/*")):
+            if data.get("activity") == "Building kernels" and any(caches["killed"].glob("*/triton/*/*")):
                 servers["killed"].process.kill()
 
         with pytest.raises(PromptError):
@@ -142,4 +165,4 @@ def test_back_ends_build_in_odd_folders_and_find_their_builds_again(start, folde
         with start(folder, environment, pack_name=pack_name) as server:
             status = assert_right(server, [backend + "+graph" * ON_GPU], settings={"backend": backend})
         assert status["warm_up"] == warm_up and not status["notes"][1:]
-        assert any((server.base / "user" / "__quickstep").glob(f"{backend[:4]}*/*"))
+        assert any((server.base / "user" / "__quickstep").glob(f"*/{backend[:4]}*/*"))

@@ -2,6 +2,7 @@
 
 import json
 import time
+from dataclasses import replace
 
 import pytest
 from comfyui_quickstep.compile.config.inductor_options import ALLOWED
@@ -123,19 +124,19 @@ def with_options(options):
 
 
 @pytest.mark.parametrize(
-    ("name", "value"),
+    ("name", "value", "nearest"),
     [
-        ("cpp.threads", 2_000_000_000),
-        ("cpp.threads", -2),
-        ("coordinate_descent_search_radius", 10**6),
-        ("max_fusion_size", 0),
-        ("inductor.max_autotune_cublaslt_algos", 10**9),
-        ("triton.max_num_imprecise_acc", -1),
+        ("cpp.threads", 2_000_000_000, 64),
+        ("cpp.threads", -2, -1),
+        ("coordinate_descent_search_radius", 10**6, 3),
+        ("max_fusion_size", 0, 1),
+        ("inductor.max_autotune_cublaslt_algos", 10**9, 64),
+        ("triton.max_num_imprecise_acc", -1, 0),
     ],
 )
-def test_a_number_out_of_range_is_refused_by_name(name, value):
-    with pytest.raises(SettingsError, match=rf'"{name}" must be a whole number from -?\d+ to \d+, not {value}'):
-        with_options({name: value})
+def test_a_number_out_of_range_becomes_the_nearest_and_is_named(name, value, nearest):
+    assert with_options({name: value}) == replace(with_options({name: nearest}), clamped_options=((name, nearest),))
+    assert not with_options({name: nearest}).clamped_options
 
 
 @pytest.mark.parametrize("nested", [False, True])
