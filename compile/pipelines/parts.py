@@ -30,7 +30,8 @@ def _unet_inputs(inputs: dict[str, Any]) -> dict[str, Any]:
     image = inputs["sample"]
     # As a number, each timestep would be another graph.
     timesteps = torch.as_tensor(inputs["timestep"]).to(image.device, torch.float32).expand(len(image))
-    return {**inputs, "timestep": timesteps.contiguous(), "cross_attention_kwargs": None}
+    without_scale = {"cross_attention_kwargs": None} if "cross_attention_kwargs" in inputs else {}
+    return {**inputs, "timestep": timesteps.contiguous(), **without_scale}
 
 
 def _transformer_compilers(settings: Settings, device: torch.device) -> list[type[Compiler]]:

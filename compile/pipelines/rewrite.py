@@ -19,8 +19,13 @@ _MORE_THAN_ANY_SIDE = 30
 
 
 def rewrite_unet(twin: Any, kit: Toolkit) -> None:
+    if _kind(twin) == "UNet2DModel":
+        _require_diffusers_processors(twin)
+        _give_a_type(twin, kit)
+        _rewrite_convolutions(twin, kit)
+        return
     if _kind(twin) != "UNet2DConditionModel":
-        raise Obstacle(f"only UNet2DConditionModel is sped up, and this is a {_kind(twin)}")
+        raise Obstacle(f"only UNet2DConditionModel and UNet2DModel are sped up, and this is a {_kind(twin)}")
     usual = flash_first_attention if kit.buffers.device.type == "cuda" else reference.attention
     attend = kit.ops.attention(usual, "flash", True)
     for module in list(twin.modules()):
@@ -34,10 +39,16 @@ def rewrite_unet(twin: Any, kit: Toolkit) -> None:
 def rewrite_vae(twin: Any, kit: Toolkit) -> None:
     if _kind(twin) not in ("Encoder", "Decoder"):
         raise Obstacle(f"only the SD, SDXL and Flux kinds of image VAE gain; this one has a {_kind(twin)}")
-    if hasattr(twin, "up_blocks"):  # Older releases ask these blocks for a parameter's type.
-        sample = nn.Parameter(torch.empty(0, dtype=kit.buffers.dtype), requires_grad=False)
-        vars(twin.up_blocks)["_parameters"] = {"sample": sample}
+    _require_diffusers_processors(twin)
+    if hasattr(twin, "up_blocks"):  # Older releases ask these blocks for their type.
+        _give_a_type(twin.up_blocks, kit)
     _rewrite_convolutions(twin, kit)
+
+
+def _give_a_type(module: nn.Module, kit: Toolkit) -> None:
+    """diffusers reads a module's type from its first parameter, and a twin has none."""
+    sample = nn.Parameter(torch.empty(0, dtype=kit.buffers.dtype), requires_grad=False)
+    vars(module)["_parameters"] = {"sample": sample}
 
 
 def _rewrite_convolutions(twin: Any, kit: Toolkit) -> None:
@@ -92,12 +103,16 @@ def _attention_layers(norm: Any, attention: Any) -> AttentionLayers:
     return AttentionLayers(norm, attention.to_q, attention.to_k, attention.to_v, attention.to_out[0], attention.heads)
 
 
-def rewrite_transformer(twin: Any, kit: Toolkit) -> None:
+def _require_diffusers_processors(twin: nn.Module) -> None:
     for module in twin.modules():
         # It may keep state or count its calls, which a self-check would upset and a graph would freeze.
         processor = getattr(module, "processor", None)
         if processor is not None and not type(processor).__module__.startswith("diffusers.models."):
             raise Obstacle(f"the model has an attention processor of its own ({_kind(processor)})")
+
+
+def rewrite_transformer(twin: Any, kit: Toolkit) -> None:
+    _require_diffusers_processors(twin)
     for path, kind in repeated_blocks(twin).items():
         module = twin.get_submodule(path)
         vars(module)["forward"] = partial(_whole, WholeBlock(kit, (module.__class__, kind), module))

@@ -55,6 +55,24 @@ def test_a_pipeline_runs_on_our_kernels(fast, plain, speed_up):
     assert fast.quickstep["unet"].checks == 1
 
 
+def test_an_unconditional_pipeline_runs_on_our_kernels(speed_up):
+    def pipeline():
+        torch.manual_seed(0)
+        blocks = {
+            "down_block_types": ("DownBlock2D", "AttnDownBlock2D"),
+            "up_block_types": ("AttnUpBlock2D", "UpBlock2D"),
+        }
+        unet = diffusers.UNet2DModel(8, block_out_channels=(32, 32), layers_per_block=1, norm_num_groups=8, **blocks)
+        return diffusers.DDIMPipeline(unet.eval(), diffusers.DDIMScheduler())
+
+    fast = speed_up(pipeline(), config="")
+    actual, expected = (
+        torch.from_numpy(each(num_inference_steps=2, generator=torch.manual_seed(1), output_type="np").images)
+        for each in (fast, pipeline())
+    )
+    assert fast.quickstep["unet"].calls == {BEST: 2} and error(actual, expected) < 1e-4
+
+
 def test_sdxl_at_two_sizes(speed_up):
     fast, plain = speed_up(small.sdxl()), small.sdxl()
     assert_same(fast, plain, BOTH)
