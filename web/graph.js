@@ -18,7 +18,13 @@ export function allPlaces(graph = app.rootGraph, parents = []) {
   return graph.nodes.flatMap((node) => [{ node, parents }, ...within(node)]);
 }
 
-export const linksFrom = (node, slot) => (node.outputs[slot].links ?? []).map((id) => node.graph.getLink(id)).filter(Boolean);
+// A slot's own `link` and `links` are deprecated, and a subgraph's node gives `getInputLink` another meaning.
+const linksAt = (end, node, slot) =>
+  [...(node.graph?.links.values() ?? [])].filter((link) => `${link[`${end}_id`]}` === `${node.id}` && link[`${end}_slot`] === slot);
+
+export const linksFrom = (node, slot) => linksAt("origin", node, slot);
+
+export const linkTo = (node, slot) => linksAt("target", node, slot)[0];
 
 /** The places that read an output, each with its `input`. */
 export const readers = ({ node, parents }, slot) => linksFrom(node, slot).flatMap((link) => ends(node.graph, link, parents));

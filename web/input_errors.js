@@ -8,7 +8,7 @@ const latest = new WeakMap();
 
 /** Messages such as "config: …". They are empty until the server has answered, and then the page is redrawn. */
 export function inputErrors(node) {
-  const isLinked = (name) => node.inputs.some((input) => input.name === name && input.link != null);
+  const isLinked = (name) => node.inputs.some((input, slot) => input.name === name && node.isInputConnected(slot));
   const typed = node.widgets.filter(({ name, value }) => TEXT_INPUTS.includes(name) && value && !isLinked(name));
   const inputs = Object.fromEntries(typed.map(({ name, value }) => [name, value]));
   const key = JSON.stringify(inputs);

@@ -1,6 +1,6 @@
 // Puts a node into the links of an output, and takes one out again.
 
-import { linksFrom } from "./graph.js";
+import { linksFrom, linkTo } from "./graph.js";
 
 const GAP = 50;
 const GRID = 40;
@@ -32,7 +32,7 @@ export function takeOut(node, places) {
 
 function bridge(node, input, output, places) {
   const { graph } = node;
-  const from = graph.getLink(node.inputs[input].link);
+  const from = linkTo(node, input);
   for (const to of from ? linksFrom(node, output) : []) {
     if (graph.getNodeById(from.origin_id) || graph.getNodeById(to.target_id)) {
       join(graph, from, to);
