@@ -19,6 +19,7 @@ _SIGNS = {
 _TEXT_LAYER = re.compile(r"(DenseReluDense\.wo|model\.layers\.\d+\.mlp\.down_proj)\.weight$")
 _OTHER_TEXT_KINDS = re.compile(r"\.linear_attn\.|\.layer_scalar$")  # Qwen3.5, Gemma 4
 _NARROW_TYPES = ("F16", "BF16", "F8_E4M3", "F8_E5M2")
+_QUANTISED_DECODER = re.compile(r"^decoder\..*\.(comfy_quant|weight_scale)$")
 _OTHER_KINDS = re.compile(r"^audio_vae\.|^vocoder\.")
 
 
@@ -27,6 +28,8 @@ def parts_that_gain(names: Iterable[str]) -> list[str]:
     files = {folder_paths.get_full_path(folder, name) for name in names for folder in _FOLDERS}
     types = {key: kind for file in filter(None, files) for key, kind in _types_in(file).items()}
     keys = [key for key in types if not _OTHER_KINDS.search(key)]
+    if any(map(_QUANTISED_DECODER.search, keys)):
+        keys = [key for key in keys if not key.startswith("decoder.")]
     return [
         part
         for part, sign in _SIGNS.items()

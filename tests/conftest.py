@@ -130,3 +130,74 @@ def preparations(monkeypatch, graphs_on_any_device):
     build = path.__init__
     monkeypatch.setattr(path, "__init__", lambda *details: built.append(None) or build(*details))
     return built
+
+
+@pytest.fixture
+def lagging_card(monkeypatch):
+    """As on a slow card, the main stream is still at work when the host starts its next upload."""
+    import comfy.model_management as management
+    import torch
+    from hosting import ON_GPU
+
+    def wait_then_lag(device, stream):
+        usual(device, stream)
+        if stream is not None and not torch.cuda.is_current_stream_capturing():
+            torch.cuda._sleep(2_000_000)
+
+    usual = management.sync_stream
+    if ON_GPU:
+        monkeypatch.setattr(management, "sync_stream", wait_then_lag)
+
+
+@pytest.fixture
+def dynamic_vram(monkeypatch, lagging_card):
+    """Models that the test loads are paged: by the real Dynamic VRAM on a GPU, and by an imitation on a CPU."""
+    import comfy.memory_management
+    from hosting import ON_GPU
+
+    if importlib.util.find_spec("comfy.model_prefetch") is None or comfy.memory_management.aimdo_enabled != ON_GPU:
+        pytest.skip("needs Dynamic VRAM")
+    if ON_GPU:
+        yield
+        return
+    from cpu_paging import paging_on_the_cpu
+
+    with paging_on_the_cpu(monkeypatch):
+        yield
+
+
+@pytest.fixture
+def todays_fused_layers(monkeypatch):
+    """The host's `linear_input_act` does what that of today's ComfyUI does."""
+    import comfy.ops
+
+    if hasattr(comfy.ops, "linear_input_act") and not hasattr(comfy.ops, "_fp16_linear_wanted"):
+        from later import ops
+
+        monkeypatch.setattr(comfy.ops, "linear_input_act", ops.linear_input_act)
+
+
+@pytest.fixture
+def fp16_accumulation():
+    """As under --fast. `monkeypatch` cannot put this switch back."""
+    import torch
+
+    before, torch.backends.cuda.matmul.allow_fp16_accumulation = (
+        torch.backends.cuda.matmul.allow_fp16_accumulation,
+        True,
+    )
+    yield
+    torch.backends.cuda.matmul.allow_fp16_accumulation = before
+
+
+@pytest.fixture
+def traceable_cpu_attention(monkeypatch):
+    """A CPU's attention asks the system for its free memory, which Dynamo cannot trace."""
+    import comfy.model_management
+    from hosting import ON_GPU
+
+    def plenty(dev=None, torch_free_too=False):
+        return (2**34, 2**34) if torch_free_too else 2**34
+
+    if not ON_GPU:
+        monkeypatch.setattr(comfy.model_management, "get_free_memory", plenty)

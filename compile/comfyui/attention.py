@@ -17,6 +17,7 @@ _FLAGS = (
     "use_pytorch_cross_attention",
     "use_sage_attention",
     "use_flash_attention",
+    "use_ck_attention",
 )
 
 

@@ -25,7 +25,7 @@ def answer(check: Callable[[], str]) -> str:
 
 def host_version(comfy: Path) -> str:
     if losses := optimisations_off(comfy):
-        raise BackendError(f"it differs from those that Quickstep knows, so {'; '.join(losses)}. Update both")
+        raise BackendError(f"its code differs from the versions that Quickstep was tested with, so {'; '.join(losses)}")
     return "every optimisation is on"
 
 

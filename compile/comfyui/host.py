@@ -1,11 +1,9 @@
 """ComfyUI as the Runner's host, and the Runner of each of its models."""
 
 import re
-import sys
 import threading
 import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,6 +23,7 @@ from ..runtime.watch import Rules
 from .claim import Claim
 from .gguf import is_gguf_layer
 from .pages import without_evictions
+from .recording import RECORDING
 
 COMFY = Path(management.__file__).parent
 BOOKKEEPING = re.compile(r"^_v$|^_v_|^_pin|^_prefetch|seed_key|lowvram|memory|^current_|comfy_(cast|patched|model)")
@@ -57,7 +56,7 @@ def runner_of(module: nn.Module, device: torch.device, patcher: Any, rules: Rule
             )
             by_device[device] = Runner(host)
             claim = Claim(device, by_device[device].release)
-            host.keep, host.unrecorded, host.without_evictions = claim.keep, _unrecorded, without_evictions
+            host.keep, host.recording, host.without_evictions = claim.keep, RECORDING, without_evictions
             _when_dropped(module, patcher, partial(_close, by_device, device, [claim]))
         return by_device[device]
 
@@ -67,13 +66,6 @@ def has_run(module: nn.Module, device: torch.device, settings: Settings) -> bool
     with _runners_lock:
         runners = [_runners.get(each, {}).get(device) for each in (module, *module.children())]
     return any(runner.is_ready_for(settings) for runner in runners if runner)
-
-
-def _unrecorded() -> AbstractContextManager[Any]:
-    """Later hosts record a model's allocations and replay them. What we build, check and keep must stay outside."""
-    pause: Any = getattr(sys.modules.get("comfy.model_prefetch"), "pause_malloc_graph", nullcontext)
-    paused: AbstractContextManager[Any] = pause()
-    return paused
 
 
 def _graph_obstacle() -> str | None:

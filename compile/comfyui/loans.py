@@ -113,7 +113,7 @@ class Loans(Lender):
         allocations = list(filter(None, map(dict.get, self._states, repeat("_v"))))
         if allocations != self._allocations:
             self.let_go()
-            self._pages = Pages(allocations) if allocations and self._device.type != "cpu" else None
+            self._pages = Pages(allocations) if allocations and not management.is_device_cpu(self._device) else None
             self._allocations = allocations
 
     def _borrow(self) -> set[Layer]:

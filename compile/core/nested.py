@@ -2,12 +2,13 @@
 
 import copy
 from collections.abc import Callable, Hashable, Iterable
+from types import CodeType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-PLAIN_TYPES: tuple[type, ...] = (bool, int, float, str, type(None), torch.dtype, torch.device)
+PLAIN_TYPES: tuple[type, ...] = (bool, int, float, str, type(None), torch.dtype, torch.device, CodeType)
 
 
 def _items(nest: Any) -> Iterable[tuple[Any, Any]] | None:

@@ -4,7 +4,9 @@ A `StandIn` takes that code's place. Dynamo traces it as one node, whose result 
 self-check. The compiler cuts the graph at these nodes, and the real code is called between the pieces.
 """
 
+import inspect
 import json
+import sys
 from collections.abc import Callable, Collection, Sequence
 from contextvars import ContextVar
 from types import FunctionType
@@ -20,6 +22,7 @@ KIND = "quickstep_kind_of_argument"
 OPTIONS_MARK = "quickstep_options"
 """A key of the options that a block is given, and so of each copy that it makes of them."""
 _TENSOR = "<a tensor>"
+_HANDED_OVER = "quickstep_is_handed_over"
 
 Answer = Callable[[int, str, Any], Any]
 """Makes a block's n-th call out, given the name of the code and its packed arguments."""
@@ -34,8 +37,8 @@ class Shape(NamedTuple):
     """JSON. A size that an argument has too is given as that argument's axis, so that it holds for every picture."""
 
 
-def shape_of(result: Any, arguments: Any) -> Shape:
-    given = [each.shape for each in tensors_in(arguments)]
+def shape_of(result: Any, given: list[torch.Size]) -> Shape:
+    """`given` are the shapes of the call's tensors."""
     described = [(str(each.dtype), str(each.device), _axes(each.shape, given)) for each in tensors_in(result)]
     return Shape(map_tensors(lambda _: _TENSOR, result), json.dumps(described))
 
@@ -93,6 +96,9 @@ class StandIn:
 class CalledOut(nn.Module):
     """Takes the place of a module that has a hook, or a forward of another pack's."""
 
+    comfy_force_forward = True
+    """Has ComfyUI's fused helpers call this layer, and not load its weight by themselves."""
+
     def __init__(self, stand_in: StandIn, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__()
         self.stand_in = stand_in
@@ -110,6 +116,12 @@ def _untraced_call(stand_in: StandIn, position: int, arguments: Any) -> Any:
 
 def _filled(containers: Any, tensors: list[Tensor]) -> Any:
     return map_leaves(lambda leaf: tensors.pop(0) if leaf == _TENSOR else leaf, containers)
+
+
+def _is_lasting(function: FunctionType) -> bool:
+    """A graph keeps only a function's name. One that is made anew for each call may hold that call's tensors."""
+    is_a_global = getattr(sys.modules.get(function.__module__), function.__name__, None) is function
+    return is_a_global or not function.__code__.co_flags & inspect.CO_NESTED
 
 
 def _packed(nest: Any, given: Collection[str], untraced: Cue | None = None) -> Any:
@@ -135,7 +147,7 @@ def _packed(nest: Any, given: Collection[str], untraced: Cue | None = None) -> A
         return {KIND: "module", "name": nest.quickstep_path if hasattr(nest, "quickstep_path") else nest}
     is_function = isinstance(nest, FunctionType)
     fields = None if is_function else fields_of(nest)
-    if not is_function and fields is None:
+    if (not is_function and fields is None) or (is_function and untraced is not None and not _is_lasting(nest)):
         return {KIND: "other", "name": nest}
     name = nest.__name__ if is_function else type(nest).__name__
     if untraced is not None:
@@ -147,3 +159,24 @@ def _packed(nest: Any, given: Collection[str], untraced: Cue | None = None) -> A
         "name": name,
         "fields": {key: _packed(getattr(nest, key), given, untraced) for key in fields},
     }
+
+
+def handed_over(tensor: Tensor) -> Tensor:
+    """An alias for one call out alone, which may `take` it. The caller's frame would keep a plain argument alive."""
+    alias = tensor.detach()
+    vars(alias)[_HANDED_OVER] = True
+    return alias
+
+
+def keep(tensor: Tensor) -> None:
+    """Undoes `handed_over`, for a tensor that is read after the call."""
+    vars(tensor).pop(_HANDED_OVER, None)
+
+
+def take(value: Any) -> Any:
+    """If `value` was handed over, it is left empty, and its memory is freed with the tensor that is returned."""
+    if not isinstance(value, Tensor) or not vars(value).pop(_HANDED_OVER, False):
+        return value
+    own = value.detach()
+    value.set_()  # type: ignore[call-overload]
+    return own

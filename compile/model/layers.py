@@ -16,6 +16,8 @@ class Layer(nn.Module):
     any object whose `to` unpacks it.
     """
 
+    comfy_force_forward = True
+    """Has ComfyUI's fused helpers call this layer, and not load its weight by themselves."""
     stored_weight: Tensor
     stored_bias: Tensor | None
     owned: bool

@@ -9,7 +9,8 @@ from torch import fx, nn
 
 from .toolkit import Block, Toolkit
 
-# A stack far shorter than the longest would take as long to compile, and save little.
+# A stack far shorter than the longest would take as long to compile, and save little, unless its kind of
+# block is compiled anyway.
 _SHORTEST_SHARE = 1 / 4
 
 GraphEdit = Callable[[fx.GraphModule, Sequence[CodeType], bool], bool]
@@ -22,6 +23,8 @@ class WholeBlock(Block):
         self.module, self.edit = module, edit
         self.build: Hashable = None
         """Names the compiled code of its latest call, if that call did nothing but run it."""
+        self.has_graph_breaks = False
+        """Whether its latest call was traced, but not as one graph."""
 
     def __call__(self, args: Any, kwargs: Any, options: Any) -> Any:  # type: ignore[override]
         """`options` are further keywords, whose tensors have nothing to do with the picture's size."""
@@ -32,14 +35,14 @@ def repeated_blocks(root: nn.Module) -> dict[str, Hashable]:
     """The path and the kind of each block that is worth compiling."""
     stacks = dict(_stacks(root, ""))
     longest = max(map(len, stacks.values()), default=0)
-    kinds = {
-        f"{path}{index}": _kind(block)
-        for path, stack in stacks.items()
-        if len(stack) >= longest * _SHORTEST_SHARE
-        for index, block in enumerate(stack)
+    kinds = {path: list(map(_kind, stack)) for path, stack in stacks.items()}
+    repeats = Counter(kind for stack in kinds.values() if len(stack) >= longest * _SHORTEST_SHARE for kind in stack)
+    return {
+        f"{path}{index}": kind
+        for path, stack in kinds.items()
+        for index, kind in enumerate(stack)
+        if repeats[kind] >= 2
     }
-    repeats = Counter(kinds.values())
-    return {path: kind for path, kind in kinds.items() if repeats[kind] >= 2}
 
 
 def _stacks(module: nn.Module, path: str) -> Iterator[tuple[str, nn.ModuleList]]:

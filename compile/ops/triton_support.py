@@ -14,7 +14,9 @@ from ..core.status import summary
 from .preload import preload
 
 _OLDEST = (3, 3)
-_TRITON_MINOR: dict[tuple[int, ...], int] = {(2, 7): 3, (2, 8): 4, (2, 9): 5, (2, 10): 6, (2, 11): 6, (2, 14): 8}
+_TRITON_MINOR: dict[tuple[int, ...], int] = {
+    (2, torch_minor): minor for torch_minor, minor in {7: 3, 8: 4, 9: 5, 10: 6, 11: 6, 12: 7, 13: 7, 14: 8}.items()
+}
 
 
 def interpreting() -> bool:

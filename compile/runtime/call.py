@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -22,6 +22,15 @@ if TYPE_CHECKING:
     from .journal import Journal
 
 
+class Recording:
+    """A host's recording of a model's allocations, which it replays in later steps. This one is no recording."""
+
+    def end_early(self) -> None:
+        """Ends it for the rest of this step. Comes before work that later steps will not repeat."""
+
+    def after_step(self) -> None: ...
+
+
 @dataclass
 class Host:
     """The program whose models we run."""
@@ -36,8 +45,7 @@ class Host:
     """Is told how much memory stays held after a run."""
     without_evictions: Callable[[], AbstractContextManager[Any]] = nullcontext
     """Surrounds a capture. To evict a weight the host waits for the GPU, which would break it."""
-    unrecorded: Callable[[], AbstractContextManager[Any]] = nullcontext
-    """Surrounds our work, where the host would record its allocations and replay them."""
+    recording: Recording = field(default_factory=Recording)
 
 
 class Lender:
@@ -58,6 +66,9 @@ class Lender:
         """Comes before a self-check, since the host rounds a LoRA into a weight only after its first use."""
 
     def let_go(self) -> None: ...
+
+    def abandon_step(self) -> None:
+        """The model's forward is about to be unwound, and will not release what it has fetched for this region."""
 
     def give_back(self) -> None:
         """Drop what keeps the host's memory alive."""

@@ -54,7 +54,7 @@ class FastPath:
         self.kit = kit = Toolkit(compiler.operations(compiler.target))
         self._twin = twin = call.part.twin(call, kit)
         self.lender, self.record = twin.lender, records(twin.kind)
-        pieces = self.record.pieces = self.record.pieces or Pieces(call.device, call.dtype, host.without_evictions)
+        pieces = self.record.pieces = self.record.pieces or Pieces(call.device, call.dtype, host)
         kit.run_piece = pieces.between_patches
         self._replays = BlockReplays(compiler, pieces, twin) if call.part.in_place else ModelReplays(compiler, pieces)
         repeats = Counter(block.kind for block in kit.blocks)
@@ -64,9 +64,7 @@ class FastPath:
             compiler.compile_model(partial(call.on_twin, twin.model), twin.layers) if compiler.whole_model else None
         )
         self._budget = Budget(kit.buffers.size(derived=False), kit.buffers.size(derived=True))
-        if compiler.route not in self.record.paces:
-            self.record.paces[compiler.route] = Pace(host.cache, compiler.route.name, call)
-        self._pace, self._tier = self.record.paces[compiler.route], Tier.KERNELS
+        self._tier = Tier.KERNELS
         self._shortages = 0
         self._pager = None if compiler.traces or compiler.whole_model else twin.pager
         self._must_page = False
@@ -76,6 +74,10 @@ class FastPath:
     def held_bytes(self) -> int:
         derived = self.kit.buffers.derived
         return (0 if derived is None else self._budget.sizes[derived]) + self._replays.held_bytes
+
+    @property
+    def _pace(self) -> Pace:
+        return self.record.paces[self.compiler.route]
 
     def __call__(self, call: Call, step: Step) -> tuple[Any, Route]:
         while True:
@@ -128,6 +130,10 @@ class FastPath:
         call.task = call.admit(self._twin.model)
         journal = call.journal
         step.repeatable &= journal is None
+        if self.compiler.route not in self.record.paces or (self._pace.is_of_a_call_out and journal is None):
+            self.record.paces[self.compiler.route] = Pace(self._host.cache, self.compiler.route.name, call)
+        if not call.part.in_place:  # A whole model keeps buffers and graphs.
+            self._host.recording.end_early()
         derived, graph = self._fit(call, step)
         proof, check = (self.compiler.route, derived, call.task), None
         if proof not in self.record.checked and call.rehearsal is not None:
@@ -163,6 +169,8 @@ class FastPath:
             if self.compiler.whole_model:
                 step.status.note(f"patches cannot run inside {route.name}")
                 route = Compiler.route
+        if self._twin.block is not None and self._twin.block.has_graph_breaks:
+            step.status.note("a block could not be traced whole, so it gains less and has no CUDA graph")
         for note in self.kit.notes:
             step.status.note(note)
         is_like_the_check = can_time and call.patches is None
@@ -199,6 +207,7 @@ class FastPath:
         return derived, graph and tier >= Tier.GRAPHS
 
     def _plain_reference(self, call: Call, derived: bool, is_timed: bool, step: Step) -> SelfCheck:
+        self._host.recording.end_early()
         self._borrow(call, derived, step)
         self.lender.settle(call)
         self.lender.let_go()
@@ -246,6 +255,7 @@ class FastPath:
         size = (self.compiler.route, call.task, *(each.shape for each in tensors_in(inputs)))
         if size in self.record.sizes:
             return function(inputs)
+        self._host.recording.end_early()
         if not self.record.sizes:
             step.first_run.add(id(self.record))
         step.is_new_size |= id(self.record) not in step.first_run

@@ -127,6 +127,8 @@ class Graphs:
                     outputs = function(inputs)
             finally:
                 stream.synchronize()
+        for each in tensors_in(outputs):  # Their memory belongs to the capture stream, and the caller reads them.
+            each.record_stream(current)
         return outputs
 
     def _capture(self, key: Hashable, function: Callable[[Any], Any], inputs: Any, example: Any, used: Any) -> None:

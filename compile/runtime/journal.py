@@ -14,7 +14,7 @@ from torch import Tensor
 from ..core.agreement import comparable, disagreement
 from ..core.nested import layout_of, map_tensors, tensors_in
 from ..core.outcome import Cause, Diverged, Obstacle
-from ..model.call_outs import Shape, answering, shape_of
+from ..model.call_outs import Shape, answering, keep, shape_of
 from .self_check import is_broadcast
 
 
@@ -120,14 +120,17 @@ class Journal:
 
     def _ask(self, name: str, arguments: Any, details: Any, expected: Line | None) -> _Entry:
         tensors, before = tensors_in(arguments), _on_the_cpu(arguments) if self.script is None else None
+        given = [each.shape for each in tensors]
+        for index in expected.written if expected else ():
+            keep(tensors[index])
         result = self._callee(name, arguments, details)
-        shape = shape_of(result, arguments)
+        shape = shape_of(result, given)
         if expected is None:
             written = _changed(tensors, tensors_in(before))
         elif _is_alike(shape, expected.shape) and not self._callee.has_changed_the_options:
             written = expected.written
         else:  # It does something new, and the host will run the block again.
-            written = tuple(index for index, each in enumerate(tensors) if not is_broadcast(each))
+            written = tuple(index for index, each in enumerate(tensors) if each.numel() and not is_broadcast(each))
         line = Line(name, shape, written, details)
         return _Entry(line, result, {index: tensors[index].clone() for index in written}, before)
 

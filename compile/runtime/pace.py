@@ -66,6 +66,8 @@ class Pace:
 
     def __init__(self, cache: Cache, route: str, call: Call) -> None:
         self._cache, self._size = cache, size_of(call)
+        self.is_of_a_call_out = call.journal is not None
+        """Such a call cannot be timed, and its size may never come with one that can."""
         card = torch.cuda.get_device_name(call.device) if call.device.type == "cuda" else "CPU"
         region = (type(call.module).__name__, sum(1 for _ in call.module.modules()), call.dtype)
         elements = size_class(sum(each.numel() for each in tensors_in(call.inputs)))

@@ -15,7 +15,8 @@ import torch
 from ..core.agreement import comparable
 from ..core.nested import layout_of, tensors_in
 from ..core.status import Status
-from .graphs import CaptureError, Graphs, Undisturbed, math_settings, same_strides
+from .call import Host
+from .graphs import CaptureError, Graphs, math_settings, same_strides
 from .self_check import is_broadcast
 
 _MOST_PIECES = 256  # SDXL has 70 at each size.
@@ -30,9 +31,9 @@ Piece = Callable[[Any], Any]
 
 
 class Pieces:
-    def __init__(self, device: torch.device, dtype: torch.dtype, undisturbed: Undisturbed) -> None:
-        self.graphs = Graphs(device, dtype, undisturbed, _MOST_PIECES, _REPLAYS_AHEAD)
-        self._device = device
+    def __init__(self, device: torch.device, dtype: torch.dtype, host: Host) -> None:
+        self.graphs = Graphs(device, dtype, host.without_evictions, _MOST_PIECES, _REPLAYS_AHEAD)
+        self._device, self._recording = device, host.recording
         self._allowed: tuple[Hashable, Status] | None = None
         self._trials: dict[Hashable, list[tuple[float, float]]] = defaultdict(list)
         """At each layout, the seconds that Python took to queue the work, and that the GPU took after that."""
@@ -100,6 +101,7 @@ class Pieces:
         return result
 
     def _capture(self, key: Hashable, piece: Piece, inputs: Any, in_place: bool) -> Any:
+        self._recording.end_early()
         used, before = (same_strides(inputs), same_strides(inputs)) if in_place else (None, None)
         expected = self.graphs.warm_up(piece, inputs if used is None else used)
         try:

@@ -92,6 +92,7 @@ class Runner:
                 raise
             finally:
                 step.leave_compilers()
+            self._host.recording.after_step()
             if record_failure is not None:
                 step.routes = Counter([PLAIN])
                 result = model(lambda call: call.fall_back())
@@ -154,8 +155,7 @@ class Runner:
                     Watch(self._host.rules, call.part.functions, call.part.calls_out)
                 )
             try:
-                with self._host.unrecorded():
-                    return self._fast(step, call, region)
+                return self._fast(step, call, region)
             except Obstacle as obstacle:
                 step.status.note(*obstacle.reason)
                 to_release = [region] if isinstance(obstacle, DoesNotFit) else []
@@ -167,6 +167,7 @@ class Runner:
             except self._host.cancellations:
                 raise
             except Exception as error:
+                self._host.recording.end_early()  # While its tensors live. A shortage may have broken it too.
                 failure = self._diagnose(error, call, region)
                 to_release = list(self._regions.values()) if failure.cause is Cause.MEMORY else [region]
             # Outside the handler, so that the failed attempt's tensors are freed first.
@@ -210,6 +211,8 @@ class Runner:
 
         step.leave_compilers()
         if step.restore_inputs is None:
+            if region.path is not None:
+                region.path.lender.abandon_step()
             raise _InputsSpoiled(record)
         step.restore_inputs()
         result = self._plain(step, call)
@@ -268,6 +271,7 @@ class Runner:
 
     def _first_that_builds(self, step: Step, call: Call, watch: Watch, records: dict[Hashable, Record]) -> FastPath:
         host = self._host
+        host.recording.end_early()
         target = Target(step.settings, call.dtype, call.device, host.cache, host.poll_cancel, host.cancellations)
         reason = Reason("no back end can run here")
         for compiler in call.part.compilers(step.settings, call.device):

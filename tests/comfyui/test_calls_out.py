@@ -300,7 +300,7 @@ def test_an_attention_that_a_flag_has_picked_is_called_as_it_is(monkeypatch):
     assert names == ["optimized_attention_override"] * 8
 
 
-@pytest.mark.gpu
+@pytest.mark.usefixtures("dynamic_vram")
 @pytest.mark.parametrize("name", ["Wan text-to-video", "MiniMax H3", "LTX-2"])
 @pytest.mark.parametrize("patches", [(), ("attention_override",)])
 def test_a_lora_is_added_once_while_the_weights_do_not_fit(name, patches):
@@ -316,8 +316,6 @@ def test_a_lora_is_added_once_while_the_weights_do_not_fit(name, patches):
         return setup.but(model=model)
 
     plain = with_lora(family_setup(name), 0.5)
-    if not plain.model.is_dynamic():
-        pytest.skip("needs Dynamic VRAM")
     fast = compiled(plain)
     for change in (without_room, lambda setup: setup, without_room):
         actual, expected = (sample(change(setup), *patches)[0] for setup in (fast, plain))

@@ -4,19 +4,30 @@ import os
 import re
 from pathlib import Path
 
-import comfy.model_management
 import comfy.supported_models
 import pytest
+import torch
 from comfyui_version import __version__ as host_version
-from families import FAMILIES, NOT_BUILT, family_setup, streams_of
-from hosting import ON_GPU, error, loaded, noise
+from families import FAMILIES, NOT_BUILT, family_setup, resized, streams_of
+from hosting import error, loaded, noise
 from transformer_setups import TOLERANCE, compiled
 
-QUICK = ("MiniMax H3", "LTX-2", "Flux.2")
+QUICK = ("MiniMax H3", "LTX-2", "Flux.2", "Qwen-Image 2.1")
 # The families that stay plain, and words of the status's reason.
 PLAIN = {"SeedVR2": "a block is given a Cache"}
 # Their experts are picked by the values, where Dynamo must break the graph.
 ROUTED = ("Hunyuan3D 2.1",)
+# The graphs beyond one for each kind of block, at the first size and at the two later ones.
+FURTHER_GRAPHS = {
+    "Qwen-Image 2.1": (1, 0, 0),  # The pass over the prompt.
+    "HiDream-O1": (1, 1, 0),  # The same.
+    "Z-Image with references": (1, 1, 1),  # Its blocks are given lists of numbers, which may be written to.
+    # The first block's inputs have other strides.
+    **dict.fromkeys(("SD3.5 Medium", "CogVideoX", "Cosmos 1"), (1, 0, 0)),
+    "Stable Cascade B": (18, 0, 12),  # Each block has a class of its own.
+    "Stable Cascade C": (13, 0, 16),
+}
+LATER_SIZES = ({"tokens": 37}, {"tokens": 70, "frames": 5, "height": 16, "width": 20})
 DOC = Path(__file__).resolve().parents[2] / "docs" / "compatibility.md"
 
 
@@ -43,8 +54,21 @@ def with_other_blocks(setup):
     return setup.but(model=model)
 
 
-def plenty(dev=None, torch_free_too=False):
-    return (2**34, 2**34) if torch_free_too else 2**34
+def graphs_made(setup):
+    return setup.status.builds + setup.status.cache_loads
+
+
+def failed_guards():
+    return "\n".join(
+        str(each).partition("\n")[0]
+        for failures in torch._dynamo.utils.guard_failures.values()
+        for each in failures[:4]
+    )
+
+
+def kinds_of_block(setup):
+    (runner,) = loaded("compile.comfyui.host")._runners[setup.model.model.diffusion_model].values()
+    return len({region.path._twin.kind for region in runner._regions.values()})
 
 
 def is_a_unet(kind):
@@ -53,7 +77,7 @@ def is_a_unet(kind):
 
 @pytest.mark.skipif(host_version != "0.30.0", reason="the tables are of ComfyUI 0.30.0")
 def test_every_model_of_the_host_is_listed():
-    built = {name for family in FAMILIES.values() for name in family.classes}
+    built = {name for family in FAMILIES.values() if not family.is_imitated for name in family.classes}
     assert built | NOT_BUILT.keys() == {kind.__name__ for kind in comfy.supported_models.models if not is_a_unet(kind)}
     assert not built & NOT_BUILT.keys()
     assert PLAIN.keys() <= FAMILIES.keys()
@@ -62,13 +86,13 @@ def test_every_model_of_the_host_is_listed():
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in FAMILIES]
 )
-def test_a_family_matches_by_its_path(name, monkeypatch):
-    if not ON_GPU:  # A CPU's attention asks the system for its free memory, which Dynamo cannot trace.
-        monkeypatch.setattr(comfy.model_management, "get_free_memory", plenty)
+@pytest.mark.usefixtures("todays_fused_layers", "traceable_cpu_attention")
+def test_a_family_matches_by_its_path(name):
     plain = family_setup(name)
     expected = plain.sample()
     if name not in PLAIN:
         assert all(each > 10 * TOLERANCE for each in differences(with_other_blocks(plain).sample(), expected))
+    torch._dynamo.reset()  # Some families share their kinds of block.
     fast = compiled(plain, fullgraph=name not in ROUTED)
     actual, line = fast.sample(), fast.status.line()
     if name in PLAIN:
@@ -76,6 +100,15 @@ def test_a_family_matches_by_its_path(name, monkeypatch):
     else:
         assert fast.paths == {"inductor"} and not fast.status.plain_blocks, line
     assert all(each < TOLERANCE for each in differences(actual, expected))
+    if name in PLAIN or name in ROUTED:
+        return
+    graphs = [graphs_made(fast)]
+    for size in LATER_SIZES:
+        actual, expected = (resized(each, name, **size).sample() for each in (fast, plain))
+        assert fast.paths == {"inductor"} and all(each < TOLERANCE for each in differences(actual, expected))
+        graphs.append(graphs_made(fast))
+    first, *later = FURTHER_GRAPHS.get(name, (0, 0, 0))
+    assert 0 < graphs[0] <= kinds_of_block(fast) + first and graphs[1:] == later, failed_guards()
 
 
 def table():

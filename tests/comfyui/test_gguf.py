@@ -96,6 +96,7 @@ def test_a_unet_replays_only_without_a_lora(unpacked, preparations):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("lagging_card")
 def test_blocks_stay_compiled_when_the_weights_are_offloaded(unpacked):
     def offloading(setup):
         def unload(arguments):

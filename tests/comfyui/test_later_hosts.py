@@ -1,10 +1,5 @@
 """Each change that a later ComfyUI is known to have, put into this one. It costs at most the block that it is in."""
 
-import importlib.util
-import sys
-from contextlib import contextmanager
-from pathlib import Path
-
 import comfy.ops
 import comfy.supported_models
 import pytest
@@ -35,9 +30,7 @@ from transformer_setups import compiled, plain_setup, prepare
 if not hasattr(comfy.ops, "linear_input_act"):
     pytest.skip("this ComfyUI is too old to take these changes", allow_module_level=True)
 
-spec = importlib.util.spec_from_file_location("comfy.later", Path(__file__).parents[1] / "support" / "later_host.py")
-later = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(later)
+from later import blocks as later
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -193,28 +186,6 @@ def test_the_hosts_int8_attention_is_an_override_like_any_other(flux):
     before = flux.sample()
     flux.model.model_options["transformer_options"]["optimized_attention_override"] = override
     assert error(assert_matches(compiled(flux), flux, ["inductor"], BLOCK_TOLERANCE), before) > 10 * BLOCK_TOLERANCE
-
-
-def test_builds_checks_and_loans_stay_out_of_the_hosts_recording(monkeypatch):
-    @contextmanager
-    def pause():
-        paused.append(True)
-        yield
-        paused.pop()
-
-    def spy(owner, name):
-        usual = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *call: seen.add((owner.__name__, len(paused))) or usual(*call))
-
-    paused, seen = [], set()
-    monkeypatch.setattr(sys.modules["comfy.model_prefetch"], "pause_malloc_graph", pause, raising=False)
-    twin = loaded("compile.comfyui.parts.transformer.twin")
-    spy(twin.BlockTwin, "__call__")
-    spy(twin.BlockLoans, "hold")
-    spy(loaded("compile.runtime.self_check").SelfCheck, "__init__")
-    plain = plain_setup("flux")
-    assert_matches(compiled(plain), plain, ["inductor"], BLOCK_TOLERANCE)
-    assert seen == {("BlockTwin", 1), ("BlockLoans", 1), ("SelfCheck", 1)} and not paused
 
 
 def test_a_unet_of_unknown_blocks_is_still_right():

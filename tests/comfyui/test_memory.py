@@ -97,12 +97,10 @@ def test_refused_weights_are_asked_for_again_with_more_caution(monkeypatch, refu
     assert estimates[-1] == estimates[0]
 
 
-@pytest.mark.gpu
+@pytest.mark.usefixtures("dynamic_vram")
 @pytest.mark.parametrize(("shortages", "calls"), [(2, {"fused": 6}), (3, {"fused": 6})])
 def test_weights_come_back_after_a_shortage_in_the_middle_of_a_call(shortages, calls):
     plain = Setup.of(load_unet(), steps=6)
-    if not plain.model.is_dynamic():
-        pytest.skip("needs Dynamic VRAM")
     fast, steps = plain.compiled(), []
 
     def ask_for_one_page(image, options):
@@ -118,6 +116,7 @@ def test_weights_come_back_after_a_shortage_in_the_middle_of_a_call(shortages, c
     assert error(result, plain.sample()) < TOLERANCE
 
 
+@pytest.mark.usefixtures("lagging_card")
 def test_a_unet_keeps_its_kernels_when_the_static_loader_offloads_it_with_a_lora(monkeypatch):
     def offloading(setup):
         def unload(executor, *args, **kwargs):
@@ -140,7 +139,7 @@ def test_a_unet_keeps_its_kernels_when_the_static_loader_offloads_it_with_a_lora
     assert_matches(fast, plain)
 
 
-@pytest.mark.gpu
+@pytest.mark.usefixtures("dynamic_vram")
 def test_a_unet_with_a_lora_keeps_its_kernels_without_any_page():
     def without_room(setup):
         model = setup.model.clone()
@@ -152,8 +151,6 @@ def test_a_unet_with_a_lora_keeps_its_kernels_without_any_page():
         return setup.but(model=model)
 
     plain = lora(Setup.of(load_unet()))
-    if not plain.model.is_dynamic():
-        pytest.skip("needs Dynamic VRAM")
     fast = plain.compiled()
     with pytest.MonkeyPatch.context() as patch:
         memory = loaded("compile.runtime.memory")

@@ -5,6 +5,7 @@ import json
 from functools import partial
 
 import comfy.memory_management
+import comfy.ops
 import comfy.sd
 import pytest
 import torch
@@ -104,20 +105,28 @@ def test_h3_with_inductors_own_code_on_a_cpu_too(plain):
     assert_same_video(by_blocks(plain, build=True), plain, 1, 2, 4, 4)
 
 
-def test_h3_with_int8_weights(h3_weights):
-    if "operations" not in inspect.signature(h3.MiniMaxH3VideoVAE).parameters:
-        pytest.skip("this ComfyUI reads no quantised VAE")
-    tag = torch.tensor(list(json.dumps({"format": "int8_tensorwise"}).encode()), dtype=torch.uint8)
-    for name, weight in list(h3_weights.items()):
-        if "transformer_blocks" in name and weight.ndim == 2:
-            scale = weight.abs().amax(1, keepdim=True) / 127
-            h3_weights[name], h3_weights[f"{name}_scale"] = (weight / scale).round().to(torch.int8), scale
-            h3_weights[name.removesuffix("weight") + "comfy_quant"] = tag
-    plain = vae_of(h3_weights, torch.float16 if ON_GPU else torch.float32)
+def test_h3s_int8_decoder_keeps_the_attention_that_the_host_picks_for_it(plain, monkeypatch):
+    """Today's host picks its int8 attention where the layer's weight is quantised."""
+
+    def quantise():
+        for block in plain.first_stage_model.decoder.transformer_blocks:
+            stored = block.attn.to_qkv
+            layer = comfy.ops.mixed_precision_ops({}, plain.vae_dtype).Linear(stored.in_features, stored.out_features)
+            scale = stored.weight.float().abs().amax(1, keepdim=True) / 127
+            tag = torch.tensor(list(json.dumps({"format": "int8_tensorwise"}).encode()), dtype=torch.uint8)
+            data = (stored.weight / scale).round().to(torch.int8)
+            layer.load_state_dict({"weight": data, "weight_scale": scale, "bias": stored.bias, "comfy_quant": tag})
+            block.attn.to_qkv = layer
+
+    from later import ops
+
+    in_prompt(quantise)
+    exact = decoded(plain, 1, 2, 4, 4)
+    monkeypatch.setattr(h3.Attention, "forward", ops.by_its_weight(h3.Attention.forward))
     fast = by_blocks(plain)
-    video = decoded(fast, 1, 2, 4, 4)
-    assert routes(fast) == {"inductor"}, vae_status(fast).line()
-    assert error(video, decoded(plain, 1, 2, 4, 4)) < 2e-2
+    assert "own fast path for a quantised decoder" in vae_status(fast).line()
+    assert error(assert_same_video(fast, plain, 1, 2, 4, 4, paths=["host"]), exact) > 2 * TOLERANCE
+    assert vae_status(fast).checks == 0
 
 
 def test_a_hook_on_one_of_h3s_blocks_counts(plain):

@@ -194,6 +194,37 @@ def test_one_layer_in_four_bits_is_called_inside_a_compiled_block(name):
     assert (formats_in(fast)["Opaque"], fast.status.checks) == (1, 3)
 
 
+@pytest.mark.parametrize(("form", "ours"), [("fp8", "Opaque"), ("int8", "Int8")])
+def test_a_layer_that_is_narrower_than_the_host_declares(form, ours, models, monkeypatch):
+    """The host works out Krea 2's feed-forward width, and does not hold a quantised file to it."""
+
+    def load():
+        file = load_file(models(name) / f"{name}.safetensors")
+        for key, weight in file.items():
+            if key.startswith("blocks.") and ".mlp." in key and weight.ndim == 2:
+                file[key] = weight[:1024, :1024].contiguous()
+        return comfy.sd.load_diffusion_model_state_dict(file)
+
+    name = f"diffusion_models/small-krea2.{form}"
+    monkeypatch.setattr(management, "supports_fp8_compute", lambda *_: False)  # Else the host fails on this file.
+    plain = plain_setup("krea2", in_prompt(load))
+    assert plain.model.model.diffusion_model.blocks[0].mlp.up.out_features > 1024
+    fast = compiled(plain)
+    assert_fast(fast, plain)
+    assert formats_in(fast).keys() == {ours}
+
+
+def test_a_layout_with_an_unknown_field_set_is_left_to_the_host(monkeypatch):
+    """On some cards comfy-kitchen stores an int8 weight in tiles."""
+    formats = loaded("compile.comfyui.formats")
+    layer = plain_setup("flux", load_unet("small-flux.int8")).model.model.diffusion_model.single_blocks[0].linear1
+    if not hasattr(layer.weight._params, "tiled"):
+        pytest.skip("this comfy-kitchen has no tiled layout")
+    assert any(each.reads(layer) for each in formats.FORMATS)
+    object.__setattr__(layer.weight._params, "tiled", True)
+    assert not any(each.reads(layer) for each in formats.FORMATS)
+
+
 def test_two_models_of_one_kind_share_their_build():
     first, second = (plain_setup("flux", load_unet(name)) for name in ("small-flux.int8", "small-flux.int8@2"))
     one, fast = assert_fast(compiled(first), first), compiled(second)
@@ -241,7 +272,7 @@ def planted(call, fault):
     return faulty
 
 
-@pytest.mark.gpu
+@pytest.mark.usefixtures("dynamic_vram")
 @pytest.mark.parametrize("file", ["mixed", "fp8-unpacked"])
 def test_a_lora_is_followed_through_evictions_and_without_any_room(file):
     def short_of_room(setup):
@@ -258,8 +289,6 @@ def test_a_lora_is_followed_through_evictions_and_without_any_room(file):
         return setup.but(model=model, steps=4)
 
     plain = with_lora(plain_setup("flux", load_unet(f"small-flux.{file}")), 1.5)
-    if not plain.model.is_dynamic():
-        pytest.skip("needs Dynamic VRAM")
     fast = compiled(plain)
     assert_matches(short_of_room(fast), short_of_room(plain), ["inductor"], TOLERANCE)
     assert not fast.status.notes

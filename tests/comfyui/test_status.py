@@ -139,6 +139,7 @@ def test_a_files_names_tell_which_parts_gain(file, parts):
         (["model.layers.0.mlp.down_proj.weight", "model.layers.0.layer_scalar"], torch.bfloat16, []),
         (["zero_convs.0.0.weight", "lora_controlnet"], torch.float16, ["CONTROL_NET"]),
         (["decoder.transformer_blocks.0.scale1"], torch.float16, ["VAE"]),
+        (["decoder.transformer_blocks.0.scale1", "decoder.transformer_blocks.0.ff.w1.weight_scale"], torch.float32, []),
     ],
 )
 def test_a_text_encoders_type_counts_too(keys, dtype, parts, tmp_path, monkeypatch):

@@ -20,6 +20,7 @@ import pytest
 import text_encoders
 import torch
 from hosting import ON_GPU, compile_part, error, forget_results, in_prompt, loaded, node, noise, unload_models
+from hub import downloaded
 from safetensors.torch import load_file
 from text_encoders import KINDS, as_tokens, quantised, random_weights, tokens
 
@@ -224,7 +225,7 @@ def test_an_encoder_that_the_static_loader_offloads_with_a_lora(change, monkeypa
     assert torch.equal(pair.assert_same(), bare) and lending[-1]
 
 
-@pytest.mark.gpu
+@pytest.mark.usefixtures("dynamic_vram")
 @pytest.mark.parametrize("change", [dict, quantised])
 @pytest.mark.parametrize("has_room", [True, False])
 def test_an_encoder_whose_pages_were_taken(change, has_room, monkeypatch, by_terms, lending):
@@ -239,8 +240,6 @@ def test_an_encoder_whose_pages_were_taken(change, has_room, monkeypatch, by_ter
         return clip
 
     pair = Pair.of("qwen3", change=change).with_lora("model.layers.0.mlp.up_proj")
-    if not pair.plain.patcher.is_dynamic():
-        pytest.skip("needs Dynamic VRAM")
     settled = pair.assert_same()
     with monkeypatch.context() as patch:
         pair = pair.both(evicted)
@@ -255,8 +254,8 @@ def test_an_encoder_whose_pages_were_taken(change, has_room, monkeypatch, by_ter
 
 
 @pytest.mark.gpu
-def test_fp16_accumulation_leaves_out_all_but_the_padding(monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+@pytest.mark.usefixtures("fp16_accumulation")
+def test_fp16_accumulation_leaves_out_all_but_the_padding():
     pair = Pair.of("umt5", torch.float16)
     pair.assert_same(tokens(pair.kind, 12, padding=20))
     pair.assert_same(route="host")
@@ -345,11 +344,8 @@ def test_a_dropped_encoder_is_not_kept_alive():
 
 def from_the_hub(name):
     """A model's weights and settings, and the prompt as its tokens."""
-    hub, tokenizers = pytest.importorskip("huggingface_hub"), pytest.importorskip("tokenizers")
-    try:
-        files = [hub.hf_hub_download(name, each) for each in ("config.json", "tokenizer.json", "model.safetensors")]
-    except Exception as problem:  # Each of its HTTP clients has its own errors.
-        pytest.skip(f"{name} cannot be downloaded: {type(problem).__name__}")
+    tokenizers = pytest.importorskip("tokenizers")
+    files = downloaded(name, "config.json", "tokenizer.json", "model.safetensors")
     ids = tokenizers.Tokenizer.from_file(files[1]).encode(PROMPT).ids
     return load_file(files[2]), json.loads(Path(files[0]).read_text()), ids
 

@@ -22,7 +22,7 @@ def test_compiled_blocks_match_with_and_without_a_lora(name):
     plain = plain_setup(name)
     fast = compiled(plain, build=True)
     bare = assert_matches(fast, plain, ["inductor"], TOLERANCE)
-    assert fast.status.checks == (2 if name == "flux" else 1) and not fast.status.notes
+    assert fast.status.checks == (2 if name in ("flux", "z-image") else 1) and not fast.status.notes
     patched = assert_matches(with_lora(fast), with_lora(plain), ["inductor"], TOLERANCE)
     assert (fast.status.builds, fast.status.cache_loads) == (0, 0)
     assert error(patched, bare) > 2 * TOLERANCE
@@ -104,11 +104,9 @@ def test_a_block_that_fails_half_way_spoils_nothing_and_runs_no_patch_twice(monk
     assert_matches(patched(compiled(plain)), patched(plain), ["inductor"], TOLERANCE)
 
 
-@pytest.mark.gpu
+@pytest.mark.usefixtures("dynamic_vram")
 def test_blocks_follow_weights_that_are_evicted_or_do_not_fit():
     plain = with_lora(plain_setup("flux")).but(steps=4)
-    if not plain.model.is_dynamic():
-        pytest.skip("needs Dynamic VRAM")
     fast, steps = compiled(plain), []
 
     def evict(arguments):
@@ -154,6 +152,7 @@ def test_each_kind_of_block_is_built_once(name, kinds, monkeypatch):
     assert (fast.status.builds + fast.status.cache_loads, len(seen)) == (kinds, 1)
 
 
+@pytest.mark.usefixtures("lagging_card")
 @pytest.mark.parametrize("file", ["wan", "wan.fp8"])
 def test_blocks_stay_compiled_when_the_static_loader_offloads_a_third_with_a_lora(file, monkeypatch):
     def offloading(setup):

@@ -99,10 +99,9 @@ def test_a_second_run_prepares_nothing(plain, preparations):
     assert torch.equal(fast.sample(), second)
 
 
-@pytest.mark.gpu
-def test_no_page_stays_pinned_between_steps_and_evicted_weights_come_back(plain):
-    if not plain.model.is_dynamic():
-        pytest.skip("needs Dynamic VRAM")
+@pytest.mark.usefixtures("dynamic_vram")
+def test_no_page_stays_pinned_between_steps_and_evicted_weights_come_back(graphs_on_any_device):
+    plain = Setup.of(load_unet())
     fast, pinned = lora(plain.compiled()), []
 
     def evict(arguments):
@@ -113,8 +112,8 @@ def test_no_page_stays_pinned_between_steps_and_evicted_weights_come_back(plain)
         return arguments["denoised"]
 
     fast.model.set_model_sampler_post_cfg_function(evict)
-    assert_matches(fast, lora(plain))
-    assert not pinned and fast.status.captures == 1
+    assert_matches(fast, lora(plain), [REPLAYED])
+    assert not pinned and fast.status.captures == (1 if ON_GPU else 3), "only the imitation moves its pages"
 
 
 def test_running_the_node_again_keeps_what_was_prepared(plain, preparations):

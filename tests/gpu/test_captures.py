@@ -6,7 +6,7 @@ import pytest
 import torch
 from hosting import REPLAYED, TOLERANCE, Setup, error, load_unet, loaded
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.fills_the_gpu]
 
 
 def test_no_weight_is_evicted_during_a_capture(monkeypatch):

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from unittest import mock
 
+import comfy.memory_management
 import torch
 from comfy.ldm.modules.attention import optimized_attention
 from hosting import FASTEST, SIZE, conditioning, load_unet, model_file, node, noise, outputs
@@ -91,11 +93,13 @@ def union_controlnet():
     config = {**load_unet().model.model_config.unet_config, "dtype": usual.control_model.dtype}
     del config["out_channels"]
     operations = pick_operations(config["dtype"], usual.manual_cast_dtype)
-    module = ControlNet(hint_channels=3, union_controlnet_num_control_type=6, operations=operations, **config)
-    weights = usual.control_model.state_dict()
-    for seed, (name, weight) in enumerate(module.state_dict().items()):
-        weights.setdefault(name, noise(*weight.shape, seed=seed) * (3 if "task" in name else weight[0].numel() ** -0.5))
-    module.load_state_dict(weights)
+    with mock.patch.object(comfy.memory_management, "aimdo_enabled", False):  # Else a new layer has no weights.
+        module = ControlNet(hint_channels=3, union_controlnet_num_control_type=6, operations=operations, **config)
+        weights = usual.control_model.state_dict()
+        for seed, (name, weight) in enumerate(module.state_dict().items()):
+            gain = 3 if "task" in name else weight[0].numel() ** -0.5
+            weights.setdefault(name, noise(*weight.shape, seed=seed) * gain)
+        module.load_state_dict(weights)
     return type(usual)(module, load_device=usual.load_device, manual_cast_dtype=usual.manual_cast_dtype)
 
 

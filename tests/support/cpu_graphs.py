@@ -6,6 +6,13 @@ from contextlib import contextmanager
 
 import torch
 
+_moves = []
+
+
+def note_that_memory_moved():
+    """A real graph would go on reading the old addresses."""
+    _moves.append(None)
+
 
 @contextmanager
 def replay_on_the_cpu(monkeypatch, package):
@@ -16,12 +23,14 @@ def replay_on_the_cpu(monkeypatch, package):
     made = []
 
     def capture(self, key, function, *_):
-        self._recordings[key] = function
+        self._recordings[key] = function, len(_moves)
         made.append(self)
 
     def replay(self, key, inputs):
         self._in_use.add(key)
-        return self._recordings[key](graphs.fresh_containers(inputs))
+        function, moves = self._recordings[key]
+        assert moves == len(_moves), "a graph is replayed over weights that have moved"
+        return function(graphs.fresh_containers(inputs))
 
     def clear(self):
         self._recordings.clear()

@@ -24,13 +24,14 @@ def test_inductor_is_a_no_on_the_torch_that_nexfort_needs(monkeypatch):
 
 
 def test_it_names_the_optimisations_that_a_changed_host_has_switched_off(host_folder, tmp_path):
-    if not host_source.knows_load(host_folder / "comfy"):
-        pytest.skip("needs a host that Quickstep knows")
+    if not host_source.fetches_blocks(host_folder / "comfy"):
+        pytest.skip("needs a host that fetches blocks")
     assert doctor._version(str(host_folder)) == "every optimisation is on"
     (tmp_path / "main.py").touch()
     for name in ("model_patcher.py", "model_prefetch.py", "ldm/modules/diffusionmodules/openaimodel.py"):
         (tmp_path / "comfy" / name).parent.mkdir(parents=True, exist_ok=True)
         text = (host_folder / "comfy" / name).read_text("utf-8")
-        (tmp_path / "comfy" / name).write_text(text.replace("vbar.prioritize()", "vbar.do_more()"), "utf-8")
-    with pytest.raises(BackendError, match=r"so an unchanged model is set up again for each run\. "):
+        changed = text.replace("vbar.prioritize()", "vbar.do_more()").replace("def prefetch_queue_pop", "def renamed")
+        (tmp_path / "comfy" / name).write_text(changed, "utf-8")
+    with pytest.raises(BackendError, match=r"so transformers run plain under Dynamic VRAM$"):
         doctor._version(str(tmp_path))

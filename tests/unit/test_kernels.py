@@ -198,6 +198,7 @@ def test_tensors_that_start_at_an_odd_address(random):
 
 
 @pytest.mark.gpu
+@pytest.mark.fills_the_gpu
 def test_past_two_billion_elements(random, dtype):
     if dtype != torch.float16 or torch.cuda.mem_get_info()[0] < 24 * 1024**3:
         pytest.skip("run once, where 24 GiB are free")

@@ -51,7 +51,13 @@ print(*(fused.kernels(each.module).__name__ for each in (*fused.DIRECT, *fused.R
 
 @pytest.mark.parametrize(
     ("version", "words"),
-    [("2.9.1+cu130", '"triton-windows>=3.5,<3.6"'), ("2.5.1", "update PyTorch"), ("9.0.0", "made for PyTorch 9.0.0")],
+    [
+        ("2.9.1+cu130", '"triton-windows>=3.5,<3.6"'),
+        ("2.12.0", ">=3.7,<3.8"),
+        ("2.13.0", ">=3.7,<3.8"),
+        ("2.5.1", "update PyTorch"),
+        ("9.0.0", "made for PyTorch 9.0.0"),
+    ],
 )
 def test_the_steps_to_triton_fit_this_python_and_torch(monkeypatch, version, words):
     monkeypatch.setitem(sys.modules, "triton", None)

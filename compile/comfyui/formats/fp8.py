@@ -9,7 +9,15 @@ import torch
 from torch import Tensor
 
 from ...config.target import Target
-from .weight import Borrow, Weight, is_patched_on_each_call, quantised_matmul
+from .weight import (
+    Borrow,
+    Weight,
+    borrow_quantised,
+    has_a_known_layout,
+    is_patched_on_each_call,
+    quantised_matmul,
+    shape_of,
+)
 
 _FP8 = torch.float8_e4m3fn
 _LARGEST = torch.finfo(_FP8).max
@@ -24,7 +32,7 @@ def _one(device: torch.device) -> Tensor:
 
 
 def _is_tiled(layer: Any) -> bool:
-    return bool(layer.in_features % _TILE == layer.out_features % _TILE == 0)
+    return all(size % _TILE == 0 for size in shape_of(layer))
 
 
 class ScaledFp8(Weight):
@@ -39,12 +47,11 @@ class ScaledFp8(Weight):
 
     @classmethod
     def reads(cls, layer: Any) -> bool:
-        return (
-            quantised_matmul(layer) == "float8_e4m3fn" and _is_tiled(layer) and layer.weight._params.scale.numel() == 1
-        )
+        is_fp8 = quantised_matmul(layer) == "float8_e4m3fn" and has_a_known_layout(layer.weight)
+        return is_fp8 and _is_tiled(layer) and layer.weight._params.scale.numel() == 1
 
     def lend(self, layer: Any, borrow: Borrow) -> dict[str, Tensor | None]:
-        weight, bias = borrow(dtype=layer.weight.dtype, want_requant=True)
+        weight, bias = borrow_quantised(layer, borrow)
         data, given = weight._qdata, getattr(layer, "input_scale", None)
         input_scale = None if given is None else given.to(data.device, torch.float32).reshape(())
         scale = weight._params.scale.reshape(())

@@ -12,7 +12,7 @@ from ...core.outcome import Outdated
 from ...core.status import Status
 from ...ops.operators import timings_in, tuned_int8_matmul
 from ...ops.tuning import Fastest
-from .weight import Borrow, Weight, quantised_matmul
+from .weight import Borrow, Weight, borrow_quantised, has_a_known_layout, quantised_matmul, shape_of
 
 _TILE = 256
 _TYPE_CODES = (torch.float32, torch.float16, torch.bfloat16)
@@ -53,8 +53,8 @@ class Int8(Weight):
 
     @classmethod
     def reads(cls, layer: Any) -> bool:
-        is_tiled = layer.in_features % _TILE == layer.out_features % _TILE == 0
-        return quantised_matmul(layer) == "int8_tensorwise" and is_tiled and not layer.weight._params.transposed
+        is_int8 = quantised_matmul(layer) == "int8_tensorwise" and has_a_known_layout(layer.weight)
+        return is_int8 and all(size % _TILE == 0 for size in shape_of(layer))
 
     @classmethod
     def pays(cls, target: Target) -> bool:
@@ -63,7 +63,7 @@ class Int8(Weight):
         )
 
     def lend(self, layer: Any, borrow: Borrow) -> dict[str, Tensor | None]:
-        weight, bias = borrow(dtype=layer.weight.dtype, want_requant=True)
+        weight, bias = borrow_quantised(layer, borrow)
         if _group(layer) != self.group:
             raise Outdated
         scale = weight._params.scale.float().flatten().expand(self.out_features).contiguous()

@@ -1,5 +1,7 @@
-"""Any other format: the host's own layer, as one operation inside a block that is still compiled."""
+"""Any other format, and any call with keywords: the host's own layer, as one operation in a compiled block."""
 
+import ast
+import functools
 from typing import Any
 
 from torch import Tensor
@@ -12,11 +14,20 @@ from .weight import Borrow, Weight, is_patched_on_each_call, quantised_matmul
 
 _FOUR_BITS = ("nvfp4", "convrot_w4a4")
 
+
+def _call(tokens: Tensor, handle: Any, width: int, tensors: list[Tensor], keywords: str) -> Tensor:
+    """An operator takes no dict, so `keywords` is the text of the names of `tensors` and of the plain keywords."""
+    names, plain = _parsed(keywords)
+    result: Tensor = handle.layer.forward(tokens, **dict(zip(names, tensors, strict=True)), **dict(plain))
+    return result.to(tokens.dtype).contiguous()
+
+
+_parsed = functools.lru_cache(maxsize=64)(ast.literal_eval)
 _call_layer = operator(
     "host_layer",
-    "(Tensor tokens, Tensor handle, int width) -> Tensor",
-    lambda tokens, handle, _: handle.layer.forward(tokens).to(tokens.dtype).contiguous(),
-    lambda tokens, _, width: tokens.new_empty((*tokens.shape[:-1], width)),
+    "(Tensor tokens, Tensor handle, int width, Tensor[] tensors, str keywords) -> Tensor",
+    _call,
+    lambda tokens, _, width, *__: tokens.new_empty((*tokens.shape[:-1], width)),
 )
 
 
@@ -44,6 +55,9 @@ class Opaque(Weight):
             raise Outdated
         return {}
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        result: Tensor = _call_layer(tokens, self.handle, self.out_features)
+    def forward(self, tokens: Tensor, **keywords: object) -> Tensor:
+        tensors = {name: each for name, each in keywords.items() if isinstance(each, Tensor)}
+        plain = tuple((name, each) for name, each in keywords.items() if name not in tensors)
+        text = f"{(tuple(tensors), plain)}"
+        result: Tensor = _call_layer(tokens, self.handle, self.out_features, list(tensors.values()), text)
         return result

@@ -1,5 +1,6 @@
 """What all formats share."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,9 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from ...config.target import Target
+from ...core.outcome import Obstacle
 
 Borrow = Callable[..., tuple[Any, Tensor | None]]
 """Takes the keywords of the host's `cast_bias_weight`, and returns the layer's weight and bias on the device."""
+_BYTE_FORMATS = ("float8_e4m3fn", "float8_e5m2", "int8_tensorwise")
+_KNOWN_LAYOUT_FIELDS = ("scale", "orig_dtype", "orig_shape", "is_weight", "convrot", "convrot_groupsize")
 
 
 class Weight(nn.Module):
@@ -24,13 +28,15 @@ class Weight(nn.Module):
     """How far a right block may be from the host's. Rounding a layer's input magnifies small differences before it."""
     loads_itself = False
     """Whether `forward` reads the host's layer in Python, on each call."""
+    comfy_force_forward = True
+    """Has the host's fused helpers call this layer, and not load its weight by themselves."""
     data: Tensor
     scale: Tensor
     bias: Tensor | None
 
     def __init__(self, layer: Any, target: Target) -> None:
         super().__init__()
-        self.in_features, self.out_features = layer.in_features, layer.out_features
+        self.out_features, self.in_features = shape_of(layer)
         self.weight = nn.Parameter(torch.empty(0, dtype=target.dtype, device=target.device), requires_grad=False)
         """For block code that asks its type. Code that computes with it fails, and its block runs plain."""
 
@@ -53,11 +59,34 @@ class Weight(nn.Module):
         raise NotImplementedError
 
 
+def shape_of(layer: Any) -> tuple[int, int]:
+    """Its outputs and inputs. The host declares them from a guess at the model, and a quantised file may differ."""
+    data = getattr(layer.weight, "_qdata", None)
+    is_a_byte_for_each_value = getattr(layer, "quant_format", None) in _BYTE_FORMATS
+    outputs, inputs = data.shape if data is not None and is_a_byte_for_each_value else layer.weight.shape
+    return outputs, inputs
+
+
+def has_a_known_layout(weight: Any) -> bool:
+    """comfy-kitchen has fields that rearrange a quantised weight's bytes, and adds more."""
+    details = weight._params
+    others = (field for field in dataclasses.fields(details) if field.name not in _KNOWN_LAYOUT_FIELDS)
+    return not any(isinstance(value := getattr(details, field.name), Tensor) or value for field in others)
+
+
 def is_ordinary(layer: Any) -> bool:
     """Whether it is one of the host's linear layers that only multiply by their weight."""
     kinds = (comfy.ops.disable_weight_init.Linear, comfy.ops.manual_cast.Linear, comfy.ops.fp8_ops.Linear)
     is_mixed = type(layer).__qualname__.endswith("MixedPrecisionOps.Linear")
     return (type(layer) in kinds or is_mixed) and getattr(layer, "pre_quant_scale", None) is None
+
+
+def borrow_quantised(layer: Any, borrow: Borrow) -> tuple[Any, Tensor | None]:
+    """The host may rearrange a weight as it brings it to the card."""
+    weight, bias = borrow(dtype=layer.weight.dtype, want_requant=True)
+    if not has_a_known_layout(weight):
+        raise Obstacle("ComfyUI has rearranged the quantised weights for this card")
+    return weight, bias
 
 
 def is_patched_on_each_call(layer: Any) -> bool:

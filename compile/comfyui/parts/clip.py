@@ -12,7 +12,6 @@ from ...runtime.call import Call, Part
 from ...runtime.run import Compiled
 from ..forecast import forecast
 from ..host import make_call
-from ..reloading import skip_idle_reloads
 from ..twin import Family
 from ..views import real, view, with_methods
 from . import text
@@ -41,7 +40,6 @@ def compile_clip(clip: Any, compiled: Compiled) -> Any:
         return clone
     first = [*stacks.values()][obstacles.index(None)]
     compiled.expect(forecast(compiled.settings, clone.patcher.load_device, first, has_back_ends=False))
-    skip_idle_reloads(clone.patcher)
     forwards = {
         path: partial(_forward if _is_clip(stack) else text.forward, compiled, model, path, clip.patcher)
         for path, stack in stacks.items()

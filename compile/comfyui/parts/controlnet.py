@@ -17,7 +17,6 @@ from ...runtime.run import Compiled
 from ..attention import attention_obstacle
 from ..forecast import forecast
 from ..host import make_call
-from ..reloading import reload_as_usual, skip_idle_reloads
 from ..views import real, view
 from .control_lora import ControlLoraRegion, lora_part, plain_lora, show_each_model
 from .unet.twin import FAMILY, UNET, UNetTwin
@@ -45,7 +44,6 @@ def compile_controlnet(control: Any, compiled: Compiled) -> Any:
     else:
         clone.control_model_wrapped = patcher = control.control_model_wrapped.clone()
         compiled.expect(forecast(compiled.settings, patcher.load_device, module))
-        skip_idle_reloads(patcher)
         clone.control_model = _shown(compiled, module, partial(Call, module=module, part=_CONTROLNET, patcher=patcher))
     return clone
 
@@ -83,7 +81,6 @@ def plain_conditioning(conditioning: Any) -> Any:
             elif _has_our_forward(clone):
                 clone.control_model = real(clone.control_model)
                 clone.control_model_wrapped = clone.control_model_wrapped.clone()
-                reload_as_usual(clone.control_model_wrapped)
             clone.set_previous_controlnet(plain(control.previous_controlnet))
         return copies[id(control)]
 

@@ -17,7 +17,6 @@ from ...ops.preload import preload
 from ...runtime.run import Compiled, Run
 from ..forecast import forecast
 from ..host import make_call
-from ..reloading import reload_as_usual, skip_idle_reloads
 from ..twin import require_plain_layers
 from .controlnet import compiled_links, drop_endless_range
 from .transformer import call_transformer, lasting_obstacle, transformer_obstacle
@@ -37,7 +36,6 @@ def compile_model(model: Any, compiled: Compiled) -> Any:
     compiled.status.unit = "step"
     compiled.expect(_forecast(model, compiled.settings))
     clone = plain_model(model)
-    skip_idle_reloads(clone)
     clone.set_attachments(KEY, compiled)
     clone.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, partial(_sample, compiled))
     clone.add_wrapper_with_key(WrappersMP.SAMPLER_SAMPLE, KEY, partial(_without_waits, compiled))
@@ -48,7 +46,6 @@ def compile_model(model: Any, compiled: Compiled) -> Any:
 def plain_model(model: Any) -> Any:
     """A clone of `model` with our compilation taken off, and its LoRAs and patches kept."""
     clone = model.clone()
-    reload_as_usual(clone)
     clone.remove_attachments(KEY)
     for kind in (WrappersMP.OUTER_SAMPLE, WrappersMP.SAMPLER_SAMPLE, WrappersMP.APPLY_MODEL):
         clone.remove_wrappers_with_key(kind, KEY)

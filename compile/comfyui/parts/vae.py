@@ -9,9 +9,10 @@ import torch
 from comfy.ldm.models.autoencoder import AutoencodingEngine
 from comfy.ldm.modules.diffusionmodules import model as host
 from comfy_execution.utils import get_executing_context
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...config.settings import Settings
+from ...core.outcome import Reason
 from ...core.status import Forecast
 from ...model.blocks import ResidualBlock
 from ...model.toolkit import Toolkit
@@ -22,7 +23,6 @@ from ...runtime.run import Compiled, Run
 from ..forecast import forecast
 from ..host import RULES, make_call
 from ..news import has_only, take_over
-from ..reloading import reload_as_usual, skip_idle_reloads
 from ..twin import Family
 from ..views import real, view, with_methods
 from .transformer import blocks_obstacle, call_by_blocks, lasting_obstacle
@@ -32,6 +32,8 @@ _HALVES = {"encode": "encoder", "decode": "decoder"}
 _RESIDUAL_LAYERS = ("norm1", "conv1", "norm2", "conv2", "conv_shortcut", "nin_shortcut", "temb_proj")
 _DIM_PICTURE = 0.1
 """Mid-grey is zero, beside which any rounding would look like a fault."""
+_FULL_SIZE_ACTIVATIONS = {"encode": 3, "decode": 5}
+"""How many tensors of the picture's size and the narrowest level's width are alive at the peak."""
 _RUN_BY_ANOTHER = "another node runs the VAE in its own way"
 
 
@@ -45,7 +47,6 @@ def compile_vae(vae: Any, compiled: Compiled) -> Any:
         compiled.stay_plain(f"only {known} are sped up; this is a {type(autoencoder).__name__}")
         return vae
     compiled.expect(_forecast(compiled.settings, kind, autoencoder, vae.patcher.load_device))
-    skip_idle_reloads(vae.patcher)
     methods = {name: partial(_method, compiled, kind, autoencoder, vae.patcher, name) for name in _HALVES}
     vae.first_stage_model = view(autoencoder, quickstep=compiled, **methods)
     return vae
@@ -57,14 +58,13 @@ def plain_vae(vae: Any) -> Any:
     plain.first_stage_model = real(vae.first_stage_model)
     if hasattr(vae, "patcher"):  # A checkpoint without a VAE gives one that has none.
         plain.patcher = vae.patcher.clone()
-        reload_as_usual(plain.patcher)
     return plain
 
 
 def _forecast(settings: Settings, kind: VideoKind | None, autoencoder: Any, device: torch.device) -> Forecast:
     if kind is None or not kind.decodes_by_blocks:
         return forecast(settings, device, autoencoder, has_back_ends=kind is None)
-    if reason := lasting_obstacle(settings, autoencoder.decoder, device):
+    if reason := _quantised(autoencoder.decoder) or lasting_obstacle(settings, autoencoder.decoder, device):
         return Forecast(False, reason.words)
     if device.type == "cuda":
         preload(inductor=True)
@@ -104,11 +104,24 @@ def _by_blocks(compiled: Compiled, decoder: Any, patcher: Any, latent: Tensor, o
     def decode(model: Any) -> Any:
         return model.forward(latent, **options)
 
-    if reason := blocks_obstacle(compiled, decoder, latent.device):
+    if reason := _quantised(decoder) or blocks_obstacle(compiled, decoder, latent.device):
         compiled.stay_plain(*reason)
         return decode(decoder)
     is_repeatable = not (patcher.object_patches or RULES.runs_other_code(decoder))
     return call_by_blocks(compiled, decoder, patcher, latent.dtype, latent.device, decode, is_repeatable)
+
+
+def _quantised(decoder: nn.Module) -> Reason | None:
+    """For such a decoder the host picks int8 attention, and folds the norms and residuals into its int8 layers."""
+    is_quantised = any(hasattr(each, "_qdata") for each in decoder.parameters())
+    return Reason("ComfyUI has its own fast path for a quantised decoder") if is_quantised else None
+
+
+def _working_bytes(module: Any, task: str, image: Tensor) -> int:
+    """A later host decodes some VAEs in strips, and then makes less room than our whole pictures need."""
+    scale = 4 ** (module.num_resolutions - 1) if task == "decode" else 1
+    pixels = len(image) * image.shape[2] * image.shape[3] * scale
+    return int(pixels * module.ch * _FULL_SIZE_ACTIVATIONS[task] * image.itemsize)
 
 
 def _image(compiled: Compiled, module: Any, patcher: Any, task: str, image: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -121,6 +134,7 @@ def _image(compiled: Compiled, module: Any, patcher: Any, task: str, image: Tens
         patcher=patcher,
         dtype=image.dtype,
         device=image.device,
+        working_bytes=_working_bytes(module, task, image) if isinstance(module, host.Encoder | host.Decoder) else 0.0,
         inputs=image,
         on_plain=module.forward,
         on_twin=lambda twin, image: twin(image).contiguous(),
@@ -166,7 +180,7 @@ def _attention(kit: Toolkit, attend: Any, *images: Tensor) -> Tensor:
     return kit.arrange(attend(*(image.contiguous() for image in images)))
 
 
-# Its calls need less memory than the host's, which the host has made room for. A graph would hold gigabytes.
+# A graph would hold gigabytes.
 _VAE = Part(
     Family(
         (host.Encoder, host.Decoder, host.ResnetBlock, host.AttnBlock, host.Upsample, host.Downsample),

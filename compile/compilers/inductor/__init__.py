@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -16,6 +16,7 @@ from ...core.cache import users_own_variables
 from ...core.nested import tensors_in
 from ...core.outcome import Route
 from ...core.status import Status, summary
+from ...model.closures import with_functions
 from ...model.repeated_blocks import GraphEdit, WholeBlock
 from ...model.toolkit import Block
 from ...ops.attention import Attention
@@ -27,12 +28,21 @@ from ...ops.triton_support import require_triton, triton_obstacle
 from ..base import MOST_SHAPES, Compiler, Forward, listed
 from .cache_use import counting_builds, one_build
 from .platform import platform_options, require_inductor, shape_limit
-from .sizes import open_image_sizes, open_token_counts, with_open_numbers
+from .sizes import open_image_sizes, open_token_counts, opening_single_rows, with_open_numbers
 
 # Graphs are ours to capture, and frozen weights would miss a LoRA change.
 _FIXED_OPTIONS = {"triton.cudagraphs": False, "freezing": False}
 
-_latest_build: ContextVar[Hashable] = ContextVar("latest_build")
+
+class _Build(NamedTuple):
+    """The compiled code that a block's call has run last."""
+
+    replayable: Hashable = None
+    """The code, if the call did nothing but run it."""
+    is_whole: bool = False
+
+
+_latest_build: ContextVar[_Build] = ContextVar("latest_build")
 
 
 class _TracedOperations(Operations):
@@ -140,13 +150,13 @@ def _compiled_call(
         if edit is None:
             return build(graph, inputs)
         traced = getattr(torch._guards.TracingContext.get(), "traced_code", None)
-        is_whole = traced and traced[0].co_name == name and not graph.compile_subgraph_reason.graph_break  # type: ignore[union-attr]
+        is_whole = (not traced or traced[0].co_name == name) and not graph.compile_subgraph_reason.graph_break  # type: ignore[union-attr]
         is_cut = calls_out(graph)
-        stands_for_the_block = edit(graph, traced or (), fuses) and is_whole and not is_cut
+        stands_for_the_block = edit(graph, traced or (), fuses) and traced and is_whole and not is_cut
         built = in_pieces(graph, inputs, build) if is_cut else build(graph, inputs)
 
         def run(*inputs: Any) -> Any:
-            _latest_build.set(built if stands_for_the_block else None)
+            _latest_build.set(_Build(built if stands_for_the_block else None, is_whole))
             return built(*inputs)
 
         return run
@@ -179,21 +189,25 @@ def _for_all_sizes(kind: Hashable, settings: Settings, edit: GraphEdit | None, f
         nonlocal takes_open_numbers
         open_token_counts(inputs)
         if (opened := with_open_numbers(inputs)) is inputs:
-            return flexible(block, *inputs, options)
+            return flexible(block, *with_functions(inputs, options), options)
         if takes_open_numbers:
             try:
-                return whole(block, *opened, options)
+                return whole(block, *with_functions(opened, options), options)
             except torch._dynamo.exc.Unsupported:  # Raised before anything has run.
                 takes_open_numbers = False
         with torch._dynamo.config.patch(specialize_int=True):
-            return flexible(block, *inputs, options)
+            return flexible(block, *with_functions(inputs, options), options)
 
     def run(block: WholeBlock, args: Any, kwargs: Any, options: Any) -> Any:
-        before = _latest_build.set(None)
+        before = _latest_build.set(_Build())
         try:
-            return fixed(block, args, kwargs, options) if is_fixed else at_any_size(block, (args, kwargs), options)
+            if is_fixed:
+                return fixed(block, *with_functions((args, kwargs), options), options)
+            with opening_single_rows((args, kwargs)):
+                return at_any_size(block, (args, kwargs), options)
         finally:
-            block.build = _latest_build.get()
+            build = _latest_build.get()
+            block.build, block.has_graph_breaks = build.replayable, not build.is_whole
             _latest_build.reset(before)
 
     return run

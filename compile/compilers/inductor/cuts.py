@@ -6,14 +6,14 @@ operator's arguments, their memory would be used again.
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch.fx.passes.split_module import split_module
 
-from ...model.call_outs import real_call, traced_call
+from ...model.call_outs import handed_over, real_call, traced_call
 
 Build = Callable[[fx.GraphModule, list[Any]], Any]
 
@@ -39,7 +39,23 @@ def in_pieces(module: fx.GraphModule, inputs: list[Any], build: Build) -> Any:
     _Builder(whole, fake_mode, build).run(
         *(fake_mode.from_tensor(each) if isinstance(each, Tensor) else each for each in inputs)
     )
+    _hand_over_arguments(whole)
     return whole.forward
+
+
+def _hand_over_arguments(whole: fx.GraphModule) -> None:
+    """The host's int8 attention frees Q, K and V once it has rounded them, if it holds the only reference."""
+    for node in whole.graph.find_nodes(op="call_module"):
+        inner = cast(fx.GraphModule, whole.get_submodule(node.target)).graph
+        for call in inner.find_nodes(op="call_function", target=real_call):
+            given: list[fx.Node] = []
+            fx.node.map_arg(call.args, given.append)
+            for place, placeholder in enumerate(inner.find_nodes(op="placeholder")):
+                is_a_tensor = isinstance(placeholder.meta.get("example_value"), Tensor)
+                if is_a_tensor and given.count(placeholder) == 1 and node.args[place].op != "placeholder":
+                    with whole.graph.inserting_before(node):
+                        node.update_arg(place, whole.graph.call_function(handed_over, (node.args[place],)))
+    whole.recompile()
 
 
 class _Builder(fx.Interpreter):

@@ -1,6 +1,8 @@
 """Tells Dynamo of all the sizes that may change, so that no change compiles anew."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import combinations
 from typing import Any
 
@@ -11,22 +13,46 @@ from ...core.nested import holds_state, replace_leaves, tensors_in
 
 
 def open_token_counts(inputs: Any) -> None:
-    """And the batch, in a transformer block's inputs."""
+    """In a transformer block's inputs, all axes but the widths. Dynamo fixes again any that a weight decides."""
     tensors = tensors_in(inputs)
     grids = [tensor.shape[tensor.ndim > 2 : -1] for tensor in tensors if tensor.ndim in (2, 3, 5)]
     streams = list(map(math.prod, grids))
-    counts = {*streams, *(size for grid in grids for size in grid), *map(sum, combinations(streams, 2))}
+    counts = {*streams, *map(sum, combinations(streams, 2))}
     for tensor in tensors:
-        for axis, size in enumerate(tensor.shape[: 3 if tensor.ndim > 5 else -1]):
-            if size > 1 and (axis == 0 or size in counts):
+        is_a_rope_table = tensor.ndim > 5
+        for axis, size in enumerate(tensor.shape[: 3 if is_a_rope_table else None]):
+            is_a_width = axis == tensor.ndim - 1 and size not in counts  # A mask's last axis counts tokens.
+            if size > 1 and not is_a_width:
                 torch._dynamo.maybe_mark_dynamic(tensor, axis)
 
 
-def with_open_numbers(inputs: Any) -> Any:
-    """`inputs` itself if it has none, or may be written to. Before torch 2.9 each opens when it first changes."""
+@contextmanager
+def opening_single_rows(inputs: Any) -> Iterator[None]:
+    """Dynamo fixes a size of 1. Where the tokens have no batch, one row is a count, such as H3's of timesteps."""
+    from torch.fx.experimental import _config
+
+    stream, *others = tensors_in(inputs)
+    single = [each for each in others if each.ndim == stream.ndim == 2 and len(each) == 1]
+    if not single or not hasattr(_config, "backed_size_oblivious"):
+        yield
+        return
+    for tensor in single:
+        torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    with _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+        yield
+
+
+def open_number(number: int) -> int:
+    """Before torch 2.9 it opens when it first changes."""
     from torch.fx.experimental import sym_node
 
-    return inputs if holds_state(inputs) else replace_leaves(_is_count, getattr(sym_node, "DynamicInt", int), inputs)
+    opened: int = getattr(sym_node, "DynamicInt", int)(number)
+    return opened
+
+
+def with_open_numbers(inputs: Any) -> Any:
+    """`inputs` itself if it has none, or may be written to."""
+    return inputs if holds_state(inputs) else replace_leaves(_is_count, open_number, inputs)
 
 
 def open_image_sizes(tensor: Tensor) -> None:

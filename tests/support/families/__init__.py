@@ -1,5 +1,7 @@
 """Every family of diffusion transformer that ComfyUI loads, tiny and with random weights."""
 
+import importlib
+
 import comfy.nested_tensor
 import comfy.supported_models
 import pytest
@@ -28,7 +30,10 @@ NOT_ON_THE_OLD_HOST = ("Chroma Radiance", "ACE-Step 1.5", "Hunyuan3D 2.1")
 
 def family_setup(name):
     family = FAMILIES[name]
-    kind = getattr(comfy.supported_models, family.classes[0], None)
+    if family.is_imitated and host_version == "0.16.3":
+        pytest.skip(f"this ComfyUI is too old to take {name}")
+    home = importlib.import_module("later").qwen_image if family.is_imitated else comfy.supported_models
+    kind = getattr(home, family.classes[0], None)
     if kind is None or (host_version == "0.16.3" and name in NOT_ON_THE_OLD_HOST):
         pytest.skip(f"this ComfyUI cannot build {name}")
     model = random_model(kind, family.config)

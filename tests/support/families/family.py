@@ -21,7 +21,7 @@ class Size:
 
 @dataclass(frozen=True)
 class Family:
-    """Some have 9 blocks, so that their two refiner blocks are too few to compile, as in the real model."""
+    """Some have 9 blocks, so that two refiner blocks of another kind are too few to compile, as in the real model."""
 
     stands_for: str
     """Classes of `comfy.supported_models`, with spaces between. The first is built."""
@@ -34,6 +34,8 @@ class Family:
     keeps_first_frame: bool = False
     """Whether the latent has a denoise mask, as in image-to-video."""
     denoise: float = 1.0
+    is_imitated: bool = False
+    """Whether it is newer than the pinned hosts, and built from `later`."""
 
     @property
     def classes(self):

@@ -39,6 +39,9 @@ KREA_2 = Family(
     [still(16)], text_width=3 * 128,
 )
 QWEN = Family("QwenImage", dict(num_layers=2, num_attention_heads=2, joint_attention_dim=TEXT), [still(16)])
+QWEN_2_1 = Family(
+    "QwenImage21", dict(heads=2, layers=3, text_width=TEXT, caches_the_prompt=True), [image(16)], is_imitated=True,
+)
 MAGE = QWEN.but("MageFlow", latents=[image(128)])
 LUMINA = Family(
     "Lumina2",
@@ -125,6 +128,8 @@ IMAGES = {
     "Z-Image": Z_IMAGE,
     "Z-Image with references": Z_IMAGE.given(references(image(16))),
     "Z-Image in pixel space": Z_IMAGE.but("ZImagePixelSpace", Z_PIXELS, latents=[image(3, 2)]),
+    "Qwen-Image 2.1": QWEN_2_1,
+    "Qwen-Image 2.1 without its cache": QWEN_2_1.but(config={"caches_the_prompt": False}),
     "Qwen-Image": QWEN,
     "Qwen-Image-Edit": QWEN.given(references(still(16))),
     "Qwen-Image-Edit 2511": QWEN.given(references(still(16), reference_latents_method="index_timestep_zero")),

@@ -6,6 +6,7 @@ from typing import Any
 import comfy.ops
 import torch
 import torch.nn.functional as F
+from comfy.model_management import is_device_cpu
 from torch import Tensor, nn
 
 from ....model.layers import Layer
@@ -48,7 +49,7 @@ class NarrowLinear(Layer):
             return self._multiply(tokens, self.stored_weight, self.stored_bias)
         host = vars(self)["_host"]
         # In these cases the host computes the weight, and would round it to the type that is asked for.
-        is_computed = is_patched_on_each_call(host) or (not tokens.is_cuda and "_v" in vars(host))
+        is_computed = is_patched_on_each_call(host) or (is_device_cpu(tokens.device) and "_v" in vars(host))
         with borrowed(host, tokens.device, self.dtype, as_stored=not is_computed) as (weight, bias):
             return self._multiply(tokens, weight, bias)
 

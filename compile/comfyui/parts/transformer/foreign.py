@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from ....core.nested import replace_leaves
-from ....model.call_outs import KIND, OPTIONS_MARK, Cue, StandIn
+from ....model.call_outs import KIND, OPTIONS_MARK, Cue, StandIn, take
 from ....runtime.journal import Callee
 from ...views import real
 from ..unet.patches import OVERRIDE
@@ -122,7 +122,7 @@ class Foreign(Callee):
             case "record":
                 record = object.__new__(named[nest["name"]])
                 for field, value in nest["fields"].items():
-                    object.__setattr__(record, field, value)
+                    object.__setattr__(record, field, take(value))
                 return record
             case "other":
                 return nest["name"]

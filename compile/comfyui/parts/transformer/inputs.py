@@ -3,11 +3,12 @@
 from collections.abc import Hashable
 from typing import Any
 
+from comfy.ldm.modules import attention as host
 from torch import Tensor
 
 from ....core.nested import PLAIN_TYPES, leaves_of
 from ....core.outcome import Obstacle
-from ....model.call_outs import StandIn
+from ....model.call_outs import StandIn, take
 from ....ops.operators import tuned_attention
 
 OPTIONS = "transformer_options"
@@ -39,8 +40,12 @@ def attend(usual: Any, query: Tensor, key: Tensor, value: Tensor, heads: int, *r
 
 
 def attend_as_usual(usual: Any, *args: Any, **kwargs: Any) -> Any:
-    """An attention override that changes nothing."""
-    return usual(*args, **kwargs)
+    """An attention override that changes nothing. The host's int8 attention has a variant that frees its inputs."""
+    chosen = host.optimized_attention
+    frees_its_inputs = getattr(chosen, "container_function", None)
+    if frees_its_inputs is None or usual is not getattr(chosen, "__wrapped__", None):
+        return usual(*args, **kwargs)
+    return frees_its_inputs(*(host.AttentionTensorContainer(take(each)) for each in args[:3]), *args[3:], **kwargs)
 
 
 def shapes_of(inputs: Any) -> Hashable:

@@ -16,6 +16,7 @@ from ...formats import Opaque, Weight
 from ...formats.weight import load_once
 from ...gguf import is_packed
 from ...pages import Pages
+from ...recording import RECORDING
 from .transfers import Transfers, is_staying_out
 
 _SMALL = 64 * 1024
@@ -56,6 +57,9 @@ class BlockLoans(Lender):
         while self._kept is None and self._lent:
             table, name = self._lent.pop()
             table[name] = None
+
+    def abandon_step(self) -> None:
+        self._transfers.release_the_models_queue()
 
     def give_back(self) -> None:
         """Views of pages hold no memory, so they are kept from run to run."""
@@ -109,18 +113,24 @@ class BlockLoans(Lender):
                 sources = self._sources()
                 on_device = [each for each in sources if isinstance(each, Tensor) and each.device == device]
                 self._kept = (sources, on_device, [each.data_ptr() for each in on_device])
-                self._steady_small_tensors()
+                if self._pages is None:  # Casts of the weights may be among what is kept.
+                    RECORDING.end_early()
+                else:
+                    self._steady_small_tensors(self._pages)
         addresses = [table[name].data_ptr() for table, name in self._lent]
         self.moved |= addresses != self._addresses
         self._addresses = addresses
 
-    def _steady_small_tensors(self) -> None:
+    def _steady_small_tensors(self, pages: Pages) -> None:
         """The host moves them on every load, which a CUDA graph cannot follow."""
         for index, (table, name) in enumerate(self._lent):
             tensor, own = table[name], self._copies.get(index)
-            if self._pages is not None and not self._pages.holds(tensor) and tensor.numel() <= _SMALL:
-                fits = own is not None and (own.shape, own.dtype) == (tensor.shape, tensor.dtype)
-                table[name] = self._copies[index] = own.copy_(tensor) if own is not None and fits else tensor.clone()
+            if pages.holds(tensor) or tensor.numel() > _SMALL:
+                continue
+            if own is None or (own.shape, own.dtype) != (tensor.shape, tensor.dtype):
+                RECORDING.end_early()
+                own = self._copies[index] = torch.empty_like(tensor)
+            table[name] = own.copy_(tensor)
 
     def _lend_as_it_is(self, host: Any, copy: nn.Module, call: Call) -> None:
         """Casts happen here, because Triton cannot read fp8 on most cards."""

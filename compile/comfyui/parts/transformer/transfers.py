@@ -27,6 +27,8 @@ class Transfers:
         self._block, self._device = block, device
         self._queue: list[Any] | None = None
         self._stream: Any = None
+        self._uploads: list[Tensor] = []
+        """A freed one would go back to the offload stream at once, while the card has yet to read it."""
         self._has_used_scratch = False
         self.is_temporary = False
         """Whether a weight that it has returned since `begin` does not stay on the card."""
@@ -72,6 +74,7 @@ class Transfers:
         non_blocking = management.device_supports_non_blocking(self._device)
         copy = management.cast_to(tensor, None, self._device, non_blocking=non_blocking, stream=self._stream)
         management.sync_stream(self._device, self._stream)
+        self._uploads.append(copy)
         return copy
 
     def end_queue(self) -> None:
@@ -84,12 +87,21 @@ class Transfers:
         if self._stream is not None:  # The copies' memory goes back to this stream.
             self._stream.wait_stream(management.current_stream(self._device))
             self._stream = None
+        self._uploads.clear()
         if self._has_used_scratch:
             # A LoRA is added in place, so the model's own transfer cannot serve the self-check or a fallback too.
             self._has_used_scratch = False
             used = [each for each in self._block.modules() if not vars(each).get("_prefetch", _AT_HOME)["resident"]]
             if used:
                 model_prefetch.prefetch_queue_pop([(None, (nn.Module(), used)), None], self._device, None)
+
+    def release_the_models_queue(self) -> None:
+        """A model that fetches its own blocks pins each until it asks for the next."""
+        layers = set(self._block.modules())
+        for queue in getattr(model_prefetch, "PREFETCH_QUEUES", ()):
+            if isinstance(fetched := queue[0], tuple) and not layers.isdisjoint(fetched[1][1]):
+                queue[1:] = [None]
+                model_prefetch.prefetch_queue_pop(queue, self._device, None)
 
     def _static(self, layer: Any, name: str, dtype: torch.dtype, patched: bool) -> Any:
         tensor = self.present(getattr(layer, name, None))

@@ -6,6 +6,7 @@ from typing import Any
 import comfy.ops
 from torch import Tensor, nn
 
+from ....compilers.inductor.sizes import open_number
 from ....core.nested import map_tensors
 from ....core.outcome import Obstacle
 from ....model.call_outs import CalledOut, Cue, StandIn
@@ -14,11 +15,12 @@ from ....model.toolkit import Toolkit
 from ....runtime.call import Call, Twin
 from ....runtime.watch import foreign_children
 from ...attention import attention_is_replaceable, is_chosen_attention
-from ...formats import Weight, weight_for
+from ...formats import Opaque, Weight, weight_for
 from ...gguf import is_gguf_layer, stock_class
 from ...host import BOOKKEEPING, RULES
 from ...twin import HOST_LAYERS, bare_copy
 from .graph_edits import edit_graph
+from .keyword_layers import layers_given_keywords
 from .loans import BlockLoans
 from .words import words_in
 
@@ -37,6 +39,9 @@ class BlockTwin:
         """For other code that the block's modules hold, by the attribute that they replace in a view of it."""
         self.chooses_its_attention = False
         """Whether its file names an attention, which an override would replace."""
+        self.linear_layers: dict[str, nn.Module] = {}
+        """The host's, by their paths."""
+        self.layers_given_keywords = layers_given_keywords(block)
         self._target = kit.ops.target
         self._paths = {module: path for path, module in block.named_modules()}
         self._called_out = set(foreign_children(block, RULES).values())
@@ -76,8 +81,10 @@ class BlockTwin:
         self._settings.append((type(module), is_gguf_layer(module) or _settings(module)))
         is_layer, kind = hasattr(module, "comfy_cast_weights"), stock_class(module)
         if is_layer and _is_linear(module):
-            self.pairs.append((module, weight_for(module, self._target)))
-            return self.pairs[-1][1]
+            self.linear_layers[path] = module
+            weight = (Opaque if path in self.layers_given_keywords else weight_for)(module, self._target)
+            self.pairs.append((module, weight))
+            return weight
         if is_layer and kind not in HOST_LAYERS and not issubclass(kind, _NOT_LINEAR):
             raise Obstacle(f"the model has a layer that cannot be compiled ({kind.__qualname__})")
         copy = bare_copy(module, self._copy, kind)
@@ -85,6 +92,8 @@ class BlockTwin:
         for name, value in list(vars(copy).items()):
             if BOOKKEEPING.search(name):
                 del vars(copy)[name]
+            elif type(value) is int and name.endswith(_NUMBERING):  # Else each block would be compiled for its number.
+                vars(copy)[name] = open_number(value)
             elif callable(value) and f".{name}" in words_in(module):
                 self.chooses_its_attention |= is_chosen_attention(value)
                 if is_chosen_attention(value) or not RULES.is_stock(value):

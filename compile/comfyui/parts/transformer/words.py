@@ -25,6 +25,11 @@ def _words_in_class(kind: type) -> frozenset[str]:
     return frozenset(word for code in codes if code is not None for word in _texts(code))
 
 
+@functools.lru_cache(maxsize=256)
+def words_in_code(code: CodeType) -> frozenset[str]:
+    return frozenset(_texts(code))
+
+
 def _texts(code: CodeType) -> Iterator[str]:
     yield from (f".{name}" for name in code.co_names)
     for constant in code.co_consts:

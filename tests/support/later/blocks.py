@@ -1,4 +1,4 @@
-"""What later versions of ComfyUI have changed, in our own words. It is loaded as one of the host's modules."""
+"""New children, keywords and fast paths in the blocks of a UNet, a VAE and Flux."""
 
 import comfy.ops
 import comfy.quant_ops

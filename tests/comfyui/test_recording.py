@@ -1,0 +1,111 @@
+"""Compiled blocks run inside the host's recording of allocations, and nothing that we keep is made there."""
+
+import itertools
+
+import comfy.model_prefetch
+import pytest
+import torch
+from families import family_setup, resized, streams_of
+from hosting import ON_GPU, error, in_prompt, loaded
+from transformer_setups import TOLERANCE, compiled, with_lora
+
+pytestmark = pytest.mark.usefixtures("dynamic_vram", "todays_fused_layers")
+h3 = pytest.importorskip("comfy.ldm.minimax.model")
+if hasattr(comfy.model_prefetch, "malloc_graph_begin"):
+    pytest.skip("this ComfyUI records by itself, in every other test", allow_module_level=True)
+
+
+@pytest.fixture
+def recorder(monkeypatch):
+    from later import recording
+
+    loaded("compile.ops.preload").preload(inductor=True).join()
+    monkeypatch.setattr(h3.MiniMaxH3Model, "forward", recording.recorded_forward(h3.MiniMaxH3Model.forward))
+    recorder = recording.Recorder(monkeypatch)
+    yield recorder
+    in_prompt(recorder.cleanup_malloc_graph)
+
+
+def sampled(setup, recorder):
+    """The host drops its recording after each node."""
+    recorder.finished.clear()
+    latent = streams_of(setup.sample())[0]
+    in_prompt(recorder.cleanup_malloc_graph)
+    return latent
+
+
+@pytest.mark.parametrize("name", ["MiniMax H3", "Qwen-Image 2.1"])
+def test_only_a_step_that_prepares_leaves_the_recording(name, recorder, monkeypatch):
+    def spy(owner, method):
+        usual = getattr(owner, method)
+        monkeypatch.setattr(owner, method, lambda *call: seen.add((owner.__name__, recorder.is_open)) or usual(*call))
+
+    seen, twin = set(), loaded("compile.comfyui.parts.transformer.twin").BlockTwin
+    spy(twin, "__init__")
+    spy(loaded("compile.runtime.self_check").SelfCheck, "__init__")
+    plain = with_lora(family_setup(name), 0.5).but(steps=3)
+    fast = compiled(plain, cuda_graphs=False)
+    for size, is_new in (({}, True), ({}, False), ({"width": 14}, True)):
+        expected = sampled(resized(plain, name, **size), recorder)
+        assert error(sampled(resized(fast, name, **size), recorder), expected) < TOLERANCE
+        assert fast.paths == {"inductor"} and recorder.finished[::2] == [not is_new, True], fast.status.line()
+    assert seen == {("BlockTwin", False), ("SelfCheck", False)} and recorder.rogues == 0
+
+
+def test_the_hosts_pause_lasts_through_our_call(recorder, monkeypatch):
+    def noted(*call):
+        result = usual(*call)
+        states.append(recorder.is_recording)
+        return result
+
+    fast = compiled(family_setup("Qwen-Image 2.1"), cuda_graphs=False)
+    sampled(fast, recorder)
+    runner, states = loaded("compile.runtime.runner").Runner, []
+    usual = runner._run_region
+    monkeypatch.setattr(runner, "_run_region", noted)
+    sampled(fast, recorder)
+    assert states == [False, True] * 3 + [True] * 3, "the prompt's pass of each block is paused, in the first step"
+
+
+@pytest.mark.fills_the_gpu
+@pytest.mark.parametrize("is_patched", [False, True], ids=["the step is repeated", "the block is repeated"])
+def test_a_shortage_in_a_recorded_step_falls_back(recorder, monkeypatch, is_patched):
+    def run_then_fail(*call):
+        result = usual(*call)
+        if next(calls) == 2 * blocks + 2:
+            assert recorder.is_recording
+            if ON_GPU:
+                torch.empty(2 * torch.cuda.mem_get_info()[1], dtype=torch.uint8, device="cuda")
+            recorder.graph.has_failed = True
+            raise torch.OutOfMemoryError("out of memory")
+        return result
+
+    def count_pins(arguments):
+        pinned.extend(page for page in plain.model._vbar_get().get_residency() if page & 2)
+        return arguments["denoised"]
+
+    plain, pinned = with_lora(family_setup("MiniMax H3"), 0.5).but(steps=4), []
+    if is_patched:
+        plain.model.set_model_patch_replace(
+            lambda inputs, host: host["original_block"](inputs), "dit", "double_block", 0
+        )
+    plain.model.set_model_sampler_post_cfg_function(count_pins)
+    twin, calls = loaded("compile.comfyui.parts.transformer.twin").BlockTwin, itertools.count(1)
+    usual, blocks = twin.__call__, len(plain.model.model.diffusion_model.blocks)
+    monkeypatch.setattr(twin, "__call__", run_then_fail)
+    fast, expected = compiled(plain, cuda_graphs=False), sampled(plain, recorder)
+    assert error(sampled(fast, recorder), expected) < TOLERANCE and not pinned
+    assert fast.paths == {"inductor", "host"} and "memory ran out" in fast.status.line()
+    assert error(sampled(fast, recorder), expected) < TOLERANCE and fast.paths == {"inductor"}
+
+
+def test_block_graphs_are_captured_outside_it_and_replayed_inside(recorder, monkeypatch, graphs_on_any_device):
+    monkeypatch.setattr(loaded("compile.runtime.pieces"), "waits_for_python", lambda _: True)
+    graphs, seen = loaded("compile.runtime.graphs").Graphs, set()
+    usual = graphs._capture
+    monkeypatch.setattr(graphs, "_capture", lambda *call: seen.add(recorder.is_open) or usual(*call))
+    plain = family_setup("Qwen-Image 2.1").but(steps=6)
+    fast, expected = compiled(plain), sampled(plain, recorder)
+    for _ in range(2):
+        assert error(sampled(fast, recorder), expected) < TOLERANCE and fast.paths == {"inductor"}
+    assert seen == {False} and fast.status.piece_replays == 5 * 2 and all(recorder.finished)
