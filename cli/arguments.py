@@ -54,6 +54,7 @@ def _parser() -> argparse.ArgumentParser:
 
     test = command("test", "run the tests; other arguments go to pytest")
     test.add_argument("--all", action="store_true", help="include the slow tier")
+    test.add_argument("--busy-gpu", action="store_true", help="keep the card busy from another process meanwhile")
     test.add_argument("--nexfort", action="store_true", help="make nexfort's environment (6 GB), and test it too")
 
     command("types", "check the source's types with mypy")

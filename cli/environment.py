@@ -23,6 +23,8 @@ PINNED_HOSTS = {
     "0.30.0": ("2.6.0", "de5d0c3204f9235bfa8e5b4e64d4b33439103b0fae9e668cfc25baecd467134a"),
     "0.16.3": ("1.0.0", "4e46654c099b0b3e5f96f2d34d938b54409764202754b33a76e550925a1d1e73"),
 }
+# The default host runs with the packages that today's ComfyUI has, in place of those that it names.
+_NEWEST_PACKAGES = {"comfy-kitchen": "0.2.44", "comfy-aimdo": "0.6.2", "comfyui-frontend-package": "1.62.3"}
 _TORCH = ("torch==2.14.1", "torchvision==0.29.1")
 _TORCHAUDIO = "torchaudio==2.11.1"  # Its last release asks for an older torch, and works with this one.
 # nexfort runs on this torch alone, and its later wheels lack a part.
@@ -65,8 +67,10 @@ def python_to_measure(host: Path, extras: Sequence[str] = ()) -> Path:
 
 def python_for(host: Path, extras: Sequence[str] = (), torch: Sequence[str] = _TORCH) -> Path:
     """The interpreter of our own environment, with `host`'s requirements and `extras` installed."""
-    lines = (line.partition("#")[0].strip() for line in (host / "requirements.txt").read_text("utf-8").splitlines())
-    wanted = [*torch, *(line for line in lines if line and re.split(r"[^\w-]", line)[0] not in _NOT_NEEDED)]
+    requirements = _requirements(host)
+    if host == _pinned_folder(DEFAULT_HOST) and torch == _TORCH:
+        requirements |= {name: f"{name}=={version}" for name, version in _NEWEST_PACKAGES.items()}
+    wanted = [*torch, *(line for name, line in requirements.items() if name not in _NOT_NEEDED)]
     folder = work_folder() / f"env-{_digest([sys.version, *_cuda_indexes(), *wanted])}"
     python = folder / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
     if not (folder / "ready").exists():
@@ -87,6 +91,12 @@ def python_with_nexfort(host: Path) -> Path:
     if sys.platform != "linux" or platform.machine() != "x86_64" or sys.version_info >= (3, 13):
         raise CommandError("nexfort needs Linux on x86-64, and Python 3.10 to 3.12.")
     return python_for(host, _NEXFORT, _NEXFORT_TORCH)
+
+
+def _requirements(host: Path) -> dict[str, str]:
+    """The lines of its `requirements.txt`, by the names of their packages."""
+    lines = (line.partition("#")[0].strip() for line in (host / "requirements.txt").read_text("utf-8").splitlines())
+    return {re.split(r"[^\w-]", line)[0]: line for line in lines if line}
 
 
 def _comfyuis_python(host: Path) -> Path | None:
@@ -129,8 +139,12 @@ def _pip(python: Path, *arguments: str) -> None:
         raise CommandError(f"pip {arguments[0]} failed; see above. Offline, use --current-python and --host.")
 
 
+def _pinned_folder(version: str) -> Path:
+    return work_folder() / f"ComfyUI-{version}"
+
+
 def _pinned_host(version: str) -> Path:
-    host = work_folder() / f"ComfyUI-{version}"
+    host = _pinned_folder(version)
     if is_comfyui(host):
         return host
     print(f"Getting ComfyUI {version}.", flush=True)

@@ -3,7 +3,6 @@
 import argparse
 import importlib.util
 import io
-import os
 import shlex
 import shutil
 import subprocess
@@ -15,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from ..bench.places import COMMAND, PACK, CommandError, work_folder
 from .arguments import parse
-from .environment import NEXFORT_VARIABLE, find_host, python_for, python_to_measure, python_with_nexfort
+from .environment import find_host, python_for, python_to_measure, python_with_nexfort
 
 if TYPE_CHECKING:
     from ..bench.prompts import Model
@@ -32,7 +31,8 @@ _ONNX_GPU = _pins(*_ONNX[:2], "onnxruntime-gpu==1.32.0")
 _PACKAGING = ("build==1.6.1", "hatchling==1.33.0")
 _TESTING = ("gguf==0.19.0", "pytest==9.2.0", "pytest-xdist==3.8.0", "hypothesis==6.177.3", "playwright==1.66.1")
 _TRITON = ("triton-windows==3.8.0.post29",) * (sys.platform == "win32")  # Its interpreter runs the kernels' tests.
-_TOOLS = {"test": (*_TESTING, *_TRITON, *_PACKAGING, *_DIFFUSERS, *_ONNX), "types": ("mypy==2.5.0",)}
+_PHOTOGRAPH = _pins("scikit-image==0.26.0")
+_TOOLS = {"test": (*_TESTING, *_PHOTOGRAPH, *_TRITON, *_PACKAGING, *_DIFFUSERS, *_ONNX), "types": ("mypy==2.5.0",)}
 
 
 def main() -> int:
@@ -138,34 +138,19 @@ def _demo(host: Path, options: argparse.Namespace, _: list[str]) -> None:
 
 
 def _test(host: Path, options: argparse.Namespace, extra: list[str]) -> int:
-    from ..bench.server import has_gpu
+    from .testing import run_tests
 
-    tests = PACK / "tests"
-    if not tests.is_dir():
-        raise CommandError("The tests come with a clone of the repository, not with the package.")
-    chosen = [] if any(Path(word.partition("::")[0]).exists() for word in extra) else [str(tests)]
-    tier = [] if options.all else ["-m", "not slow"]
-    # Not `-m pytest`: that would let our `nodes` folder hide ComfyUI's module.
-    start = "import sys, pytest; sys.path[:] = filter(None, sys.path); sys.exit(pytest.main())"
-    environment = {**os.environ, "COMFYUI_DIR": str(host)}
-    # Tests on a GPU measure its memory, so they must have it to themselves.
-    if chosen and importlib.util.find_spec("xdist") and not has_gpu():
-        chosen += ["-n", "2", "--dist", "loadfile", "--no-loadscope-reorder"]
-        environment.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // 2)))
-    command = [sys.executable, "-B", "-c", start, "-c", str(tests / "pytest.ini"), *tier, *chosen, *extra]
-    if options.nexfort:
-        environment[NEXFORT_VARIABLE] = str(python_with_nexfort(host))
-    return subprocess.run(command, env=environment, check=False).returncode
+    return run_tests(host, options, extra)
 
 
 def _types(*_: object) -> int:
     """On a copy, because mypy needs a folder whose name could be imported."""
-    from ..bench.server import copy_pack
+    from .install import copy_package
 
     if not (PACK / "run.py").is_file():
         raise CommandError("Types are checked in a clone of the repository, not in the package.")
     with tempfile.TemporaryDirectory() as scratch:
-        copy_pack(Path(scratch, "comfyui_quickstep"))
+        copy_package(Path(scratch, "comfyui_quickstep"))
         shutil.copy(PACK / "run.py", scratch)
         mypy = [sys.executable, "-m", "mypy", "--config-file", str(PACK / "pyproject.toml")]
         return subprocess.run(
