@@ -12,7 +12,7 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-latest
-    timeout-minutes: 90
+    timeout-minutes: 300
     steps:
       - uses: actions/checkout@v4
         with:
@@ -28,7 +28,7 @@ jobs:
       - name: Make room for torch's CUDA libraries
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: git -C ComfyUI log -1
-      - run: python run.py test --host ../ComfyUI
+      - run: python run.py test --all --host ../ComfyUI
         working-directory: quickstep
         env:
           PIP_NO_CACHE_DIR: "1"

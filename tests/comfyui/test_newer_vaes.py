@@ -13,6 +13,7 @@ from comfy.ldm.models.autoencoder import AutoencoderKL
 from comfy.ldm.modules.attention import attention_pytorch
 from comfy.ldm.wan import vae2_2
 from hosting import DEFAULTS, ON_GPU, QUICK, compile_part, error, in_prompt, loaded, node, noise, vae_status
+from safetensors.torch import load_file
 from transformer_setups import _TRACE_ONLY
 
 try:
@@ -187,6 +188,42 @@ def test_flux2_both_ways(decoder_width):
     assert (image - decoded(plain, 2, 2, 3)).abs().max() <= 2 / 255 and image.std() > 0.05
     latent = encoded(fast, image)
     assert routes(fast) == {"fused"} and error(latent, encoded(plain, image)) < 5e-3
+
+
+@pytest.fixture
+def image_vae(models):
+    weights = load_file(models("vae/sd") / "vae/sd.safetensors")
+    return vae_of(weights, torch.bfloat16 if ON_GPU else torch.float32)
+
+
+def test_a_picture_that_does_not_fit_whole_is_left_to_the_host(image_vae, monkeypatch):
+    """Today's host decodes Flux.2's pictures in strips, and makes room only for those."""
+    memory = loaded("compile.runtime.memory")
+    usual, room = memory.best_tier, 20 * 128 * 32**2 * image_vae.vae_dtype.itemsize
+    monkeypatch.setattr(memory, "best_tier", lambda _, working, *__: usual(room, working, 0, 0))
+    fast = compile_part("VAE", vae=image_vae)
+    for side, route in ((4, "fused"), (8, "host"), (4, "fused")):
+        assert error(decoded(fast, 1, side, side), decoded(image_vae, 1, side, side)) < TOLERANCE
+        assert routes(fast) == {route}, vae_status(fast).line()
+
+
+@pytest.mark.gpu
+@pytest.mark.fills_the_gpu
+@pytest.mark.parametrize("task", ["encode", "decode"])
+def test_the_memory_of_a_whole_picture_is_estimated_closely(image_vae, task, monkeypatch):
+    def run():
+        return decoded(fast, 1, 128, 128) if task == "decode" else encoded(fast, torch.rand(1, 1024, 1024, 3))
+
+    part, estimates = loaded("compile.comfyui.parts.vae"), []
+    usual, fast = part._working_bytes, compile_part("VAE", vae=image_vae)
+    monkeypatch.setattr(part, "_working_bytes", lambda *call: estimates.append(usual(*call)) or estimates[-1])
+    run()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    run()
+    share = (torch.cuda.max_memory_allocated() - before) / estimates[-1]
+    print(f"{task}: the peak is {share:.2f} times the estimate")
+    assert routes(fast) == {"fused"} and 0.6 < share < 1.5
 
 
 @pytest.fixture

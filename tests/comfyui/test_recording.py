@@ -2,11 +2,14 @@
 
 import itertools
 
+import comfy.model_management
 import comfy.model_prefetch
 import pytest
 import torch
+from comfy.nested_tensor import NestedTensor
+from comfyui_quickstep.bench.prompts import MODELS
 from families import family_setup, resized, streams_of
-from hosting import ON_GPU, error, in_prompt, loaded
+from hosting import ON_GPU, Setup, conditioning, error, in_prompt, load_unet, loaded, unload_models
 from transformer_setups import TOLERANCE, compiled, with_lora
 
 pytestmark = pytest.mark.usefixtures("dynamic_vram", "todays_fused_layers")
@@ -67,12 +70,12 @@ def test_the_hosts_pause_lasts_through_our_call(recorder, monkeypatch):
     assert states == [False, True] * 3 + [True] * 3, "the prompt's pass of each block is paused, in the first step"
 
 
-@pytest.mark.fills_the_gpu
-@pytest.mark.parametrize("is_patched", [False, True], ids=["the step is repeated", "the block is repeated"])
-def test_a_shortage_in_a_recorded_step_falls_back(recorder, monkeypatch, is_patched):
+def plant_a_shortage(monkeypatch, recorder, model):
+    """In the second block of the third step from now, after that block has written into its inputs."""
+
     def run_then_fail(*call):
         result = usual(*call)
-        if next(calls) == 2 * blocks + 2:
+        if next(calls) == 2 * len(model.model.diffusion_model.blocks) + 2:
             assert recorder.is_recording
             if ON_GPU:
                 torch.empty(2 * torch.cuda.mem_get_info()[1], dtype=torch.uint8, device="cuda")
@@ -80,6 +83,14 @@ def test_a_shortage_in_a_recorded_step_falls_back(recorder, monkeypatch, is_patc
             raise torch.OutOfMemoryError("out of memory")
         return result
 
+    twin, calls = loaded("compile.comfyui.parts.transformer.twin").BlockTwin, itertools.count(1)
+    usual = twin.__call__
+    monkeypatch.setattr(twin, "__call__", run_then_fail)
+
+
+@pytest.mark.fills_the_gpu
+@pytest.mark.parametrize("is_patched", [False, True], ids=["the step is repeated", "the block is repeated"])
+def test_a_shortage_in_a_recorded_step_falls_back(recorder, monkeypatch, is_patched):
     def count_pins(arguments):
         pinned.extend(page for page in plain.model._vbar_get().get_residency() if page & 2)
         return arguments["denoised"]
@@ -90,13 +101,40 @@ def test_a_shortage_in_a_recorded_step_falls_back(recorder, monkeypatch, is_patc
             lambda inputs, host: host["original_block"](inputs), "dit", "double_block", 0
         )
     plain.model.set_model_sampler_post_cfg_function(count_pins)
-    twin, calls = loaded("compile.comfyui.parts.transformer.twin").BlockTwin, itertools.count(1)
-    usual, blocks = twin.__call__, len(plain.model.model.diffusion_model.blocks)
-    monkeypatch.setattr(twin, "__call__", run_then_fail)
+    plant_a_shortage(monkeypatch, recorder, plain.model)
     fast, expected = compiled(plain, cuda_graphs=False), sampled(plain, recorder)
     assert error(sampled(fast, recorder), expected) < TOLERANCE and not pinned
     assert fast.paths == {"inductor", "host"} and "memory ran out" in fast.status.line()
     assert error(sampled(fast, recorder), expected) < TOLERANCE and fast.paths == {"inductor"}
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+@pytest.mark.fills_the_gpu
+def test_a_full_size_job_needs_about_the_memory_of_plain_comfyui(recorder, monkeypatch):
+    """Run it with -s to see the figures."""
+
+    def measured(label, setup):
+        in_prompt(comfy.model_management.soft_empty_cache)
+        with memory.PeakMemory(device) as peak:
+            latent = sampled(setup, recorder)
+        peaks[label] = (peak.gpu_bytes - idle) / memory.GIB
+        print(f"{label}: {peaks[label]:.2f} GiB; the recordings that lasted: {recorder.finished}", flush=True)
+        return latent
+
+    memory, device, peaks = loaded("compile.core.peak_memory"), comfy.model_management.get_torch_device(), {}
+    unload_models()
+    idle, text = memory.gpu_bytes_in_use(device), conditioning(1, tokens=128, width=5120)
+    streams = NestedTensor([torch.zeros(shape) for shape in MODELS["h3.int8"].streams(864, 480)])
+    plain = Setup(load_unet("h3.int8"), text, text, {"samples": streams}, steps=4, cfg=1.0)
+    fast, expected = compiled(plain), measured("plain, the first job", plain)
+    measured("plain", plain)
+    for label in ("compiled, the first job", "compiled"):
+        assert error(measured(label, fast), expected) < 0.1 and fast.paths == {"inductor"}, fast.status.line()
+    plant_a_shortage(monkeypatch, recorder, plain.model)
+    assert error(measured("compiled, with a shortage", fast), expected) < 0.1 and fast.paths == {"inductor", "host"}
+    assert error(measured("compiled, after it", fast), expected) < 0.1 and fast.paths == {"inductor"}
+    assert peaks["compiled"] < 1.25 * peaks["plain"] and recorder.rogues == 0
 
 
 def test_block_graphs_are_captured_outside_it_and_replayed_inside(recorder, monkeypatch, graphs_on_any_device):
