@@ -35,18 +35,19 @@ def in_pieces(module: fx.GraphModule, inputs: list[Any], build: Build) -> Any:
         else:
             pieces[node] = latest
     whole = split_module(module, module, pieces.__getitem__, keep_original_order=True)
+    graphs = {name: cast(fx.GraphModule, piece).graph for name, piece in whole.named_children()}
     fake_mode: Any = torch._guards.detect_fake_mode(inputs)
     _Builder(whole, fake_mode, build).run(
         *(fake_mode.from_tensor(each) if isinstance(each, Tensor) else each for each in inputs)
     )
-    _hand_over_arguments(whole)
+    _hand_over_arguments(whole, graphs)
     return whole.forward
 
 
-def _hand_over_arguments(whole: fx.GraphModule) -> None:
+def _hand_over_arguments(whole: fx.GraphModule, graphs: dict[str, fx.Graph]) -> None:
     """The host's int8 attention frees Q, K and V once it has rounded them, if it holds the only reference."""
     for node in whole.graph.find_nodes(op="call_module"):
-        inner = cast(fx.GraphModule, whole.get_submodule(node.target)).graph
+        inner = graphs[node.target]
         for call in inner.find_nodes(op="call_function", target=real_call):
             given: list[fx.Node] = []
             fx.node.map_arg(call.args, given.append)
