@@ -32,4 +32,8 @@ app.registerExtension({
     noteLoad();
     setTimeout(refresh);
   },
+  // A frontend that keeps each tab's graph configures nothing when the user changes tabs.
+  afterLoadGraph() {
+    setTimeout(refresh);
+  },
 });

@@ -8,19 +8,20 @@ let lastLoad;
 
 export const activeTab = () => app.extensionManager.workflow.activeWorkflow;
 
-/** Call when a workflow has been configured. The frontend has no hook for the end of the load. */
+/** Call when a workflow has been configured. Older frontends have no hook for the end of the load. */
 export function noteLoad() {
   lastLoad = { tab: activeTab(), time: performance.now() };
 }
 
 /**
- * While a workflow loads, the graph and the active tab do not match yet. Older frontends have no flag for
- * that, so there a load ends when the tab changes, or after a while if it was the same tab's.
+ * While a workflow loads, the graph and the active tab do not match yet. The newest frontends keep a graph and a
+ * flag for each tab. The oldest have no flag, so there a load ends when the tab changes, or after a while.
  */
 export function isLoading() {
-  const tracker = activeTab()?.changeTracker;
+  const { changeTracker: tracker, graph } = activeTab() ?? {};
+  if (!tracker || app.configuringGraph || tracker._restoringState || (graph && graph !== app.rootGraph)) return true;
   const probably = lastLoad?.tab === activeTab() && performance.now() - lastLoad?.time < LONGEST_LOAD_MS;
-  return !tracker || app.configuringGraph || tracker._restoringState || (tracker.constructor.isLoadingGraph ?? probably);
+  return tracker.isLoadingGraph ?? tracker.constructor.isLoadingGraph ?? probably;
 }
 
 export async function loaded() {

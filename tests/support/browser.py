@@ -95,9 +95,8 @@ class Frontend:
 
     def settle(self):
         """Waits for a workflow's load, and for the frames that lay it out."""
-        self.page.wait_for_function(
-            "!app.extensionManager.workflow.activeWorkflow.changeTracker.constructor.isLoadingGraph"
-        )
+        tracker = "app.extensionManager.workflow.activeWorkflow.changeTracker"
+        self.page.wait_for_function(f"!({tracker}.isLoadingGraph ?? {tracker}.constructor.isLoadingGraph)")
         self.page.evaluate("async () => { for (let i = 0; i < 6; i++) await new Promise(requestAnimationFrame) }")
 
     def set(self, setting, value):
