@@ -178,6 +178,16 @@ def todays_fused_layers(monkeypatch):
 
 
 @pytest.fixture
+def fp8_matmuls(monkeypatch):
+    """The host multiplies in fp8, as on an RTX 40 card. On some CPUs, oneDNN takes a hundred times as long as torch."""
+    import comfy.model_management
+    import torch
+
+    monkeypatch.setattr(comfy.model_management, "SUPPORT_FP8_OPS", True)
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+
+
+@pytest.fixture
 def fp16_accumulation():
     """As under --fast. `monkeypatch` cannot put this switch back."""
     import torch

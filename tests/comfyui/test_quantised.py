@@ -38,8 +38,7 @@ def _files_and_compiler(models):
 
 
 @pytest.fixture(autouse=True)
-def _a_card_that_multiplies_in_fp8(monkeypatch):
-    monkeypatch.setattr(management, "SUPPORT_FP8_OPS", True)
+def _a_card_that_multiplies_in_fp8(monkeypatch, fp8_matmuls):
     monkeypatch.setattr(loaded("compile.comfyui.formats.int8").Int8, "pays", lambda _: True)
 
 

@@ -127,7 +127,7 @@ def test_an_attention_that_frees_its_inputs_can(chooser, monkeypatch):
     assert fast.paths == {"inductor"} and len(ops.FREED) >= 4 and all(ops.FREED)
 
 
-@pytest.mark.usefixtures("dynamic_vram")
+@pytest.mark.usefixtures("dynamic_vram", "fp8_matmuls")
 @pytest.mark.parametrize("file", ["krea2", "krea2.fp8"])
 def test_a_linear_layer_that_is_given_keywords_is_the_hosts_own(file, monkeypatch):
     def without_room(setup):
@@ -139,7 +139,6 @@ def test_a_linear_layer_that_is_given_keywords_is_the_hosts_own(file, monkeypatc
         model.add_wrapper_with_key("diffusion_model", "test", evict)
         return setup.but(model=model)
 
-    monkeypatch.setattr(comfy.model_management, "SUPPORT_FP8_OPS", True)
     monkeypatch.setattr(loaded("compile.comfyui.parts.transformer.keyword_layers"), "_paths", {})
     plain = with_lora(plain_setup("krea2", load_unet(f"small-{file}")))
     feed_forward = plain.model.model.diffusion_model.blocks[0].mlp

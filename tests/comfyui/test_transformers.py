@@ -152,7 +152,7 @@ def test_each_kind_of_block_is_built_once(name, kinds, monkeypatch):
     assert (fast.status.builds + fast.status.cache_loads, len(seen)) == (kinds, 1)
 
 
-@pytest.mark.usefixtures("lagging_card")
+@pytest.mark.usefixtures("lagging_card", "fp8_matmuls")
 @pytest.mark.parametrize("file", ["wan", "wan.fp8"])
 def test_blocks_stay_compiled_when_the_static_loader_offloads_a_third_with_a_lora(file, monkeypatch):
     def offloading(setup):
@@ -168,7 +168,6 @@ def test_blocks_stay_compiled_when_the_static_loader_offloads_a_third_with_a_lor
 
     monkeypatch.setattr(comfy.model_patcher, "CoreModelPatcher", comfy.model_patcher.ModelPatcher)
     monkeypatch.setattr(comfy.memory_management, "aimdo_enabled", False)
-    monkeypatch.setattr(comfy.model_management, "SUPPORT_FP8_OPS", True)
     bare, patched, tolerance = plain_setup("wan", load_unet(f"small-{file}")), [], 0.08 if "." in file else TOLERANCE
     plain = with_lora(bare, 2.0)
     fast = compiled(plain)

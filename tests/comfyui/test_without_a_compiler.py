@@ -2,7 +2,6 @@
 
 import dataclasses
 
-import comfy.model_management as management
 import comfy.quant_ops
 import pytest
 import torch
@@ -16,6 +15,7 @@ from transformer_setups import compiled, plain_setup, prepare, with_lora
 
 
 @pytest.mark.parametrize("file", ["flux", "flux.fp8", "flux.int8", "flux.int8-unrotated"])
+@pytest.mark.usefixtures("fp8_matmuls")
 def test_traced_blocks_match_and_follow_a_lora(file, models, monkeypatch):
     if "int8" in file and "int8_tensorwise" not in comfy.quant_ops.QUANT_ALGOS:
         pytest.skip("this ComfyUI has no int8 layers")
@@ -23,7 +23,6 @@ def test_traced_blocks_match_and_follow_a_lora(file, models, monkeypatch):
         pytest.skip("this PyTorch is too old to multiply in fp8 on a CPU")
     prepare(models)
     calls, compilers = loaded("compile.comfyui.parts.transformer.block_call"), loaded("compile.compilers")
-    monkeypatch.setattr(management, "SUPPORT_FP8_OPS", True)
     monkeypatch.setattr(loaded("compile.runtime.pieces"), "waits_for_python", lambda _: True)
     if ON_GPU:
         monkeypatch.setattr(loaded("compile.ops.triton_support"), "_OLDEST", (99, 0))
