@@ -217,7 +217,7 @@ def test_the_commands_are_in_the_main_menu_and_see_through_subgraphs(ui):
     in_subgraph(ui, UNET)
     command(ui, SPEED_UP)
     assert [link for link in wiring(ui) if link not in before and "CLIP" not in str(link)] == []
-    ui.page.locator(".comfy-menu-button-wrapper").click()
+    ui.page.locator(".comfy-menu-button-wrapper, [data-testid=comfy-menu-button]").click()
     ui.page.get_by_role("menuitem", name="Edit").hover()
     expect(ui.page.get_by_role("menuitem", name="Speed up this workflow")).to_be_visible()
     ui.page.get_by_role("menuitem", name="Remove the Compile nodes").click()

@@ -214,7 +214,7 @@ def test_a_result_outlives_undo_and_a_jobs_picture_carries_only_its_own(ui, resu
         const add = (kind) => app.rootGraph.add(Object.assign(LiteGraph.createNode(kind), { pos: [1400, 80] }));
         const [decode, save] = ["VAEDecode", "SaveImage"].map(add);
         node.connect(0, decode, 0);
-        node.getInputNode(4).connect(0, decode, 1);
+        node.getInputNode(node.findInputSlot("vae")).connect(0, decode, 1);
         decode.connect(0, save, 0);
     }"""
     ui.on_nodes(BENCHMARK, savers)
