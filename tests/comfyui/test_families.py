@@ -21,6 +21,7 @@ ROUTED = ("Hunyuan3D 2.1",)
 FURTHER_GRAPHS = {
     "Qwen-Image 2.1": (1, 0, 0),  # The pass over the prompt.
     "HiDream-O1": (1, 1, 0),  # The same.
+    "MiniMax H3": (1, 0, 0),  # Its first step has a single timestep, and Dynamo builds apart for a size of 1.
     "Z-Image with references": (1, 1, 1),  # Its blocks are given lists of numbers, which may be written to.
     # The first block's inputs have other strides.
     **dict.fromkeys(("SD3.5 Medium", "CogVideoX", "Cosmos 1"), (1, 0, 0)),

@@ -1,8 +1,6 @@
 """Tells Dynamo of all the sizes that may change, so that no change compiles anew."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import combinations
 from typing import Any
 
@@ -24,22 +22,6 @@ def open_token_counts(inputs: Any) -> None:
             is_a_width = axis == tensor.ndim - 1 and size not in counts  # A mask's last axis counts tokens.
             if size > 1 and not is_a_width:
                 torch._dynamo.maybe_mark_dynamic(tensor, axis)
-
-
-@contextmanager
-def opening_single_rows(inputs: Any) -> Iterator[None]:
-    """Dynamo fixes a size of 1. Where the tokens have no batch, one row is a count, such as H3's of timesteps."""
-    from torch.fx.experimental import _config
-
-    stream, *others = tensors_in(inputs)
-    single = [each for each in others if each.ndim == stream.ndim == 2 and len(each) == 1]
-    if not single or not hasattr(_config, "backed_size_oblivious"):
-        yield
-        return
-    for tensor in single:
-        torch._dynamo.maybe_mark_dynamic(tensor, 0)
-    with _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
-        yield
 
 
 def open_number(number: int) -> int:
