@@ -25,6 +25,8 @@ def own_folder_in(parent: Path) -> Path:
 def _is_free(folder: Path) -> bool:
     try:
         return not any(folder.iterdir())
+    except FileNotFoundError:  # Another server may be making it just now.
+        return not folder.is_symlink()
     except OSError:
         return not os.path.lexists(folder)
 
