@@ -18,9 +18,17 @@ export function allPlaces(graph = app.rootGraph, parents = []) {
   return graph.nodes.flatMap((node) => [{ node, parents }, ...within(node)]);
 }
 
+/** Older frontends also note a link on its input, and keep a saved link that no input refers to. */
+function isConnected(graph, link) {
+  const noted = Object.getOwnPropertyDescriptor(graph.getNodeById(link.target_id)?.inputs[link.target_slot] ?? {}, "link");
+  return !noted || !("value" in noted) || noted.value === link.id;
+}
+
 // A slot's own `link` and `links` are deprecated, and a subgraph's node gives `getInputLink` another meaning.
-const linksAt = (end, node, slot) =>
-  [...(node.graph?.links.values() ?? [])].filter((link) => `${link[`${end}_id`]}` === `${node.id}` && link[`${end}_slot`] === slot);
+function linksAt(end, node, slot) {
+  const isAtSlot = (link) => `${link[`${end}_id`]}` === `${node.id}` && link[`${end}_slot`] === slot;
+  return [...(node.graph?.links.values() ?? [])].filter((link) => isAtSlot(link) && isConnected(node.graph, link));
+}
 
 export const linksFrom = (node, slot) => linksAt("origin", node, slot);
 

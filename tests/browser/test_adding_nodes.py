@@ -221,7 +221,7 @@ def test_the_commands_are_in_the_main_menu_and_see_through_subgraphs(ui):
     ui.page.get_by_role("menuitem", name="Edit").hover()
     expect(ui.page.get_by_role("menuitem", name="Speed up this workflow")).to_be_visible()
     ui.page.get_by_role("menuitem", name="Remove the Compile nodes").click()
-    expect(ui.page.get_by_text("These still need Quickstep: Benchmark.")).to_be_visible()
+    expect(ui.page.get_by_text("These still need Quickstep: Benchmark.").last).to_be_visible()
     assert ("CheckpointLoaderSimple", BENCHMARK, "model") in wiring(ui)
     ui.on_nodes("CheckpointLoaderSimple", "{ node.connect(0, node.getOutputNodes(2)[0], 'baseline') }")
     command(ui, SPEED_UP)
