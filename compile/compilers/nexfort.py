@@ -124,7 +124,7 @@ class Nexfort(Compiler):
         cache = self.target.cache
         checked = contextlib.nullcontext() if self._has_run else cache.building(status)
         began, builds, self._has_run = time.time(), status.builds, True
-        with super().running(status), counting_builds(cache, status), checked, dynamo:
+        with super().running(status), counting_builds(self.target, status), checked, dynamo:
             yield
         if status.builds > builds:
             cache.record(began)

@@ -19,5 +19,7 @@ class Target:
     """Raises if the user has cancelled. Called between the units of a build."""
     cancellations: tuple[type[BaseException], ...] = ()
     """What it raises. In older hosts that is an ordinary `Exception`."""
+    before_build: Callable[[], None] = lambda: None
+    """Is called when a compiler starts to build in the middle of a step."""
     fuses: bool = True
     """Whether a compiler will join small operations. Otherwise a layer should call kernels that are already there."""

@@ -61,7 +61,7 @@ class Diverged(Obstacle):
 
 
 class Outdated(Exception):
-    """A weight has another shape or format than the twin was built for."""
+    """A weight has another shape or format than the twin was built for, or the message names another cause."""
 
 
 class BackendError(Exception):

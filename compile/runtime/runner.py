@@ -227,8 +227,8 @@ class Runner:
         self._look(step, call, region)
         try:
             result, route = self._path(step, call, region)(call, step)
-        except Outdated:
-            self._discard(region, step, "a weight's shape or format changed")
+        except Outdated as outdated:
+            self._discard(region, step, str(outdated) or "a weight's shape or format changed")
             result, route = self._path(step, call, region)(call, step)
         step.restore_inputs = _leave_inputs
         step.routes[route] += 1
@@ -272,7 +272,8 @@ class Runner:
     def _first_that_builds(self, step: Step, call: Call, watch: Watch, records: dict[Hashable, Record]) -> FastPath:
         host = self._host
         host.recording.end_early()
-        target = Target(step.settings, call.dtype, call.device, host.cache, host.poll_cancel, host.cancellations)
+        hooks = (host.poll_cancel, host.cancellations, host.recording.end_early)
+        target = Target(step.settings, call.dtype, call.device, host.cache, *hooks)
         reason = Reason("no back end can run here")
         for compiler in call.part.compilers(step.settings, call.device):
             dropped = records[None].dropped

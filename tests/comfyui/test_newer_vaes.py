@@ -163,7 +163,7 @@ def test_h3_encodes_in_channels_last(plain, config):
         assert routes(fast) == {"fused"}, vae_status(fast).line()
         assert error(latent, encoded(plain, pixels)) < TOLERANCE
     in_prompt(encode)
-    assert channels_last == {True}
+    assert (routes(fast), channels_last) == ({"fused"}, {True}), vae_status(fast).line()
 
 
 def test_an_encoder_that_a_later_host_fuses_is_left_to_it(plain, monkeypatch):

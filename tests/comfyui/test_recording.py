@@ -55,6 +55,15 @@ def test_only_a_step_that_prepares_leaves_the_recording(name, recorder, monkeypa
     assert seen == {("BlockTwin", False), ("SelfCheck", False)} and recorder.rogues == 0
 
 
+@pytest.mark.slow
+def test_a_build_at_a_known_size_leaves_the_recording_too(recorder):
+    fast = compiled(family_setup("Qwen-Image 2.1").but(steps=3), build=True, cuda_graphs=False)
+    sampled(fast, recorder)
+    torch._dynamo.reset()  # As another pack's compile node may do.
+    sampled(fast, recorder)
+    assert fast.paths == {"inductor"} and recorder.finished == [False, True, True]
+
+
 def test_the_hosts_pause_lasts_through_our_call(recorder, monkeypatch):
     def noted(*call):
         result = usual(*call)
@@ -146,4 +155,4 @@ def test_block_graphs_are_captured_outside_it_and_replayed_inside(recorder, monk
     fast, expected = compiled(plain), sampled(plain, recorder)
     for _ in range(2):
         assert error(sampled(fast, recorder), expected) < TOLERANCE and fast.paths == {"inductor"}
-    assert seen == {False} and fast.status.piece_replays == 5 * 2 and all(recorder.finished)
+    assert (seen, fast.status.piece_replays) == ({False}, 5 * 2) and all(recorder.finished), fast.status.line()

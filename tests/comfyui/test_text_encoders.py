@@ -239,6 +239,7 @@ def test_an_encoder_whose_pages_were_taken(change, has_room, monkeypatch, by_ter
         patch.setattr(clip, "load_model", load_model)
         return clip
 
+    monkeypatch.setattr("cpu_paging.PAGE", 2**25)  # As on a card
     pair = Pair.of("qwen3", change=change).with_lora("model.layers.0.mlp.up_proj")
     settled = pair.assert_same()
     with monkeypatch.context() as patch:

@@ -2,10 +2,11 @@
 
 import comfy.ops
 import pytest
+import torch
 from comfy.ldm.modules import attention
 from comfy.ldm.wan.model import WanSelfAttention
 from families import family_setup, resized, streams_of
-from hosting import error, load_unet, loaded
+from hosting import error, load_unet, loaded, noise
 from torch import nn
 from transformer_setups import TOLERANCE, compiled, plain_setup, prepare, with_lora
 
@@ -21,6 +22,14 @@ QWEN = "Qwen-Image 2.1"
 @pytest.fixture(scope="module", autouse=True)
 def _files_and_compiler(models):
     prepare(models)
+
+
+@pytest.fixture
+def own_traces():
+    """For a test that gives a stock class another forward. Dynamo has no guard on that."""
+    torch._dynamo.reset()
+    yield
+    torch._dynamo.reset()
 
 
 def assert_same(fast, plain, paths=("inductor",), tolerance=TOLERANCE):
@@ -54,7 +63,7 @@ def test_qwen_images_closure_is_traced_with_our_attention_and_replayed(monkeypat
     fast = compiled(plain)
     first = assert_same(fast, plain)
     assert set(key_counts) == {20 + 8 * 12} and fast.status.piece_replays and not fast.status.notes
-    other_prompt = {"positive": [[-plain.positive[0][0], plain.positive[0][1]]]}
+    other_prompt = {"positive": [[-plain.positive[0][0][:, :1].repeat(1, 20, 1), plain.positive[0][1]]]}
     assert error(assert_same(fast.but(**other_prompt), plain.but(**other_prompt)), first) > 10 * TOLERANCE
     assert fast.status.piece_replays == 5 * 2 and fast.status.checks == 0
 
@@ -102,6 +111,7 @@ def test_a_closure_that_a_block_hands_to_an_override_is_never_frozen(monkeypatch
 
 
 @pytest.mark.parametrize("chooser", ["a flag", "a node"])
+@pytest.mark.usefixtures("own_traces")
 def test_an_attention_that_frees_its_inputs_can(chooser, monkeypatch):
     def override(usual, *args, **kwargs):
         return usual(*args, **kwargs)
@@ -127,7 +137,7 @@ def test_an_attention_that_frees_its_inputs_can(chooser, monkeypatch):
     assert fast.paths == {"inductor"} and len(ops.FREED) >= 4 and all(ops.FREED)
 
 
-@pytest.mark.usefixtures("dynamic_vram", "fp8_matmuls")
+@pytest.mark.usefixtures("dynamic_vram", "fp8_matmuls", "own_traces")
 @pytest.mark.parametrize("file", ["krea2", "krea2.fp8"])
 def test_a_linear_layer_that_is_given_keywords_is_the_hosts_own(file, monkeypatch):
     def without_room(setup):
@@ -144,9 +154,13 @@ def test_a_linear_layer_that_is_given_keywords_is_the_hosts_own(file, monkeypatc
     feed_forward = plain.model.model.diffusion_model.blocks[0].mlp
     linear = type(feed_forward.down)
     monkeypatch.setattr(linear, "forward", ops.taking_keywords(linear.forward))
-    monkeypatch.setattr(type(feed_forward), "forward", ops.gated_feed_forward)
+    monkeypatch.setattr(type(feed_forward), "forward", ops.normed_feed_forward)
+    for seed, each in enumerate(each for each in plain.model.model.modules() if type(each) is type(feed_forward)):
+        each.norm = comfy.ops.manual_cast.RMSNorm(each.gate.in_features)
+        each.norm.weight = nn.Parameter(1 + noise(each.gate.in_features, seed=seed), requires_grad=False)
     fast, tolerance = compiled(plain), 8e-2 if "." in file else TOLERANCE
     assert_same(without_room(fast), without_room(plain), tolerance=tolerance)
+    assert "because a layer is given keywords" in fast.status.line()
     plain.sample()  # Dynamic VRAM rounds a LoRA into the weights only after their first use.
     assert_same(fast, plain, tolerance=tolerance)
     assert not fast.status.notes

@@ -83,4 +83,4 @@ def test_in_fp16_it_is_as_near_to_plain_as_plain_is_to_fp32(tmp_path):
     figures = psnr(ours, plain), psnr(plain, exact), psnr(ours, exact)
     print("DDIM: ours from plain fp16 {:.1f} dB, plain fp16 from fp32 {:.1f}, ours from fp32 {:.1f}".format(*figures))
     assert status.calls == {"fused+graph": 50}, status.line()
-    assert figures[2] > figures[1] - 3 and figures[0] > figures[1] - 3, "two independent roundings differ by 3 dB more"
+    assert figures[0] > figures[1] and figures[2] > figures[1] - 3

@@ -13,8 +13,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 from comfyui_quickstep.compile.compilers.inductor.cache_use import counting_builds, one_build
 from comfyui_quickstep.compile.compilers.onnx.store import stored
+from comfyui_quickstep.compile.config.settings import Settings
+from comfyui_quickstep.compile.config.target import Target
 from comfyui_quickstep.compile.core import ledger
 from comfyui_quickstep.compile.core.cache import Cache
 from comfyui_quickstep.compile.core.status import Status
@@ -245,7 +248,8 @@ def test_a_cache_that_cannot_be_written_is_told_from_other_errors(tmp_path):
 
 def test_a_failed_build_is_deleted_and_what_its_step_built_before_is_kept(tmp_path):
     status = Status()
-    with counting_builds(Cache(tmp_path), status):
+    target = Target(Settings(), torch.float32, torch.device("cpu"), Cache(tmp_path), lambda: None)
+    with counting_builds(target, status):
         write(tmp_path, {CUBIN: "machine code"})
         with pytest.raises(RuntimeError), one_build():
             write(tmp_path, {LIBRARY: "half a lib"})

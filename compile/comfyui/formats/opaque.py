@@ -2,9 +2,11 @@
 
 import ast
 import functools
+import weakref
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from ...config.target import Target
 from ...core.outcome import Outdated
@@ -18,7 +20,8 @@ _FOUR_BITS = ("nvfp4", "convrot_w4a4")
 def _call(tokens: Tensor, handle: Any, width: int, tensors: list[Tensor], keywords: str) -> Tensor:
     """An operator takes no dict, so `keywords` is the text of the names of `tensors` and of the plain keywords."""
     names, plain = _parsed(keywords)
-    result: Tensor = handle.layer.forward(tokens, **dict(zip(names, tensors, strict=True)), **dict(plain))
+    values = (each.module() if hasattr(each, "module") else each for each in tensors)
+    result: Tensor = handle.layer.forward(tokens, **dict(zip(names, values, strict=True)), **dict(plain))
     return result.to(tokens.dtype).contiguous()
 
 
@@ -29,6 +32,12 @@ _call_layer = operator(
     _call,
     lambda tokens, _, width, *__: tokens.new_empty((*tokens.shape[:-1], width)),
 )
+
+
+def allow_as_keyword(module: nn.Module, target: Target) -> None:
+    """Lets a block hand a twin's `module`, such as a norm, to an opaque layer. A tensor carries it there."""
+    handle = vars(module)["quickstep_handle"] = torch.empty(1, dtype=target.dtype, device=target.device)
+    vars(handle)["module"] = weakref.ref(module)
 
 
 class Opaque(Weight):
@@ -56,7 +65,8 @@ class Opaque(Weight):
         return {}
 
     def forward(self, tokens: Tensor, **keywords: object) -> Tensor:
-        tensors = {name: each for name, each in keywords.items() if isinstance(each, Tensor)}
+        values = {name: getattr(each, "quickstep_handle", each) for name, each in keywords.items()}
+        tensors = {name: each for name, each in values.items() if isinstance(each, Tensor)}
         plain = tuple((name, each) for name, each in keywords.items() if name not in tensors)
         text = f"{(tuple(tensors), plain)}"
         result: Tensor = _call_layer(tokens, self.handle, self.out_features, list(tensors.values()), text)

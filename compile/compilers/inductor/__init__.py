@@ -28,7 +28,7 @@ from ...ops.triton_support import require_triton, triton_obstacle
 from ..base import MOST_SHAPES, Compiler, Forward, listed
 from .cache_use import counting_builds, one_build
 from .platform import platform_options, require_inductor, shape_limit
-from .sizes import open_image_sizes, open_token_counts, opening_single_rows, with_open_numbers
+from .sizes import open_image_sizes, open_token_counts, with_open_numbers
 
 # Graphs are ours to capture, and frozen weights would miss a LoRA change.
 _FIXED_OPTIONS = {"triton.cudagraphs": False, "freezing": False}
@@ -87,7 +87,7 @@ class Inductor(Compiler):
     @contextmanager
     def running(self, status: Status) -> Iterator[None]:
         cache, limit = self.target.cache, shape_limit(MOST_SHAPES)
-        with super().running(status), counting_builds(cache, status), timings_in(cache), limit:
+        with super().running(status), counting_builds(self.target, status), timings_in(cache), limit:
             yield
 
     def explain(self, error: Exception) -> str | None:
@@ -203,8 +203,7 @@ def _for_all_sizes(kind: Hashable, settings: Settings, edit: GraphEdit | None, f
         try:
             if is_fixed:
                 return fixed(block, *with_functions((args, kwargs), options), options)
-            with opening_single_rows((args, kwargs)):
-                return at_any_size(block, (args, kwargs), options)
+            return at_any_size(block, (args, kwargs), options)
         finally:
             build = _latest_build.get()
             block.build, block.has_graph_breaks = build.replayable, not build.is_whole

@@ -6,13 +6,13 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-from ...core.cache import Cache
+from ...config.target import Target
 from ...core.status import Status
 
 
 @dataclass
 class _Use:
-    cache: Cache
+    target: Target
     status: Status
     until_the_end: ExitStack = field(default_factory=ExitStack)
     began: float = field(default_factory=time.time)
@@ -23,12 +23,12 @@ _use: ContextVar[_Use] = ContextVar("cache_use")
 
 
 @contextmanager
-def counting_builds(cache: Cache, status: Status) -> Iterator[None]:
-    """Keeps what torch.compile builds in `cache`, and tells `status` of it."""
+def counting_builds(target: Target, status: Status) -> Iterator[None]:
+    """Keeps what torch.compile builds in the target's cache, and tells `status` of it."""
     from torch._dynamo.utils import counters
 
     graphs, hits = counters["stats"]["unique_graphs"], counters["inductor"]["fxgraph_cache_hit"]
-    use = _Use(cache, status)
+    use, cache = _Use(target, status), target.cache
     with cache.in_use(), use.until_the_end:
         use.until_the_end.callback(_use.reset, _use.set(use))
         yield
@@ -43,17 +43,19 @@ def counting_builds(cache: Cache, status: Status) -> Iterator[None]:
 def one_build() -> Iterator[None]:
     """Within `counting_builds`. Kernels are tuned when they first run, so the cache stays open until its end."""
     use = _use.get()
+    cache = use.target.cache
+    use.target.before_build()
     if not use.is_checked:
-        use.cache.record(use.began)  # Kernels that this step has built so far
-        use.until_the_end.enter_context(use.cache.building(use.status))
+        cache.record(use.began)  # Kernels that this step has built so far
+        use.until_the_end.enter_context(cache.building(use.status))
         use.is_checked = True
     began = time.time()
     try:
         yield
     except Exception as error:
-        use.cache.discard(began)
-        if use.cache.could_not_take(error):
-            use.cache.avoid(error)
+        cache.discard(began)
+        if cache.could_not_take(error):
+            cache.avoid(error)
             _forget_failed_libraries()
         raise
 

@@ -33,18 +33,20 @@ def linear_input_act(linear, x, input_act):
 
 
 def taking_keywords(usual):
-    """A linear layer's forward, which can multiply its input by a gate first."""
+    """A linear layer's forward, which can first normalise its input, or multiply it by a gate."""
 
     def forward(self, tokens, input_act=None, act_up=None):
+        if isinstance(input_act, torch.nn.Module):
+            return usual(self, input_act(tokens))
         return usual(self, tokens if input_act is None else activated(torch.cat((tokens, act_up), -1), input_act))
 
     forward.__module__ = comfy.ops.__name__
     return forward
 
 
-def gated_feed_forward(self, x):
-    """For Krea 2."""
-    return self.down(self.gate(x), input_act="swiglu", act_up=self.up(x))
+def normed_feed_forward(self, x):
+    """For Krea 2, as Z-Image hands its norm to the layer."""
+    return self.down(self.gate(x, input_act=self.norm), input_act="swiglu", act_up=self.up(x))
 
 
 def with_containers(function):

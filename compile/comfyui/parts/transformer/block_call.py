@@ -28,6 +28,7 @@ from .twin import BlockTwin, block_twin
 from .words import words_in, words_in_code
 
 _BLOCK = Part(block_twin, block_ladder, FUNCTIONS, in_place=True, calls_out=True)
+_KEYWORDS_SEEN = "a layer is given keywords that only ComfyUI's own layer knows"
 
 
 class BlockCall(Call):
@@ -51,7 +52,7 @@ class BlockCall(Call):
 
     def admit(self, twin: BlockTwin) -> Hashable:  # type: ignore[override]
         if twin.layers_given_keywords != layers_given_keywords(self.module):
-            raise Outdated
+            raise Outdated(_KEYWORDS_SEEN)
         if self._twin is not twin:
             self._twin, self._task = twin, self._prepare(twin)
         return self._task
@@ -63,7 +64,7 @@ class BlockCall(Call):
         if self._twin.layers_given_keywords == layers_given_keywords(self.module):
             return result
         if self.journal is None:
-            raise Outdated
+            raise Outdated(_KEYWORDS_SEEN)
         raise Obstacle("one block ran plain, to learn how its layers are called")  # A new twin would call out again.
 
     def _on_the_host(self, inputs: Any) -> Any:

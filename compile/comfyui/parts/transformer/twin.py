@@ -16,6 +16,7 @@ from ....runtime.call import Call, Twin
 from ....runtime.watch import foreign_children
 from ...attention import attention_is_replaceable, is_chosen_attention
 from ...formats import Opaque, Weight, weight_for
+from ...formats.opaque import allow_as_keyword
 from ...gguf import is_gguf_layer, stock_class
 from ...host import BOOKKEEPING, RULES
 from ...twin import HOST_LAYERS, bare_copy
@@ -100,6 +101,8 @@ class BlockTwin:
                     vars(copy)[name] = self._stand_in(f"{path}.{name}".lstrip("."))
         if is_layer:
             vars(copy).update(comfy_cast_weights=False, weight_function=[], bias_function=[])
+            if self.layers_given_keywords:
+                allow_as_keyword(copy, self._target)
         if module._parameters or module._buffers:
             copy._parameters.update(dict.fromkeys(module._parameters))
             self.pairs.append((module, copy))
