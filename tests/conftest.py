@@ -137,16 +137,17 @@ def lagging_card(monkeypatch):
     """As on a slow card, the main stream is still at work when the host starts its next upload."""
     import comfy.model_management as management
     import torch
-    from hosting import ON_GPU
+    from hosting import ON_GPU, loaded
 
     def wait_then_lag(device, stream):
         usual(device, stream)
-        if stream is not None and not torch.cuda.is_current_stream_capturing():
+        if ON_GPU and stream is not None and not torch.cuda.is_current_stream_capturing():
             torch.cuda._sleep(2_000_000)
 
     usual = management.sync_stream
-    if ON_GPU:
-        monkeypatch.setattr(management, "sync_stream", wait_then_lag)
+    monkeypatch.setattr(management, "sync_stream", wait_then_lag)
+    # A block whose trace passes through unknown code is never replayed.
+    loaded("compile.comfyui.parts.transformer.graph_edits")._KNOWN_CODE += (__file__,)
 
 
 @pytest.fixture
