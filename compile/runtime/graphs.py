@@ -127,8 +127,10 @@ class Graphs:
                     outputs = function(inputs)
             finally:
                 stream.synchronize()
-        for each in tensors_in(outputs):  # Their memory belongs to the capture stream, and the caller reads them.
-            each.record_stream(current)
+        given = {each.untyped_storage().data_ptr() for each in tensors_in(inputs)}
+        for each in tensors_in(outputs):  # New memory belongs to the capture stream, and the caller reads it.
+            if each.untyped_storage().data_ptr() not in given:
+                each.record_stream(current)
         return outputs
 
     def _capture(self, key: Hashable, function: Callable[[Any], Any], inputs: Any, example: Any, used: Any) -> None:
