@@ -42,11 +42,16 @@ def _a_card_that_multiplies_in_fp8(monkeypatch, fp8_matmuls):
     monkeypatch.setattr(loaded("compile.comfyui.formats.int8").Int8, "pays", lambda _: True)
 
 
-def formats_in(setup):
-    """How many of the twins' linear layers have each format."""
+def linear_layers(setup):
+    """Those of the twins."""
     (runner,) = loaded("compile.comfyui.host")._runners[setup.model.model.diffusion_model].values()
     layers = [layer for region in runner._regions.values() for _, layer in region.path._twin.model.pairs]
-    return Counter(type(layer).__name__ for layer in layers if hasattr(layer, "tolerance"))
+    return [layer for layer in layers if hasattr(layer, "tolerance")]
+
+
+def formats_in(setup):
+    """How many of them have each format."""
+    return Counter(type(layer).__name__ for layer in linear_layers(setup))
 
 
 def assert_fast(fast, plain, tolerance=TOLERANCE):
@@ -210,7 +215,7 @@ def test_a_layer_that_is_narrower_than_the_host_declares(form, ours, models, mon
     assert plain.model.model.diffusion_model.blocks[0].mlp.up.out_features > 1024
     fast = compiled(plain)
     assert_fast(fast, plain)
-    assert formats_in(fast).keys() == {ours}
+    assert formats_in(fast).keys() == {ours} and max(each.out_features for each in linear_layers(fast)) == 1024
 
 
 def test_a_layout_with_an_unknown_field_set_is_left_to_the_host(monkeypatch):

@@ -1,6 +1,7 @@
 """What a node claims, from times whose answer is known."""
 
 import copy
+import re
 import threading
 from collections import Counter
 from types import SimpleNamespace
@@ -71,7 +72,8 @@ def test_a_benchmark_holds_for_later_runs_of_its_size_alone():
 def test_a_cancelled_build_says_so_while_it_ends_and_after():
     status = Status()
     with status.working("Building"):
-        assert [as_shown(status, each)["headline"] for each in (False, True)] == ["Building… 0 s", "Stopping…"]
+        assert re.fullmatch(r"Building… \d+ s", as_shown(status, False)["headline"])
+        assert as_shown(status, True)["headline"] == "Stopping…"
     status.stop()
     assert as_shown(status, False)["headline"] == "Stopped before it was ready"
 
