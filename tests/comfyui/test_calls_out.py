@@ -13,7 +13,7 @@ import pytest
 import torch
 from families import family_setup, streams_of
 from hosting import conditioning, error, loaded, node
-from transformer_setups import TOLERANCE, compiled, plain_setup, prepare, sized, with_lora
+from transformer_setups import TOLERANCE, compiled, plain_setup, prepare, sized, with_lora, without_room
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -305,15 +305,6 @@ def test_an_attention_that_a_flag_has_picked_is_called_as_it_is(monkeypatch):
 @pytest.mark.parametrize("patches", [(), ("attention_override",)])
 def test_a_lora_is_added_once_while_the_weights_do_not_fit(name, patches):
     """H3 and LTX-2 fetch their own blocks, into scratch memory that the self-check would use a second time."""
-
-    def without_room(setup):
-        def evict(executor, *args, **kwargs):
-            model._vbar_get().free_memory(2**40)
-            return executor(*args, **kwargs)
-
-        model = setup.model.clone()
-        model.add_wrapper_with_key("diffusion_model", "test", evict)
-        return setup.but(model=model)
 
     plain = with_lora(family_setup(name), 0.5)
     fast = compiled(plain)

@@ -8,7 +8,7 @@ from comfy.ldm.wan.model import WanSelfAttention
 from families import family_setup, resized, streams_of
 from hosting import error, load_unet, loaded, noise
 from torch import nn
-from transformer_setups import TOLERANCE, compiled, plain_setup, prepare, with_lora
+from transformer_setups import TOLERANCE, compiled, plain_setup, prepare, with_lora, without_room
 
 if not hasattr(comfy.ops, "linear_input_act"):
     pytest.skip("this ComfyUI is too old to take these changes", allow_module_level=True)
@@ -140,15 +140,6 @@ def test_an_attention_that_frees_its_inputs_can(chooser, monkeypatch):
 @pytest.mark.usefixtures("dynamic_vram", "fp8_matmuls", "own_traces")
 @pytest.mark.parametrize("file", ["krea2", "krea2.fp8"])
 def test_a_linear_layer_that_is_given_keywords_is_the_hosts_own(file, monkeypatch):
-    def without_room(setup):
-        def evict(executor, *args, **kwargs):
-            model._vbar_get().free_memory(2**40)
-            return executor(*args, **kwargs)
-
-        model = setup.model.clone()
-        model.add_wrapper_with_key("diffusion_model", "test", evict)
-        return setup.but(model=model)
-
     monkeypatch.setattr(loaded("compile.comfyui.parts.transformer.keyword_layers"), "_paths", {})
     plain = with_lora(plain_setup("krea2", load_unet(f"small-{file}")))
     feed_forward = plain.model.model.diffusion_model.blocks[0].mlp

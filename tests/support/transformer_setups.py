@@ -88,6 +88,18 @@ def with_lora(setup, strength=1.0):
     return setup.but(model=in_prompt(lambda: comfy.sd.load_lora_for_models(setup.model, None, lora, strength, 0)[0]))
 
 
+def without_room(setup):
+    """Dynamic VRAM loses all its pages before each call of the model."""
+
+    def evict(executor, *args, **kwargs):
+        model._vbar_get().free_memory(2**40)
+        return executor(*args, **kwargs)
+
+    model = setup.model.clone()
+    model.add_wrapper_with_key("diffusion_model", "test", evict)
+    return setup.but(model=model)
+
+
 # Inductor's C++ takes a CPU a quarter of a minute for each block. Blocks with this option are traced, and left at that.
 _TRACE_ONLY = "benchmark_epilogue_fusion"
 _inductor = loaded("compile.compilers.inductor")
