@@ -16,8 +16,6 @@ PACKAGE_CONTENTS = (
 _NAME = "comfyui-quickstep"
 _MARKER = ".installed-by-quickstep"
 """Holds the digest of each file that was written, by its path."""
-_FIRST_RELEASE = Path(__file__).with_name("first_release.txt")
-"""The digest and path of each file of the release whose marker is empty."""
 
 
 def copy_package(destination: Path) -> None:
@@ -83,8 +81,7 @@ def _untouched_files(pack: Path) -> set[str]:
     try:
         written = json.loads((pack / _MARKER).read_text("utf-8"))
     except ValueError:
-        lines = (line.partition(" ") for line in _FIRST_RELEASE.read_text("utf-8").splitlines())
-        written = {name: digest for digest, _, name in lines}
+        raise CommandError(f"{pack} has no list of Quickstep's files. Move that folder away and try again.") from None
     return {name for name, digest in written.items() if _digest(pack / name) == digest}
 
 

@@ -61,14 +61,11 @@ def test_what_the_user_edited_or_put_in_the_way_is_kept_and_named(install, pack,
     assert contents(pack) == ours | kept | {"edited.json.yours.yours": "mine again"}
 
 
-def test_a_copy_of_the_first_release_which_listed_nothing_is_updated(install, pack):
-    as_released = '"""All that Quickstep knows of ComfyUI\'s internals."""\r\n'
-    theirs = dict.fromkeys(("compile/my.py", "compile/host/unet.py", "__init__.py", "workflows/Wan 2.2.json"), "mine")
-    write(pack, theirs | {".installed-by-quickstep": ""})
-    (pack / "compile/host/__init__.py").write_bytes(as_released.encode())
-    ours = {"__init__.py": "2", "workflows/Wan 2.2.json": "2"}
-    install(ours)
-    assert contents(pack) == theirs | ours | {f"{name}.yours": "mine" for name in ours}
+def test_a_copy_that_lists_no_files_is_left_as_it_is(install, pack):
+    write(pack, {"__init__.py": "old", ".installed-by-quickstep": ""})
+    with pytest.raises(CommandError, match="Move that folder away"):
+        install({"__init__.py": "new"})
+    assert contents(pack) == {"__init__.py": "old"}
 
 
 def test_an_update_that_was_cut_short_is_finished_by_the_next(install, pack, monkeypatch):
