@@ -15,7 +15,7 @@ from .lane import Lane
 from .places import PACK, CommandError
 from .prompts import Job
 from .random_weights import ensure_models, models_folder
-from .results import Results
+from .results import FIRST_IMAGE, Results
 from .scenarios import SCENARIOS, first_image
 from .server import Server
 
@@ -133,7 +133,7 @@ class Race:
 
 
 def _cold_start(lane: Lane) -> None:
-    lane.figures["first image with empty caches, s"] = first_image(lane)
+    lane.figures[FIRST_IMAGE] = first_image(lane)
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:

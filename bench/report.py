@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from .places import CommandError
-from .results import FORMAT_VERSION, cell, table
-from .targets import FIRST_IMAGE, GPU_TIME, JOB_GPU_TIME, JOB_TIME, MEMORY, NO_TRITON, OURS, STEP
+from .results import FIRST_IMAGE, FORMAT_VERSION, GPU_TIME, JOB_GPU_TIME, JOB_TIME, MEMORY, STEP, cell, table
 
+OURS, NO_TRITON = "quickstep", "quickstep-no-triton"
 BEGIN, END = "<!-- Written by `python run.py report`. -->", "<!-- End of the written part. -->"
 _MODELS = {
     "wan14b.fp8": "Wan 14B fp8, 81 frames at 640², 8 of 40 blocks",

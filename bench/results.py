@@ -10,6 +10,11 @@ from .prompts import Job
 from .server import Server
 
 FORMAT_VERSION = 1
+# The names of the figures that the report reads.
+STEP, GPU_TIME = "step, ms", "GPU time, ms"
+MEMORY = "peak GPU memory while sampling, GiB"
+FIRST_IMAGE = "first image with empty caches, s"
+JOB_TIME, JOB_GPU_TIME = "whole job, s", "GPU time of the whole job, ms"
 
 Figures = Mapping[str, Mapping[str, Mapping[str, Any]]]
 """By model, by contestant and by name."""

@@ -18,8 +18,8 @@ from .client import Outcome
 from .lane import Kernels, Lane, gpu_ms
 from .prompts import LONG_TEXT, MODELS, Model, Prompt
 from .random_weights import file_name
+from .results import GPU_TIME, MEMORY, STEP
 from .server import Server
-from .targets import GPU_TIME, OUTSIDE_ATTENTION
 from .whole_jobs import ESRGAN, WHOLE_JOBS, upscaled, whole_job
 
 _ACCURACY_STEPS = 4
@@ -73,14 +73,14 @@ def first_image(lane: Lane, server: Server | None = None) -> float:
     if server is None:
         lane.latents["first"] = outcomes[0].latent()
         if not job.contestant.slow_to_build:
-            lane.figures["peak GPU memory while sampling, GiB"] = peak
+            lane.figures[MEMORY] = peak
     if job.model.context_shape is None:
         outcomes.append(lane.send(replace(job, decode=True).prompt(), server))
     return sum(outcome.seconds for outcome in outcomes)
 
 
 def speed(lane: Lane) -> None:
-    lane.figures["step, ms"] = lane.step_ms()
+    lane.figures[STEP] = lane.step_ms()
     lane.figures["path"] = lane.path
     lane.figures[f"warm {lane.job.steps}-step prompt, s"] = lane.warm_seconds(lane.run)
 
@@ -246,7 +246,8 @@ def profile(lane: Lane) -> None:
     for name, (milliseconds, _) in kernels.items():
         kind = next(kind for kind, pattern in _KINDS_OF_KERNEL.items() if re.search(pattern, name))
         lane.figures[f"profile: {kind}, ms"] = lane.figures.get(f"profile: {kind}, ms", 0.0) + milliseconds
-    lane.figures[OUTSIDE_ATTENTION] = lane.figures[GPU_TIME] - lane.figures.get("profile: attention, ms", 0.0)
+    attention_ms = lane.figures.get("profile: attention, ms", 0.0)
+    lane.figures["GPU time outside attention, ms"] = lane.figures[GPU_TIME] - attention_ms
     slowest = sorted(kernels.items(), key=lambda item: -item[1][0])[:45]
     lane.figures["kernels, ms and launches"] = [[name[:130], round(ms, 3), count] for name, (ms, count) in slowest]
 

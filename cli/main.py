@@ -163,7 +163,6 @@ def _bench(host: Path, options: argparse.Namespace, _: list[str]) -> int:
     from ..bench.race import Race
     from ..bench.results import Results, markdown
     from ..bench.scenarios import SCENARIOS
-    from ..bench.targets import against_targets
 
     named = [MODELS[name] for name in _known("model", options.models, MODELS)]
     models = {model.name: model for model in ([_users_model(options.checkpoint)] if options.checkpoint else named)}
@@ -186,7 +185,7 @@ def _bench(host: Path, options: argparse.Namespace, _: list[str]) -> int:
         raise CommandError(f"There is no folder {options.output.parent}.")
     results = Results(_portable_command(), options.flags, options.output)
     Race(host, jobs, scenarios, results, options.flags, options.together, options.pack).run()
-    print(f"\n{markdown(results.data)}\n\n{against_targets(results.data)}".rstrip())
+    print(f"\n{markdown(results.data)}")
     return int(results.failed)
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 from comfyui_quickstep.bench.places import PACK, CommandError
 from comfyui_quickstep.bench.report import section, write_report
-from comfyui_quickstep.bench.targets import against_targets
 
 DOCS = PACK / "docs"
 
@@ -20,15 +19,6 @@ def test_the_page_is_up_to_date(tmp_path):
     page = Path(shutil.copy(DOCS / "performance.md", tmp_path))
     write_report(sorted(DOCS.glob("results/*.json")), page)
     assert page.read_text("utf-8") == (DOCS / page.name).read_text("utf-8")
-
-
-def test_a_target_is_met_missed_or_left_out():
-    memory = "peak GPU memory while sampling, GiB"
-    lanes = {"plain": {memory: 2.0}, "quickstep": {memory: 3.0, "step, ms": 8.0, "first image after a restart, s": 1.0}}
-    text = against_targets(race(lanes))
-    assert f"| {memory}, over plain | sd15 512x512 | 1 | 1.3 | met |" in text
-    assert "| step, ms | sd15 512x512 | 8 | 4.5 | **missed** |" in text
-    assert "restart" not in text and against_targets(race(lanes, "RTX 4060")) == ""
 
 
 def test_both_sides_of_a_figure_are_from_one_race_without_launch_flags():
