@@ -3,7 +3,6 @@
 import itertools
 
 import comfy.model_management
-import comfy.model_prefetch
 import pytest
 import torch
 from comfy.nested_tensor import NestedTensor
@@ -14,7 +13,7 @@ from transformer_setups import TOLERANCE, compiled, with_lora
 
 pytestmark = pytest.mark.usefixtures("dynamic_vram", "todays_fused_layers")
 h3 = pytest.importorskip("comfy.ldm.minimax.model")
-if hasattr(comfy.model_prefetch, "malloc_graph_begin"):
+if hasattr(pytest.importorskip("comfy.model_prefetch"), "malloc_graph_begin"):
     pytest.skip("this ComfyUI records by itself, in every other test", allow_module_level=True)
 
 

@@ -55,6 +55,7 @@ def test_no_change_of_size_compiles(name):
         ),
     ],
 )
+@pytest.mark.usefixtures("traceable_cpu_attention")
 def test_the_numbers_that_a_block_is_given_are_sizes_too(name):
     """H3's blocks are told where each kind of token ends, and LTX-2's how many tokens a frame has."""
     plain = family_setup(name).but(steps=3)
