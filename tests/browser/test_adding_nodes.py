@@ -169,6 +169,7 @@ def test_one_command_adds_the_nodes_in_one_step_and_another_removes_them(ui, nes
         in_subgraph(ui, *nested)
     ui.page.mouse.click(1500, 1250, button="right")
     ui.page.get_by_text("Speed up this workflow").click()
+    ui.page.wait_for_function(f"JSON.stringify(app.rootGraph.serialize()).includes('{UNET}')", polling=100)
     expect(ui.page.get_by_text("Quickstep added").last).to_be_visible()
     fast = wiring(ui)
     loaded = {"UNet": "model", "VAE": "vae", "CLIP": "clip"}
