@@ -16,9 +16,6 @@ MEMORY = "peak GPU memory while sampling, GiB"
 FIRST_IMAGE = "first image with empty caches, s"
 JOB_TIME, JOB_GPU_TIME = "whole job, s", "GPU time of the whole job, ms"
 
-Figures = Mapping[str, Mapping[str, Mapping[str, Any]]]
-"""By model, by contestant and by name."""
-
 
 class Results:
     """Saved after each figure, so that a race that is cut short still leaves what it measured."""

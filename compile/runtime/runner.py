@@ -272,8 +272,15 @@ class Runner:
     def _first_that_builds(self, step: Step, call: Call, watch: Watch, records: dict[Hashable, Record]) -> FastPath:
         host = self._host
         host.recording.end_early()
-        hooks = (host.poll_cancel, host.cancellations, host.recording.end_early)
-        target = Target(step.settings, call.dtype, call.device, host.cache, *hooks)
+        target = Target(
+            step.settings,
+            call.dtype,
+            call.device,
+            host.cache,
+            host.poll_cancel,
+            host.cancellations,
+            before_build=host.recording.end_early,
+        )
         reason = Reason("no back end can run here")
         for compiler in call.part.compilers(step.settings, call.device):
             dropped = records[None].dropped

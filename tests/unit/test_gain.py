@@ -1,7 +1,6 @@
 """What a node claims, from times whose answer is known."""
 
 import copy
-import re
 import threading
 from collections import Counter
 from types import SimpleNamespace
@@ -69,11 +68,11 @@ def test_a_benchmark_holds_for_later_runs_of_its_size_alone():
     assert Gain(10, 12, "step", Source.BENCHMARK, 0.3).words().startswith("No clear gain")
 
 
-def test_a_cancelled_build_says_so_while_it_ends_and_after():
+def test_a_cancelled_build_says_so_while_it_ends_and_after(monkeypatch):
+    monkeypatch.setattr("comfyui_quickstep.compile.core.status.time", SimpleNamespace(perf_counter=lambda: 0.0))
     status = Status()
     with status.working("Building"):
-        assert re.fullmatch(r"Building… \d+ s", as_shown(status, False)["headline"])
-        assert as_shown(status, True)["headline"] == "Stopping…"
+        assert [as_shown(status, each)["headline"] for each in (False, True)] == ["Building… 0 s", "Stopping…"]
     status.stop()
     assert as_shown(status, False)["headline"] == "Stopped before it was ready"
 
