@@ -22,7 +22,7 @@ from comfy.ldm.wan import vae2_2
 from comfy.ldm.wan.vae import WanVAE
 from comfy.text_encoders import llama, t5
 
-from .prompts import SHORT_TEXT
+from .texts import SHORT_TEXT
 
 Shapes = dict[str, torch.Size]
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ..compile.core.peak_memory import GIB, PeakMemory, gpu_bytes_in_use
+from ..compile.utils.peak_memory import GIB, PeakMemory, gpu_bytes_in_use
 from .client import Outcome, run_prompt
 from .prompts import CONTESTANTS, Job, Prompt
 from .server import Server

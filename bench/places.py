@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from ..compile.core.user_folder import user_folder, without_tilde
+from ..compile.utils.user_folder import user_folder, without_tilde
 
 PACK = Path(__file__).resolve().parents[1]
 COMMAND = (sys.executable, str(PACK / "cli" / "__main__.py"))

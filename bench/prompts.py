@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from .random_weights import file_name
+from .texts import SHORT_TEXT
 
 Link = list[Any]
 
-SHORT_TEXT = "a lighthouse on a cliff at dusk"
-LONG_TEXT = ", ".join([SHORT_TEXT] * 12)
 _SOCKETS = {"UNet": "model", "VAE": "vae", "CLIP": "clip", "ControlNet": "control_net", "UpscaleModel": "upscale_model"}
 
 

@@ -12,14 +12,15 @@ from typing import Any
 
 import torch
 
-from ..compile.core.peak_memory import GIB
+from ..compile.utils.peak_memory import GIB
 from .ablation import ablation
 from .client import Outcome
 from .lane import Kernels, Lane, gpu_ms
-from .prompts import LONG_TEXT, MODELS, Model, Prompt
+from .prompts import MODELS, Model, Prompt
 from .random_weights import file_name
 from .results import GPU_TIME, MEMORY, STEP
 from .server import Server
+from .texts import LONG_TEXT
 from .whole_jobs import ESRGAN, WHOLE_JOBS, upscaled, whole_job
 
 _ACCURACY_STEPS = 4

@@ -21,10 +21,10 @@ from PIL import Image
 from ..cli.arguments import COMPILERS
 from ..compile.config.settings import parse_settings
 from ..compile.config.text import SettingsError, choice
-from ..compile.core.peak_memory import GIB, PeakMemory
-from ..compile.core.status import summary
-from ..compile.core.user_folder import without_tilde
-from ..compile.pipelines import compile_pipeline
+from ..compile.diffusers import compile_pipeline
+from ..compile.status.status import summary
+from ..compile.utils.peak_memory import GIB, PeakMemory
+from ..compile.utils.user_folder import without_tilde
 from .places import COMMAND, CommandError
 
 _DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")

@@ -8,9 +8,10 @@ import torch
 
 from .client import Outcome
 from .lane import Lane, gpu_ms
-from .prompts import SHORT_TEXT, Job, Link, Prompt
+from .prompts import Job, Link, Prompt
 from .random_weights import file_name
 from .results import JOB_GPU_TIME, JOB_TIME
+from .texts import SHORT_TEXT
 
 _QWEN3, _UMT5 = "text_encoders/qwen3-4b", "text_encoders/umt5.fp8"
 _SECOND_EXPERT, ESRGAN = "diffusion_models/wan14b.fp8@2", "upscale_models/esrgan"

@@ -10,8 +10,8 @@ from functools import partial
 from pathlib import Path
 
 from ..bench.places import CommandError, typed_path
-from ..compile.comfyui import findings
-from ..compile.core.status import Status
+from ..compile.comfyui.ui import diagnostics
+from ..compile.status.status import Status
 from .environment import given_host
 from .install import custom_nodes_of, installed_copies
 
@@ -21,16 +21,16 @@ def doctor(host: str | None) -> None:
     checks: dict[str, Callable[[], str]] = {
         "ComfyUI": partial(_comfyui, host),
         "its version": partial(_version, host),
-        "PyTorch": findings.pytorch,
-        "CUDA graphs": findings.gpu,
+        "PyTorch": diagnostics.pytorch,
+        "CUDA graphs": diagnostics.gpu,
         "fused": _fused,
-        "inductor": findings.inductor,
+        "inductor": diagnostics.inductor,
         "nexfort": _nexfort,
         "onnxruntime": _onnxruntime,
         "diffusers": _diffusers,
     }
     for name, check in checks.items():
-        print(f"{name:13}{findings.answer(check)}", flush=True)
+        print(f"{name:13}{diagnostics.answer(check)}", flush=True)
 
 
 def _host(folder: str | None) -> Path:
@@ -45,7 +45,7 @@ def _version(folder: str | None) -> str:
     comfy = custom_nodes_of(_host(folder)).parent / "comfy"
     if not comfy.is_dir():
         raise CommandError(f"{comfy.parent} does not hold ComfyUI's code; pass --host with the folder that has main.py")
-    return findings.host_version(comfy)
+    return diagnostics.host_version(comfy)
 
 
 def _comfyui(folder: str | None) -> str:
@@ -62,30 +62,30 @@ def _fused() -> str:
     """Loads or builds the kernels, and runs them."""
     import torch
 
+    from ..compile.cache.store import Cache
     from ..compile.config.settings import Settings
     from ..compile.config.target import Target
-    from ..compile.core.cache import Cache
     from ..compile.ops.fused import FusedOperations
-    from ..compile.ops.triton_support import triton_obstacle
+    from ..compile.ops.triton_support import why_no_triton
 
-    findings.gpu()
+    diagnostics.gpu()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         target = Target(Settings(), torch.float16, torch.device("cuda", 0), Cache(Path(scratch)), lambda: None)
         FusedOperations(target).build(Status())
-    if obstacle := triton_obstacle():
+    if obstacle := why_no_triton():
         return f"the prebuilt kernels run. {obstacle}"
     return f"the kernels build with Triton {importlib.import_module('triton').__version__}"
 
 
 def _nexfort() -> str:
-    from ..compile.compilers.nexfort import require_nexfort
+    from ..compile.backends.nexfort import require_nexfort
 
     require_nexfort()
     return str(importlib.import_module("nexfort").__version__)
 
 
 def _onnxruntime() -> str:
-    from ..compile.compilers.onnx.providers import available_providers, require_runtime
+    from ..compile.backends.onnx.providers import available_providers, require_runtime
 
     return f"{require_runtime().__version__}, providers: {', '.join(available_providers())}"
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import comfy.model_management as management
 
-from ..compile.comfyui import findings
 from ..compile.comfyui.host import COMFY
-from ..compile.core.words import gibibytes
+from ..compile.comfyui.ui import diagnostics
+from ..compile.status.formatting import gibibytes
 from .machine import describe_machine, installed
 
 _PACKAGES = {
@@ -27,9 +27,9 @@ def bug_report(status: dict[str, Any]) -> str:
     machine["gpu_bytes"] = machine["gpu_bytes"] and gibibytes(machine["gpu_bytes"])
     machine |= {name: installed(*packages) for name, packages in _PACKAGES.items()}
     checks: dict[str, Callable[[], str]] = {
-        "ComfyUI's version": partial(findings.host_version, COMFY),
-        "CUDA graphs": findings.gpu,
-        "inductor": findings.inductor,
+        "ComfyUI's version": partial(diagnostics.host_version, COMFY),
+        "CUDA graphs": diagnostics.gpu,
+        "inductor": diagnostics.inductor,
     }
     sections = {
         "Node": [
@@ -39,7 +39,7 @@ def bug_report(status: dict[str, Any]) -> str:
             *status["details"],
         ],
         "Machine": [(name.replace("gpu_bytes", "GPU memory"), value) for name, value in machine.items()],
-        "Doctor": [(name, findings.answer(check)) for name, check in checks.items()],
+        "Doctor": [(name, diagnostics.answer(check)) for name, check in checks.items()],
     }
     texts = (
         "\n".join([title, *(f"  {name}: {text}" for name, text in rows if text)]) for title, rows in sections.items()

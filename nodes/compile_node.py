@@ -5,11 +5,11 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..compile.comfyui.notify import expect_status, status_listener
+from ..compile.comfyui.ui.notify import expect_status, status_listener
 from ..compile.config.settings import BACKENDS, DYNAMIC, MODES, parse_settings
 from ..compile.config.text import SettingsError
-from ..compile.core.status import Status
-from ..compile.runtime.run import Compiled
+from ..compile.runtime.run import NodeState
+from ..compile.status.status import Status
 
 CATEGORY = "Quickstep"
 
@@ -98,22 +98,22 @@ class CompileNode(io.ComfyNode):
         return ""
 
     @classmethod
-    def sped_up(cls, attach: Callable[[Any, Compiled], Any], source: Any, part: str = "", **inputs: Any) -> Any:
+    def sped_up(cls, attach: Callable[[Any, NodeState], Any], source: Any, part: str = "", **inputs: Any) -> Any:
         """`source` with Quickstep attached. A loader gives None for a part that its file lacks."""
-        compiled = cls._compiled(source, part, inputs)
+        node = cls._compiled(source, part, inputs)
         if source is None:
-            compiled.stay_plain("there is nothing to speed up: the loader's file lacks this part")
+            node.stay_plain("there is nothing to speed up: the loader's file lacks this part")
             return None
-        return attach(source, compiled)
+        return attach(source, node)
 
     @classmethod
-    def _compiled(cls, source: Any, part: str, inputs: dict[str, Any]) -> Compiled:
+    def _compiled(cls, source: Any, part: str, inputs: dict[str, Any]) -> NodeState:
         """`source` is what the node speeds up. `part` tells its status from another of the same node."""
         settings = parse_settings(**inputs)
         defaults = vars(parse_settings())
         changed = ", ".join(name for name, value in vars(settings).items() if value != defaults[name])
         facts = {"Model": _kind_of(source), "Back end": settings.backend, "Changed settings": changed or "none"}
-        return Compiled(settings, Status(status_listener(cls.hidden.unique_id, facts, part)))
+        return NodeState(settings, Status(status_listener(cls.hidden.unique_id, facts, part)))
 
 
 def _kind_of(source: Any) -> str:

@@ -4,10 +4,10 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..compile.comfyui.parts.clip import compile_clip
-from ..compile.comfyui.parts.controlnet import compile_controlnet
-from ..compile.comfyui.parts.upscale import compile_upscale_model
-from ..compile.comfyui.parts.vae import compile_vae
+from ..compile.comfyui.models.controlnet import compile_controlnet
+from ..compile.comfyui.models.text.clip import compile_clip
+from ..compile.comfyui.models.upscale import compile_upscale_model
+from ..compile.comfyui.models.vae import compile_vae
 from .compile_node import CompileNode, compile_schema
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..compile.comfyui.parts.denoiser import compile_model
+from ..compile.comfyui.models.denoiser import compile_model
 from .compile_node import CompileNode, compile_schema
 
 

@@ -10,7 +10,7 @@ import nodes
 from aiohttp import web
 from server import PromptServer
 
-from ..compile.comfyui.board import BOARD
+from ..compile.comfyui.ui.status_store import STATUS_STORE
 from .benchmark.embedding import drop_results
 from .bug_report import bug_report
 from .model_files import parts_that_gain
@@ -52,9 +52,9 @@ def _handler(answer: Callable[..., Any]) -> Any:
 
 
 _ANSWERS: dict[str, Callable[..., Any]] = {
-    "state": lambda jobs: BOARD.state(set(jobs)),
-    "result": BOARD.result,
-    "report": lambda job, node: bug_report(BOARD.state({job})["statuses"][node]),
+    "state": lambda jobs: STATUS_STORE.state(set(jobs)),
+    "result": STATUS_STORE.result,
+    "report": lambda job, node: bug_report(STATUS_STORE.state({job})["statuses"][node]),
     "input-errors": lambda kind, inputs: nodes.NODE_CLASS_MAPPINGS[kind].input_errors(**inputs),
     "parts-that-gain": parts_that_gain,
 }

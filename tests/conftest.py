@@ -83,7 +83,7 @@ def _routes_depend_on_no_timing():
     """Tests sample a few steps of tiny models, and assert the route."""
     if hosting := sys.modules.get("hosting"):
         hosting.loaded("compile.runtime.replays").CALLS_THAT_REPAY_A_CAPTURE = 0
-        hosting.loaded("compile.runtime.pace").is_judged = lambda _: False
+        hosting.loaded("compile.runtime.slowdown").is_judged = lambda _: False
 
 
 @pytest.fixture(autouse=True)
@@ -147,7 +147,7 @@ def lagging_card(monkeypatch):
     usual = management.sync_stream
     monkeypatch.setattr(management, "sync_stream", wait_then_lag)
     # A block whose trace passes through unknown code is never replayed.
-    loaded("compile.comfyui.parts.transformer.graph_edits")._KNOWN_CODE += (__file__,)
+    loaded("compile.comfyui.models.transformer.graph_edits")._KNOWN_CODE += (__file__,)
 
 
 @pytest.fixture

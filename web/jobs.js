@@ -20,7 +20,7 @@ let isOffline = false;
 let isAsking = false;
 let isStale = false;
 
-/** Its fields are those of `Board.state` in compile/comfyui/board.py. */
+/** Its fields are those of `StatusStore.state` in compile/comfyui/ui/status_store.py. */
 export const tabState = () => ({ ...(states.get(activeTab()) ?? NOTHING), isOffline });
 
 /** `listener` is called when the state or the graph may have changed. It may be asynchronous. */

@@ -44,7 +44,7 @@ def attention_is_replaceable(target: Target) -> bool:
     return (_is_fused() or on_cpu_in_fp32) and not any(getattr(args, flag, False) for flag in _FLAGS)
 
 
-def attention_obstacle() -> str | None:
+def why_attention_cannot_replay() -> str | None:
     """The host's other attentions size their work by the free memory, which a graph would freeze."""
     return None if _is_fused() else f"{host.optimized_attention.__name__} cannot be replayed"
 

@@ -9,14 +9,14 @@ import comfy.ops
 import torch
 from torch import nn
 
-from ..core.outcome import Obstacle
-from ..model.layers import Conv, GroupNorm, Layer, LayerNorm, Linear
-from ..model.toolkit import Toolkit
+from ..modeling.layers import Conv, GroupNorm, Layer, LayerNorm, Linear
+from ..modeling.toolkit import Toolkit
 from ..runtime.call import Call, Twin
-from .gguf import is_gguf_layer, is_packed, stock_class, without_gguf_types
-from .loans import Loans
-from .news import NEW, OtherLayer, holds_an_attention, is_inert
-from .pager import Pager
+from ..utils.outcome import Unsupported
+from .compat.unknown_modules import NEW, OtherLayer, holds_an_attention, is_inert
+from .weights.gguf import is_gguf_layer, is_packed, stock_class, without_gguf_types
+from .weights.resident import ResidentBinder
+from .weights.streaming import StreamingBinder
 
 # ComfyUI moves small layers to a new address on every run, which a CUDA graph cannot follow.
 _SMALL_LAYER_ELEMENTS = 32 * 1024
@@ -36,7 +36,7 @@ _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 
 
 @dataclass(frozen=True)
-class Family:
+class Architecture:
     """Builds the twins of a kind of model that we know down to its last module."""
 
     classes: tuple[type, ...]
@@ -62,8 +62,8 @@ class Family:
         copy = copier.copy(call.module)
         kit.buffers.weights_are_neighbours = any("_v" in vars(host) for host, _ in copier.pairs)
         model = self.rewrite(copy, kit)
-        loans = Loans(copier.pairs, call.device, copier.graph_obstacle)
-        pager = Pager(copier.pairs, call.device) if self.pages else None
+        loans = ResidentBinder(copier.pairs, call.device, copier.why_no_graph)
+        pager = StreamingBinder(copier.pairs, call.device) if self.pages else None
         return Twin(model, loans, [layer for _, layer in copier.pairs], pager=pager)
 
 
@@ -72,13 +72,13 @@ def layer_class(module: Any) -> type:
     if type(module) is not comfy.ops.fp8_ops.Linear:
         return stock_class(module)
     if getattr(module.weight, "dtype", None) == torch.float8_e4m3fn:
-        raise Obstacle("the model multiplies in fp8, which only ComfyUI's own code does")
+        raise Unsupported("the model multiplies in fp8, which only ComfyUI's own code does")
     kind: type = comfy.ops.manual_cast.Linear
     return kind
 
 
 def require_plain_layers(root: nn.Module) -> None:
-    """Raises `Obstacle` if a twin could not take the weights of `root`."""
+    """Raises `Unsupported` if a twin could not take the weights of `root`."""
     for module in root.modules():
         if hasattr(module, "comfy_cast_weights"):
             _require_plain_weight(module)
@@ -88,7 +88,7 @@ def _require_plain_weight(layer: Any) -> None:
     is_dense = type(without_gguf_types(layer.weight)) in (nn.Parameter, torch.Tensor)
     is_readable = is_dense or (is_gguf_layer(layer) and is_packed(layer.weight))
     if layer_class(layer) not in HOST_LAYERS or not is_readable:
-        raise Obstacle("the model has quantised or missing weights; a 16-bit or GGUF file can be sped up")
+        raise Unsupported("the model has quantised or missing weights; a 16-bit or GGUF file can be sped up")
 
 
 def bare_copy(module: nn.Module, copy_child: Callable[[nn.Module], nn.Module], kind: Any = None) -> nn.Module:
@@ -110,38 +110,38 @@ class _PassOn(nn.Module):
 
 
 class _Copier:
-    def __init__(self, root: nn.Module, family: Family, kit: Toolkit) -> None:
-        self._classes = {*family.classes, *_TORCH_CLASSES}
-        self._kit, self._family = kit, family
-        self._left_to_host = {id(getattr(root, name, None)) for name in family.left_to_host}
+    def __init__(self, root: nn.Module, architecture: Architecture, kit: Toolkit) -> None:
+        self._classes = {*architecture.classes, *_TORCH_CLASSES}
+        self._kit, self._architecture = kit, architecture
+        self._left_to_host = {id(getattr(root, name, None)) for name in architecture.left_to_host}
         self.pairs: list[tuple[Any, Layer]] = []
         """Each of the host's layers, with the one that stands in for it."""
-        self.graph_obstacle: str | None = None
+        self.why_no_graph: str | None = None
 
     def copy(self, module: nn.Module) -> nn.Module:
         kind = layer_class(module)
         if id(module) in self._left_to_host:
             return _PassOn()
-        if kind in self._family.shared:
-            shared: nn.Module = self._family.around_shared(module, self._kit)
+        if kind in self._architecture.shared:
+            shared: nn.Module = self._architecture.around_shared(module, self._kit)
             return shared
         if kind in _LAYER_CLASSES:
             return self._stand_in(module)
         tables = (*module._parameters.values(), *module._buffers.values())
         has_tables = any(table is None or id(table) not in self._left_to_host for table in tables)
-        is_known = kind in self._classes and (self._family.shares_tables or not has_tables)
+        is_known = kind in self._classes and (self._architecture.shares_tables or not has_tables)
         is_new = not (is_known or is_inert(module))
-        if is_new and not self._family.takes_news:
-            raise Obstacle(f"the model has a layer that cannot be sped up ({kind.__qualname__})")
+        if is_new and not self._architecture.takes_news:
+            raise Unsupported(f"the model has a layer that cannot be sped up ({kind.__qualname__})")
         if hasattr(module, "comfy_cast_weights"):
             return self._stand_in(module)
         if isinstance(module, nn.Dropout) and module.training and module.p > 0:
-            raise Obstacle("the model is in training mode")
+            raise Unsupported("the model is in training mode")
         copy = bare_copy(module, self.copy)
         if has_tables:
             vars(copy).update(_parameters=module._parameters, _buffers=module._buffers)
         if is_new and has_tables:
-            self.graph_obstacle = f"{kind.__name__} has weights that ComfyUI moves"
+            self.why_no_graph = f"{kind.__name__} has weights that ComfyUI moves"
         if is_new or holds_an_attention(module):
             vars(copy)[NEW] = True
         return copy
@@ -150,7 +150,7 @@ class _Copier:
         _require_plain_weight(host)
         layer = self._plain_layer(host)
         if layer.has_bias != (getattr(host, "bias", None) is not None):
-            raise Obstacle("the model has a normalisation without a bias")
+            raise Unsupported("the model has a normalisation without a bias")
         if layer.elements <= _SMALL_LAYER_ELEMENTS:
             self._kit.buffers.require(layer)
         self.pairs.append((host, layer))
@@ -171,7 +171,7 @@ class _Copier:
         if isinstance(host, nn.LayerNorm):
             return LayerNorm(shape, dtype, host.eps)
         if host.padding_mode != "zeros":
-            raise Obstacle(f"a convolution has {host.padding_mode} padding, as for seamless tiling")
+            raise Unsupported(f"a convolution has {host.padding_mode} padding, as for seamless tiling")
         conv = Conv(shape, has_bias, dtype, host)
         vars(conv)["forward"] = partial(kit.convolve, conv)
         if kit.channels_last:

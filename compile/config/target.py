@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ..core.cache import Cache
+from ..cache.store import Cache
 from .settings import Settings
 
 

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ..core.cache import Cache
+from ..cache.store import Cache
 from .kernels import reference
-from .tuning import Fastest, size_class
+from .tuning import Autotuner, size_class
 
 Attention = Callable[[Tensor, Tensor, Tensor, int], Tensor]
 """Query, key and value as (batch, tokens, width), and the number of heads."""
@@ -56,7 +56,7 @@ class FastestAttention:
 
     def __init__(self, usual: Attention, name: str, cache: Cache, short: Attention | None = None) -> None:
         self._usual, self._short = usual, short or usual
-        self._long = Fastest("attention", {name: usual, "cudnn": cudnn_attention}, cache)
+        self._long = Autotuner("attention", {name: usual, "cudnn": cudnn_attention}, cache)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
         inputs = (query, key, value, heads)

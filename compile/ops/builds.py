@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import torch
 
+from ..cache.store import Cache
 from ..config.target import Target
-from ..core.cache import Cache
-from ..core.outcome import BackendError, is_out_of_memory
-from ..core.status import Status, summary
-from .triton_support import explain_build_failure, triton_obstacle
+from ..status.status import Status, summary
+from ..utils.outcome import BackendError, is_out_of_memory
+from .triton_support import explain_build_failure, why_no_triton
 
 Sample = Callable[[], object]
 Build = tuple[str, Hashable]
@@ -70,7 +70,7 @@ class Builds:
                 try:
                     unit.result()
                 except NotBuilt:
-                    self.status.note(f"some layers run on torch's kernels: {triton_obstacle()}")
+                    self.status.note(f"some layers run on torch's kernels: {why_no_triton()}")
         self.status.builds += Kernel.builds - builds
         self.status.cache_loads += Kernel.cache_loads - loads
         if Kernel.builds > builds:

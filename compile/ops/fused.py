@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from ..config.target import Target
-from ..core.outcome import BackendError
-from ..core.status import Status
+from ..status.status import Status
+from ..utils.outcome import BackendError
 from .attention import Attention, attention_kind
 from .builds import Build, Builds, Sample
 from .kernels import Samples, prebuilt
 from .operations import Operations
-from .triton_support import interpreting, triton_obstacle
-from .tuning import Candidate, Fastest, size_class
+from .triton_support import interpreting, why_no_triton
+from .tuning import Autotuner, Candidate, size_class
 
 
 class Card(NamedTuple):
@@ -80,9 +80,9 @@ def kernels(module: str) -> ModuleType:
     return importlib.import_module(f".kernels.{module}", __package__)
 
 
-def kernel_obstacle(device: torch.device) -> str | None:
+def why_no_kernels(device: torch.device) -> str | None:
     """Why none of our kernels can run on `device`."""
-    return None if prebuilt.architecture_of(device) else triton_obstacle()
+    return None if prebuilt.architecture_of(device) else why_no_triton()
 
 
 def _or_else(kernel: Candidate, usual: Candidate) -> Candidate:
@@ -94,13 +94,13 @@ def _or_else(kernel: Candidate, usual: Candidate) -> Candidate:
         except not_built:
             return usual(*inputs, **named)
 
-    return kernel if triton_obstacle() is None else run
+    return kernel if why_no_triton() is None else run
 
 
 class FusedOperations(Operations):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
-        if obstacle := kernel_obstacle(target.device):
+        if obstacle := why_no_kernels(target.device):
             raise BackendError(obstacle)
         self._on = {name for name, on in vars(target.settings.fusions).items() if on}
         self._on |= {"channels_last"} if target.settings.channels_last else set()
@@ -121,9 +121,9 @@ class FusedOperations(Operations):
         modules = [entry.module for entry in RIVALS if entry.operation == operation]
 
         @functools.cache
-        def contest(fitting: tuple[str, ...]) -> Fastest:
+        def contest(fitting: tuple[str, ...]) -> Autotuner:
             candidates = {module: getattr(kernels(module), operation) for module in fitting}
-            return Fastest(operation, {usual_name: usual, **candidates}, cache)
+            return Autotuner(operation, {usual_name: usual, **candidates}, cache)
 
         def run(*inputs: Any, **named: Any) -> Tensor:
             ready = (name for name in modules if name in built)

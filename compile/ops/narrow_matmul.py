@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..core.cache import Cache
-from .tuning import Candidate, Fastest, size_class
+from ..cache.store import Cache
+from .tuning import Autotuner, Candidate, size_class
 
 _SLAB_ELEMENTS = 2**21
 _LARGEST_FP16_TERM = 2.0**14
@@ -39,7 +39,7 @@ def by_slabs(tokens: Tensor, weight: Tensor) -> Tensor:
     return torch.cat([by_copy(tokens, slab) for slab in slabs], dim=-1)
 
 
-def terms_obstacle(stored: torch.dtype) -> str | None:
+def why_no_split_matmul(stored: torch.dtype) -> str | None:
     """Why torch cannot multiply such a weight into an fp32 result on a GPU."""
     if not _MM_WIDENS:
         return "PyTorch is older than 2.8"
@@ -56,7 +56,7 @@ class NarrowMatmul:
 
     def __init__(self, cache: Cache) -> None:
         self._by_terms = ByTerms()
-        self._fastest = Fastest("narrow matmul", {"copy": by_copy, "terms": self._by_terms}, cache)
+        self._fastest = Autotuner("narrow matmul", {"copy": by_copy, "terms": self._by_terms}, cache)
         self.has_gained = False
         """Whether anything has beaten the copy since `forget`."""
 
@@ -73,7 +73,7 @@ class NarrowMatmul:
     def _choose(self, tokens: Tensor, weight: Tensor) -> Candidate:
         if not tokens.is_cuda:
             return by_slabs if weight.numel() > _SLAB_ELEMENTS else by_copy
-        if terms_obstacle(weight.dtype):
+        if why_no_split_matmul(weight.dtype):
             return by_copy
         kind = (weight.shape, weight.dtype, size_class(tokens.numel() // tokens.shape[-1]))
         return self._fastest.winner(kind, tokens, weight)

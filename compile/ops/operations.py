@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..config.target import Target
-from ..core.status import Status
+from ..status.status import Status
 from .attention import Attention, FastestAttention
 from .kernels import Shapes, reference
 

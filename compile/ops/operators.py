@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.cache import Cache
+from ..cache.store import Cache
 from .attention import FastestAttention, flash_first_attention
 from .kernels import reference
-from .tuning import Fastest, size_class
+from .tuning import Autotuner, size_class
 
 
 def operator(name: str, schema: str, run: Callable[..., Tensor], empty: Callable[..., Tensor]) -> Any:
@@ -35,11 +35,11 @@ class _Contests:
         self.attention = FastestAttention(flash_first_attention, "flash", cache)
 
     @functools.cached_property
-    def _int8_tiles(self) -> Fastest:
+    def _int8_tiles(self) -> Autotuner:
         from .kernels import int8_matmul as kernel
 
         tiles = {repr(tile): functools.partial(kernel.int8_matmul, tile=tile) for tile in kernel.TILES}
-        return Fastest("int8_matmul", tiles, self._cache)
+        return Autotuner("int8_matmul", tiles, self._cache)
 
     def int8_matmul(self, rows: Tensor, row_scales: Tensor, weight: Tensor, *rest: Any) -> Tensor:
         if not rows.is_cuda:

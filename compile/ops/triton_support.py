@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
-from ..core.outcome import BackendError
-from ..core.status import summary
+from ..status.status import summary
+from ..utils.outcome import BackendError
 from .preload import preload
 
 _OLDEST = (3, 3)
@@ -25,11 +25,11 @@ def interpreting() -> bool:
 
 
 def require_triton() -> None:
-    if obstacle := triton_obstacle():
+    if obstacle := why_no_triton():
         raise BackendError(obstacle)
 
 
-def triton_obstacle() -> str | None:
+def why_no_triton() -> str | None:
     """Why Triton cannot build here, with the steps that mend it."""
     preload(inductor=False).join()
     try:
@@ -42,8 +42,8 @@ def triton_obstacle() -> str | None:
     return None if interpreting() else _missing_tool()
 
 
-def evident_triton_obstacle() -> str | None:
-    """As much of `triton_obstacle` as shows without importing Triton, which takes seconds."""
+def why_triton_is_evidently_missing() -> str | None:
+    """As much of `why_no_triton` as shows without importing Triton, which takes seconds."""
     is_there = sys.modules.get("triton") or importlib.util.find_spec("triton")
     return _missing_tool() if is_there else f"Triton is not installed; for more speed {_install_steps()}"
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.agreement import comparable, disagreement
-from ..core.cache import Cache
-from ..core.outcome import is_out_of_memory
+from ..cache.store import Cache
+from ..utils.comparing import comparable, disagreement
+from ..utils.outcome import is_out_of_memory
 
 Candidate = Callable[..., Tensor]
 
@@ -25,7 +25,7 @@ def size_class(count: int) -> int:
     return round(math.log2(max(count, 1)))
 
 
-class Fastest:
+class Autotuner:
     """Times its candidates once for each kind of input, and remembers the winner on disk.
 
     The first candidate must always work. Another takes its place only if it gives the same result and

@@ -5,21 +5,19 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from ..compilers import Compiler, ladder
+from ..backends import Backend, backend_chain
+from ..cache.store import Cache
 from ..config.settings import Settings
-from ..core.cache import Cache
-from ..model.layers import Layer
-from ..model.repeated_blocks import WholeBlock
-from ..model.toolkit import Toolkit
-from .watch import Rules
-
-if TYPE_CHECKING:
-    from .journal import Journal
+from ..modeling.layers import Layer
+from ..modeling.repeated_blocks import WholeBlock
+from ..modeling.toolkit import Toolkit
+from .guards import GuardRules
+from .journal import Journal
 
 
 class Recording:
@@ -36,11 +34,11 @@ class Host:
     """The program whose models we run."""
 
     cache: Cache
-    rules: Rules
+    rules: GuardRules
     poll_cancel: Callable[[], None] = lambda: None
     cancellations: tuple[type[BaseException], ...] = ()
     """What `poll_cancel` and the host's layers raise when the user cancels."""
-    graph_obstacle: Callable[[], str | None] = lambda: None
+    why_no_graph: Callable[[], str | None] = lambda: None
     keep: Callable[[int], None] = lambda held_bytes: None
     """Is told how much memory stays held after a run."""
     without_evictions: Callable[[], AbstractContextManager[Any]] = nullcontext
@@ -48,35 +46,35 @@ class Host:
     recording: Recording = field(default_factory=Recording)
 
 
-class Lender:
-    """Makes a twin's weights present for one call. They are valid from `hold` to `let_go`."""
+class WeightBinder:
+    """Makes a twin's weights present for one call. They are valid from `bind` to `unbind`."""
 
     moved = False
     """Set when a lent weight gets another address, which makes CUDA graphs invalid."""
-    graph_obstacle: str | None = None
+    why_no_graph: str | None = None
     """Why a CUDA graph could not follow the weights that it now holds."""
     version: Hashable = None
     """Equal versions mean equal values. None is unknown."""
 
-    def hold(self, call: "Call") -> Collection[Layer]:
-        """Returns the layers that were given weights anew. Raises `DoesNotFit`, `Shortage` or `Outdated`."""
+    def bind(self, call: "Call") -> Collection[Layer]:
+        """Returns the layers that were given weights anew. Raises `DoesNotFit`, `PageFaultRefused` or `StaleTwin`."""
         return ()
 
-    def settle(self, call: "Call") -> None:
+    def preload(self, call: "Call") -> None:
         """Comes before a self-check, since the host rounds a LoRA into a weight only after its first use."""
 
-    def let_go(self) -> None: ...
+    def unbind(self) -> None: ...
 
     def abandon_step(self) -> None:
         """The model's forward is about to be unwound, and will not release what it has fetched for this region."""
 
-    def give_back(self) -> None:
+    def release_weights(self) -> None:
         """Drop what keeps the host's memory alive."""
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         """The layers' own buffers have been made or freed."""
 
-    def lift_limit(self) -> None:
+    def prioritize(self) -> None:
         """Let the weights come back after a shortage."""
 
     def spare_bytes(self, call: "Call") -> float:
@@ -89,7 +87,7 @@ class Twin(NamedTuple):
 
     model: Any
     """What `Call.on_twin` is given."""
-    lender: Lender
+    binder: WeightBinder
     layers: Sequence[Layer] = ()
     kind: Hashable = None
     """Regions of one kind share their self-checks and their failures."""
@@ -97,7 +95,7 @@ class Twin(NamedTuple):
     """How far its weight formats let a right result stray, if further than its type does."""
     block: WholeBlock | None = None
     """Set if it is one of many blocks, and may be replayed as a small graph."""
-    pager: Lender | None = None
+    pager: WeightBinder | None = None
     """Takes the lender's place where the weights do not all fit."""
 
 
@@ -106,8 +104,8 @@ class Part:
     """One thing that we speed up."""
 
     twin: Callable[["Call", Toolkit], Twin]
-    """Raises `Obstacle` if the call's module can have none."""
-    compilers: Callable[[Settings, torch.device], list[type[Compiler]]] = ladder
+    """Raises `Unsupported` if the call's module can have none."""
+    compilers: Callable[[Settings, torch.device], list[type[Backend]]] = backend_chain
     functions: tuple[tuple[ModuleType, str], ...] = ()
     """The host's functions that its modules call."""
     replays: bool = True
@@ -151,13 +149,13 @@ class Call:
     working_bytes: float | None = 0.0
     """The host's estimate of the call's activations, if it has one."""
     admit: Callable[[Any], Hashable] = lambda model: None
-    """Raises `Obstacle` if a twin's model cannot make this call. Returns the task: each gets a self-check."""
+    """Raises `Unsupported` if a twin's model cannot make this call. Returns the task: each gets a self-check."""
     task: Hashable = None
     """What `admit` has returned."""
-    journal: "Journal | None" = None
+    journal: Journal | None = None
     """Set by `admit` if the region calls out. Then `on_plain` and `fall_back` repeat no call that it has kept."""
     patches: Patches | None = None
-    graph_obstacle: str | None = None
+    why_no_graph: str | None = None
     rehearsal: Callable[[], Any] | None = None
     """Makes small inputs for the self-check, where running these twice would take long."""
     least_magnitude: float = 0.0

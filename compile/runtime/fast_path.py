@@ -6,20 +6,20 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from ..compilers import Compiler
-from ..core.nested import fresh_containers, tensors_in
-from ..core.outcome import BackendError, Cause, Diverged, DoesNotFit, Obstacle, Reason, Route, Shortage
-from ..model.toolkit import Toolkit
+from ..backends import Backend
+from ..modeling.toolkit import Toolkit
+from ..utils.nested import fresh_containers, tensors_in
+from ..utils.outcome import BackendError, Cause, Diverged, DoesNotFit, PageFaultRefused, Reason, Route, Unsupported
 from .call import Call, Host
 from .graphs import can_replay
+from .guards import ModuleGuards
 from .journal import Script
 from .memory import Budget, Tier
-from .pace import Pace, size_of, timed
 from .pieces import Pieces
 from .replays import BlockReplays, Function, ModelReplays
 from .run import Step
 from .self_check import SavedInputs, SelfCheck
-from .watch import Watch
+from .slowdown import SlowdownCheck, size_of, timed
 
 _MOST_SHORTAGES = 2
 """In one run. Each may cost an upload of all the weights."""
@@ -31,7 +31,7 @@ _GIVEN_UP = {
 
 
 @dataclass
-class Record:
+class SharedKindState:
     """What is known of one kind of region."""
 
     checked: dict[Hashable, Script] = field(default_factory=dict)
@@ -39,7 +39,7 @@ class Record:
     sizes: dict[Hashable, None] = field(default_factory=dict)
     """Those that have run, and will compile nothing."""
     dropped: dict[Route, Reason] = field(default_factory=dict)
-    paces: dict[Route, Pace] = field(default_factory=dict)
+    paces: dict[Route, SlowdownCheck] = field(default_factory=dict)
     plain_seconds: dict[Hashable, float | None] = field(default_factory=dict)
     """The host's warm time at the sizes of the self-checks."""
     pieces: Pieces | None = None
@@ -48,12 +48,17 @@ class Record:
 
 class FastPath:
     def __init__(
-        self, compiler: Compiler, call: Call, host: Host, watch: Watch, records: Callable[[Hashable], Record]
+        self,
+        compiler: Backend,
+        call: Call,
+        host: Host,
+        watch: ModuleGuards,
+        records: Callable[[Hashable], SharedKindState],
     ) -> None:
         self.compiler, self._host, self._watch = compiler, host, watch
         self.kit = kit = Toolkit(compiler.operations(compiler.target))
         self._twin = twin = call.part.twin(call, kit)
-        self.lender, self.record = twin.lender, records(twin.kind)
+        self.binder, self.record = twin.binder, records(twin.kind)
         pieces = self.record.pieces = self.record.pieces or Pieces(call.device, call.dtype, host)
         kit.run_piece = pieces.between_patches
         self._replays = BlockReplays(compiler, pieces, twin) if call.part.in_place else ModelReplays(compiler, pieces)
@@ -76,14 +81,14 @@ class FastPath:
         return (0 if derived is None else self._budget.sizes[derived]) + self._replays.held_bytes
 
     @property
-    def _pace(self) -> Pace:
+    def _pace(self) -> SlowdownCheck:
         return self.record.paces[self.compiler.route]
 
     def __call__(self, call: Call, step: Step) -> tuple[Any, Route]:
         while True:
             try:
                 return self._call(call, step)
-            except Shortage:  # Raised before any patch has run.
+            except PageFaultRefused:  # Raised before any patch has run.
                 self._shortages += 1
                 # The first may be another program's brief need, so memory is only measured again.
                 self.ran_short(call, by_our_estimate=self._shortages == 2)
@@ -96,26 +101,26 @@ class FastPath:
                 self.record.checked = {proof: script for proof, script in self.record.checked.items() if not script}
                 raise
             finally:
-                self.lender.let_go()
+                self.binder.unbind()
 
     def ran_short(self, call: Call, by_our_estimate: bool) -> None:
         """Choose the tier anew, and let the weights come back, for us or for the host."""
         self._budget.ran_short(call, by_our_estimate)
-        self.lender.lift_limit()
+        self.binder.prioritize()
 
     def end_run(self) -> None:
-        self.lender.give_back()
+        self.binder.release_weights()
         self._replays.end_run()
         self._budget.end_run()
         self._shortages, self._must_page = 0, False
-        if self.lender is self._pager:
+        if self.binder is self._pager:
             self.release()
-            self.lender = self._twin.lender
+            self.binder = self._twin.binder
 
     def release(self) -> None:
         """Free all GPU memory. The next call takes it again."""
         self._replays.clear()
-        self.lender.forget()
+        self.binder.reset()
         self.kit.buffers.free()
         self._budget.tiers.clear()
 
@@ -123,7 +128,7 @@ class FastPath:
         if self._pager is None or self._must_page:
             return False
         self.release()
-        self.lender, self._must_page = self._pager, True
+        self.binder, self._must_page = self._pager, True
         return True
 
     def _call(self, call: Call, step: Step) -> tuple[Any, Route]:
@@ -131,7 +136,7 @@ class FastPath:
         journal = call.journal
         step.repeatable &= journal is None
         if self.compiler.route not in self.record.paces or (self._pace.is_of_a_call_out and journal is None):
-            self.record.paces[self.compiler.route] = Pace(self._host.cache, self.compiler.route.name, call)
+            self.record.paces[self.compiler.route] = SlowdownCheck(self._host.cache, self.compiler.route.name, call)
         if not call.part.in_place:  # A whole model keeps buffers and graphs.
             self._host.recording.end_early()
         derived, graph = self._fit(call, step)
@@ -150,8 +155,8 @@ class FastPath:
         if journal is not None:
             journal.script = journal.learn() if check else self.record.checked[proof]
         self._borrow(call, derived, step)
-        if graph and self.lender.graph_obstacle:
-            self._replays.refuse(self.lender.graph_obstacle, step)
+        if graph and self.binder.why_no_graph:
+            self._replays.refuse(self.binder.why_no_graph, step)
             graph = False
         if call.part.in_place:
             saved = check.inputs if check else None if step.repeatable else SavedInputs(call.inputs)
@@ -168,7 +173,7 @@ class FastPath:
             result, route = self._run(partial(call.patches.on_twin, self._twin.model), call, step, graph)
             if self.compiler.whole_model:
                 step.status.note(f"patches cannot run inside {route.name}")
-                route = Compiler.route
+                route = Backend.route
         if self._twin.block is not None and self._twin.block.has_graph_breaks:
             step.status.note("a block could not be traced whole, so it gains less and has no CUDA graph")
         for note in self.kit.notes:
@@ -181,7 +186,7 @@ class FastPath:
         """Whether to keep derived weights, and whether to use graphs."""
         best, self._tier = self._pace.best, Tier.KERNELS
         if best is Tier.PLAIN:
-            raise Obstacle(
+            raise Unsupported(
                 f"{self.compiler.route.label} measured slower than plain {step.status.host_name} on this card"
             )
         if self._must_page:
@@ -189,7 +194,7 @@ class FastPath:
                 "the model does not fit in free memory, so its layers are loaded as they run", Cause.MEMORY
             )
             return False, False
-        tier = self._budget.tier(call, lambda: self.lender.spare_bytes(call) + self.held_bytes)
+        tier = self._budget.tier(call, lambda: self.binder.spare_bytes(call) + self.held_bytes)
         if tier is Tier.PLAIN:
             raise DoesNotFit
         if best < tier:
@@ -200,7 +205,7 @@ class FastPath:
         if tier < Tier.GRAPHS:
             self._replays.clear()
         graph = call.part.replays and step.settings.cuda_graphs and can_replay(call.device)
-        if graph and (obstacle := self._host.graph_obstacle() or call.graph_obstacle):
+        if graph and (obstacle := self._host.why_no_graph() or call.why_no_graph):
             self._replays.refuse(obstacle, step)
             graph = False
         derived = min(self._budget.tiers.values(), default=Tier.GRAPHS) is best is Tier.DERIVED_WEIGHTS
@@ -209,30 +214,30 @@ class FastPath:
     def _plain_reference(self, call: Call, derived: bool, is_timed: bool, step: Step) -> SelfCheck:
         self._host.recording.end_early()
         self._borrow(call, derived, step)
-        self.lender.settle(call)
-        self.lender.let_go()
+        self.binder.preload(call)
+        self.binder.unbind()
         with step.status.working(f"Checking against plain {step.status.host_name}"):
             check = SelfCheck(call, is_timed)
         self._watch.has_changed(call.module)  # What the host's own forward leaves on its modules is no change.
         return check
 
     def _borrow(self, call: Call, derived: bool, step: Step) -> None:
-        lender, buffers = self.lender, self.kit.buffers
+        binder, buffers = self.binder, self.kit.buffers
         if buffers.derived != derived:
             if buffers.derived is not None:
                 self._replays.clear()
-            lender.forget()
+            binder.reset()
             buffers.allocate(derived)
         try:
-            if changed := lender.hold(call):
+            if changed := binder.bind(call):
                 buffers.refresh(changed)
-                self.compiler.weights_changed(lender.version)
+                self.compiler.weights_changed(binder.version)
         except BaseException:
-            lender.forget()
+            binder.reset()
             raise
-        if lender.moved:
+        if binder.moved:
             self._replays.weights_moved(step)
-        lender.moved = False
+        binder.moved = False
 
     def _run(self, function: Function, call: Call, step: Step, graph: bool) -> tuple[Any, Route]:
         """The weights are present by now, as they were when the host was timed."""

@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.agreement import disagreement
-from ..core.nested import fresh_containers, layout_of, map_tensors, tensors_in
-from ..core.outcome import is_out_of_memory
-from ..core.status import summary
 from ..ops.kernels.prebuilt import cuda_driver
+from ..status.status import summary
+from ..utils.comparing import disagreement
+from ..utils.nested import fresh_containers, layout_of, map_tensors, tensors_in
+from ..utils.outcome import is_out_of_memory
 
 MOST_GRAPHS = 8
 _FEWEST_FOR_ONE_LAUNCH = 4

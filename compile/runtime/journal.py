@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..core.agreement import comparable, disagreement
-from ..core.nested import layout_of, map_tensors, tensors_in
-from ..core.outcome import Cause, Diverged, Obstacle
-from ..model.call_outs import Shape, answering, keep, shape_of
-from .self_check import is_broadcast
+from ..modeling.call_outs import Shape, answering, keep, shape_of
+from ..utils.comparing import comparable, disagreement
+from ..utils.nested import is_broadcast, layout_of, map_tensors, tensors_in
+from ..utils.outcome import Cause, Diverged, Unsupported
 
 
 class Line(NamedTuple):
@@ -83,7 +82,9 @@ class Journal:
         try:
             layout_of([(entry.arguments, entry.line.shape) for entry in self._entries])
         except TypeError as error:
-            raise Obstacle(f"a patch takes or returns {error}, which cannot be compiled", Cause.FOREIGN_CODE) from None
+            raise Unsupported(
+                f"a patch takes or returns {error}, which cannot be compiled", Cause.FOREIGN_CODE
+            ) from None
         self.script = [entry.line for entry in self._entries]
         return self.script
 

@@ -4,7 +4,7 @@ import enum
 from collections import Counter
 from collections.abc import Callable, Hashable
 
-from ..core.nested import tensors_in
+from ..utils.nested import tensors_in
 from .call import Call
 
 _CAUTION_KEPT = 0.9

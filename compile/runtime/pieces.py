@@ -12,12 +12,11 @@ from typing import Any
 
 import torch
 
-from ..core.agreement import comparable
-from ..core.nested import layout_of, tensors_in
-from ..core.status import Status
+from ..status.status import Status
+from ..utils.comparing import comparable
+from ..utils.nested import is_broadcast, layout_of, tensors_in
 from .call import Host
 from .graphs import CaptureError, Graphs, math_settings, same_strides
-from .self_check import is_broadcast
 
 _MOST_PIECES = 256  # SDXL has 70 at each size.
 _MOST_CAPTURES_OF_ONE = 4

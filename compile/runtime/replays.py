@@ -5,10 +5,10 @@ from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from typing import Any
 
-from ..compilers import Compiler
-from ..core.agreement import comparable
-from ..core.nested import fresh_containers, layout_of, mutable_containers, replace_leaves, tensors_in
-from ..core.outcome import Route
+from ..backends import Backend
+from ..utils.comparing import comparable
+from ..utils.nested import fresh_containers, layout_of, mutable_containers, replace_leaves, tensors_in
+from ..utils.outcome import Route
 from .call import Call, Twin
 from .graphs import MOST_GRAPHS, CaptureError, Graphs, math_settings
 from .pieces import Pieces
@@ -25,7 +25,7 @@ Launch = Callable[[], Any]
 class ModelReplays:
     """A whole model is one graph. With patches in it, the stretches between them are small ones."""
 
-    def __init__(self, compiler: Compiler, pieces: Pieces) -> None:
+    def __init__(self, compiler: Backend, pieces: Pieces) -> None:
         self._compiler, self._pieces = compiler, pieces
         self._graphs = Graphs(compiler.target.device, compiler.target.dtype, pieces.graphs.undisturbed)
         self._failure: str | None = None
@@ -59,7 +59,7 @@ class ModelReplays:
         self.held_bytes = 0
 
     def _run(self, function: Function, launch: Launch, call: Call, step: Step) -> tuple[Any, bool]:
-        obstacle = self._failure or self._compiler.graph_obstacle()
+        obstacle = self._failure or self._compiler.why_no_graph()
         if call.patches is not None:
             names = ", ".join(call.patches.names)
             step.status.note(f"no graph of the whole model: patches run on every step ({names})")
@@ -113,7 +113,7 @@ class BlockReplays(ModelReplays):
     replay only what they captured when it chose the same code.
     """
 
-    def __init__(self, compiler: Compiler, pieces: Pieces, twin: Twin) -> None:
+    def __init__(self, compiler: Backend, pieces: Pieces, twin: Twin) -> None:
         super().__init__(compiler, pieces)
         self._twin, self._place = twin, object()
 

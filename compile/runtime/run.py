@@ -8,13 +8,13 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from ..compilers import Compiler
+from ..backends import Backend
 from ..config.settings import Settings
-from ..core.gain import CallKind, Source
-from ..core.outcome import PLAIN, Cause, Route
-from ..core.status import Forecast, Status
+from ..status.gain import CallKind, Source
+from ..status.status import Forecast, Status
+from ..utils.outcome import PLAIN, Cause, Route
 from .call import Call
-from .pace import Stopwatch
+from .slowdown import Stopwatch
 
 _repeating = ContextVar("repeating", default=False)
 
@@ -30,7 +30,7 @@ def runs_that_repeat() -> Iterator[None]:
 
 
 class Participant(Protocol):
-    def give_back(self) -> None: ...
+    def release_weights(self) -> None: ...
 
     def end_run(self) -> None: ...
 
@@ -52,7 +52,7 @@ class Run:
 
 
 @dataclass(eq=False)
-class Compiled:
+class NodeState:
     """What a Compile node attaches to a model. All clones of its output share it."""
 
     settings: Settings
@@ -61,7 +61,7 @@ class Compiled:
     """That of the sampler which is using the model."""
     user: Any = None
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Compiled":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "NodeState":
         return self
 
     @contextmanager
@@ -85,7 +85,7 @@ class Compiled:
     def stay_plain(self, words: str, cause: Cause = Cause.UNSUPPORTED) -> None:
         """Record a call that never reaches the Runner. Loans are returned, since the host will use the weights."""
         for participant in () if self.run is None else list(self.run.participants):
-            participant.give_back()
+            participant.release_weights()
         self.status.note(words, cause)
         self.status.count(Counter([PLAIN]))
 
@@ -93,10 +93,10 @@ class Compiled:
 class Step:
     """One call of a whole model, in which each of its regions is called."""
 
-    def __init__(self, compiled: Compiled, repeatable: bool) -> None:
+    def __init__(self, node: NodeState, repeatable: bool) -> None:
         """It is `repeatable` if it runs no foreign code, which may keep state, and until it meets some."""
-        self.settings, self.status, self.repeatable = compiled.settings, compiled.status, repeatable
-        self.steps_left = math.inf if compiled.run is None or _repeating.get() else compiled.run.steps_left
+        self.settings, self.status, self.repeatable = node.settings, node.status, repeatable
+        self.steps_left = math.inf if node.run is None or _repeating.get() else node.run.steps_left
         self.routes: Counter[Route] = Counter()
         self.restore_inputs: Callable[[], None] | None = None
         """Undoes what the region at work has done to its inputs. None if that is impossible."""
@@ -135,13 +135,13 @@ class Step:
         if self.status.unit == "call":
             self.status.end_step(wait=self._is_lone)
 
-    def introduce(self, compiler: Compiler) -> None:
+    def introduce(self, compiler: Backend) -> None:
         if compiler.route not in self._introduced:
             self._introduced.add(compiler.route)
             for note in compiler.notes():
                 self.status.note(note)
 
-    def enter(self, compiler: Compiler) -> None:
+    def enter(self, compiler: Backend) -> None:
         """Once for all regions, since that takes longer than a block does."""
         if compiler.route not in self._entered:
             self._entered.add(compiler.route)

@@ -13,24 +13,24 @@ import torch
 
 from ..config.settings import Settings
 from ..config.target import Target
-from ..core.outcome import (
+from ..status.status import summary
+from ..utils.outcome import (
     PLAIN,
     BackendError,
     Cause,
     Diverged,
     DoesNotFit,
-    Obstacle,
-    Outdated,
     Reason,
+    StaleTwin,
     Unchecked,
+    Unsupported,
     is_out_of_memory,
 )
-from ..core.status import summary
 from .call import Call, Host
-from .fast_path import FastPath, Record
-from .pace import Stopwatch
-from .run import Compiled, Run, Step
-from .watch import Watch
+from .fast_path import FastPath, SharedKindState
+from .guards import ModuleGuards
+from .run import NodeState, Run, Step
+from .slowdown import Stopwatch
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _MOST_CHANGES = 3
@@ -43,7 +43,7 @@ RunRegion = Callable[[Call], Any]
 
 @dataclass
 class _Region:
-    watch: Watch
+    watch: ModuleGuards
     path: FastPath | None = None
     unsupported: Reason | None = None
     """Why it has no path, until it changes."""
@@ -64,7 +64,9 @@ class Runner:
         self._host = host
         self._regions: dict[str, _Region] = {}
         self._purpose: Hashable = None
-        self._records: dict[Hashable, dict[Hashable, Record]] = defaultdict(lambda: defaultdict(Record))
+        self._records: dict[Hashable, dict[Hashable, SharedKindState]] = defaultdict(
+            lambda: defaultdict(SharedKindState)
+        )
         """By purpose, and by kind of region."""
         self._given_up: Reason | None = None
         """Why all regions stay plain for the rest of this run."""
@@ -72,15 +74,15 @@ class Runner:
         """Held while a twin is in use."""
         self._at_work: tuple[int, FastPath, Call] | None = None
 
-    def __call__(self, call: Call, compiled: Compiled) -> Any:
+    def __call__(self, call: Call, node: NodeState) -> Any:
         """Makes the call of a model that is one region."""
-        return self.step(lambda run_region: run_region(call), compiled)
+        return self.step(lambda run_region: run_region(call), node)
 
-    def step(self, model: Callable[[RunRegion], Any], compiled: Compiled, repeatable: bool = False) -> Any:
+    def step(self, model: Callable[[RunRegion], Any], node: NodeState, repeatable: bool = False) -> Any:
         """`model` makes one call of the whole model, and hands each region's call to the function that it is given."""
-        step, record_failure = Step(compiled, repeatable), None
+        step, record_failure = Step(node, repeatable), None
         preparing = step.status.seconds
-        with Run() if compiled.run is None else nullcontext(compiled.run) as run:
+        with Run() if node.run is None else nullcontext(node.run) as run:
             run.participants[self] = None
             try:
                 result = model(partial(self._run_region, step))
@@ -101,10 +103,10 @@ class Runner:
         step.finish()
         return result
 
-    def give_back(self) -> None:
+    def release_weights(self) -> None:
         with self._idle_paths() as paths:
             for path in paths:
-                path.lender.give_back()
+                path.binder.release_weights()
 
     def end_run(self) -> None:
         with self._idle_paths() as paths:
@@ -152,11 +154,11 @@ class Runner:
         try:
             if (region := self._regions.get(call.place)) is None:
                 region = self._regions[call.place] = _Region(
-                    Watch(self._host.rules, call.part.functions, call.part.calls_out)
+                    ModuleGuards(self._host.rules, call.part.functions, call.part.calls_out)
                 )
             try:
                 return self._fast(step, call, region)
-            except Obstacle as obstacle:
+            except Unsupported as obstacle:
                 step.status.note(*obstacle.reason)
                 to_release = [region] if isinstance(obstacle, DoesNotFit) else []
                 if isinstance(obstacle, DoesNotFit | Unchecked) or call.journal is not None:
@@ -174,7 +176,7 @@ class Runner:
             for path in filter(None, (each.path for each in to_release)):
                 path.release()
             if region.path is not None:
-                region.path.lender.give_back()
+                region.path.binder.release_weights()
         finally:
             self._at_work = None
             self._lock.release()
@@ -190,7 +192,7 @@ class Runner:
         result = self._plain(step, call)
         if (at_work := self._at_work) is not None and at_work[0] == threading.get_ident():
             try:
-                at_work[1].lender.hold(at_work[2])  # In older hosts a pin is a flag, which that call has cleared.
+                at_work[1].binder.bind(at_work[2])  # In older hosts a pin is a flag, which that call has cleared.
             except DoesNotFit as error:
                 raise torch.OutOfMemoryError from error
         return result
@@ -212,7 +214,7 @@ class Runner:
         step.leave_compilers()
         if step.restore_inputs is None:
             if region.path is not None:
-                region.path.lender.abandon_step()
+                region.path.binder.abandon_step()
             raise _InputsSpoiled(record)
         step.restore_inputs()
         result = self._plain(step, call)
@@ -222,12 +224,12 @@ class Runner:
     def _fast(self, step: Step, call: Call, region: _Region) -> Any:
         step.restore_inputs = _leave_inputs
         if reason := self._given_up or region.given_up or _unusual_mode(call):
-            raise Obstacle(*reason)
+            raise Unsupported(*reason)
         step.stopwatch = step.stopwatch or Stopwatch(call.device)
         self._look(step, call, region)
         try:
             result, route = self._path(step, call, region)(call, step)
-        except Outdated as outdated:
+        except StaleTwin as outdated:
             self._discard(region, step, str(outdated) or "a weight's shape or format changed")
             result, route = self._path(step, call, region)(call, step)
         step.restore_inputs = _leave_inputs
@@ -247,7 +249,7 @@ class Runner:
             region.changes += 1
             if region.changes > _MOST_CHANGES:
                 region.given_up = Reason("another node changes the model's settings at every step", Cause.FOREIGN_CODE)
-                raise Obstacle(*region.given_up)
+                raise Unsupported(*region.given_up)
 
     def _path(self, step: Step, call: Call, region: _Region) -> FastPath:
         records = self._records[self._purpose]
@@ -257,19 +259,21 @@ class Runner:
         if region.path is None and region.unsupported is None:
             try:
                 region.path = self._first_that_builds(step, call, region.watch, records)
-            except Obstacle as obstacle:
+            except Unsupported as obstacle:
                 region.unsupported = obstacle.reason
         for record in records.values():
             for reason in record.dropped.values():
                 step.status.note(*reason)
         if region.path is None:
             assert region.unsupported is not None
-            raise Obstacle(*region.unsupported)
+            raise Unsupported(*region.unsupported)
         step.introduce(region.path.compiler)
         self._at_work = (threading.get_ident(), region.path, call)
         return region.path
 
-    def _first_that_builds(self, step: Step, call: Call, watch: Watch, records: dict[Hashable, Record]) -> FastPath:
+    def _first_that_builds(
+        self, step: Step, call: Call, watch: ModuleGuards, records: dict[Hashable, SharedKindState]
+    ) -> FastPath:
         host = self._host
         host.recording.end_early()
         target = Target(
@@ -294,7 +298,7 @@ class Runner:
                 logger.warning("Quickstep: %s", error, exc_info=error.__cause__)
                 dropped[compiler.route] = Reason(str(error), Cause.FAULT)
             reason = dropped[compiler.route]
-        raise Obstacle(*reason)
+        raise Unsupported(*reason)
 
     def _discard(self, region: _Region, step: Step, why: str) -> None:
         if region.path is not None:

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from ..core.agreement import comparable, disagreement
-from ..core.nested import fresh_containers, map_tensors, mutable_containers, tensors_in
-from ..core.outcome import Unchecked
+from ..utils.comparing import comparable, disagreement
+from ..utils.nested import fresh_containers, is_broadcast, map_tensors, mutable_containers, tensors_in
+from ..utils.outcome import Unchecked
 from .call import Call
-from .pace import timed
+from .slowdown import timed
 
 _LONGEST_REPEAT_SECONDS = 10.0
 _LONGEST_REPEAT_OF_A_LONE_CALL = 2.0
@@ -29,10 +29,6 @@ class SavedInputs:
             (container.update if isinstance(container, dict) else container.extend)(items)
         for tensor, saved in zip(self._tensors, self.copies, strict=True):
             tensor.copy_(saved)
-
-
-def is_broadcast(tensor: torch.Tensor) -> bool:
-    return any(stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
 
 
 class SelfCheck:

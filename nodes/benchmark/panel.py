@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ...compile.comfyui.board import BOARD
-from ...compile.comfyui.notify import send
-from ...compile.comfyui.prompts import running_job
+from ...compile.comfyui.ui.notify import send
+from ...compile.comfyui.ui.prompts import running_job
+from ...compile.comfyui.ui.status_store import STATUS_STORE
 from .exports import csv_rows
 from .files import keep_frames, save_report
 from .records import Trial
@@ -20,12 +20,12 @@ logger = logging.getLogger(__name__)
 
 
 def announce(node_id: str, phase: str) -> None:
-    BOARD.set_phase(running_job().prompt_id, node_id, phase)
+    STATUS_STORE.set_phase(running_job().prompt_id, node_id, phase)
     send(PHASE_EVENT, node_id, {"phase": phase})
 
 
 def clear_phase(node_id: str) -> None:
-    BOARD.set_phase(running_job().prompt_id, node_id, None)
+    STATUS_STORE.set_phase(running_job().prompt_id, node_id, None)
 
 
 def shown_result(report: Report, main: Trial, save_as: str) -> dict[str, Any]:
@@ -49,7 +49,7 @@ def shown_result(report: Report, main: Trial, save_as: str) -> dict[str, Any]:
 def publish(node_id: str, result: dict[str, Any]) -> dict[str, Any]:
     """Returns the node's output for the page and the API."""
     job = running_job()
-    BOARD.set_result(job.prompt_id, node_id, result)
+    STATUS_STORE.set_result(job.prompt_id, node_id, result)
     return {**result, "workflow_id": job.workflow_id}
 
 

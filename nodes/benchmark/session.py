@@ -8,10 +8,10 @@ from typing import Any
 import comfy.model_management as management
 import comfy.utils
 
-from ...compile.core.outcome import is_out_of_memory
-from ...compile.core.peak_memory import PeakMemory
-from ...compile.core.status import summary
 from ...compile.runtime.run import runs_that_repeat
+from ...compile.status.status import summary
+from ...compile.utils.outcome import is_out_of_memory
+from ...compile.utils.peak_memory import PeakMemory
 from ..machine import describe_machine
 from .records import Measurement, Memory, Trial, size_in_words
 from .report import Report, make_report

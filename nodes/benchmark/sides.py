@@ -6,12 +6,12 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from ...compile.comfyui.parts.controlnet import plain_conditioning
-from ...compile.comfyui.parts.denoiser import compiled_of, plain_model
-from ...compile.comfyui.parts.vae import plain_vae
-from ...compile.core.gain import Gain, Source
-from ...compile.core.outcome import PLAIN
-from ...compile.core.status import Status
+from ...compile.comfyui.models.controlnet import plain_conditioning
+from ...compile.comfyui.models.denoiser import node_state_of, plain_model
+from ...compile.comfyui.models.vae import plain_vae
+from ...compile.status.gain import Gain, Source
+from ...compile.status.status import Status
+from ...compile.utils.outcome import PLAIN
 from .comparison import noise
 from .records import Route, Trial
 from .samplers import Pipeline
@@ -83,7 +83,7 @@ def route_of(pipeline: Pipeline) -> Route:
 
 def _statuses(pipeline: Pipeline) -> dict[str, list[Status]]:
     parts = {
-        "model": [compiled_of(pipeline.model)],
+        "model": [node_state_of(pipeline.model)],
         "vae": [_compiled(pipeline.vae, "first_stage_model")],
         "controlnet": [_compiled(control, "control_model") for control in _controlnets(pipeline)],
     }
@@ -92,7 +92,7 @@ def _statuses(pipeline: Pipeline) -> dict[str, list[Status]]:
 
 def _input_of(model: Any) -> Any:
     """`model`, or what a Compile node made it from."""
-    is_our_output = compiled_of(model) is not None and compiled_of(model) is not compiled_of(model.parent)
+    is_our_output = node_state_of(model) is not None and node_state_of(model) is not node_state_of(model.parent)
     return model.parent if is_our_output else model
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...compile.core import words
+from ...compile.status import formatting
 from .comparison import FASTER, NO_GAIN, SAME_CODE, SLOWER, TOO_NOISY
 
 MEASURED = "measured"
@@ -15,8 +15,8 @@ def verdict(result: dict[str, Any]) -> dict[str, str]:
     comparison = result["comparison"]
     if comparison is None:
         side = result["model"]
-        rest = f"{words.number(side['step_ms']['median'])} ms a step · no Compile node, so nothing to compare"
-        return {"outcome": MEASURED, "headline": f"{words.number(side['its_per_second'])} it/s", "rest": rest}
+        rest = f"{formatting.number(side['step_ms']['median'])} ms a step · no Compile node, so nothing to compare"
+        return {"outcome": MEASURED, "headline": f"{formatting.number(side['its_per_second'])} it/s", "rest": rest}
     step, total = comparison["step"], comparison["end_to_end"]
     if finding_of(step) in (FASTER, SLOWER):
         leading, parts = step, [f"per step, {gain_in_words(total).lower()} end to end"]
@@ -26,7 +26,7 @@ def verdict(result: dict[str, Any]) -> dict[str, str]:
         leading, parts = total, ["ran on both sides, so any difference is noise"]
     else:
         leading = total if finding_of(step) == SAME_CODE else step
-        spread = f"noise of ±{words.percent(leading['noise'])}"
+        spread = f"noise of ±{formatting.percent(leading['noise'])}"
         parts = [f"within the {spread}" if finding_of(leading) == NO_GAIN else f"with {spread}; try more runs"]
     if comparison["break_even_images"] is not None:
         parts.append(break_even(result))
@@ -42,8 +42,8 @@ def finding_of(gain: dict[str, Any]) -> str:
 
 def gain_in_words(gain: dict[str, Any]) -> str:
     return {
-        FASTER: f"{words.times(gain['speedup'])} as fast",
-        SLOWER: f"{words.times(1 / gain['speedup'])} as slow",
+        FASTER: f"{formatting.times(gain['speedup'])} as fast",
+        SLOWER: f"{formatting.times(1 / gain['speedup'])} as slow",
         NO_GAIN: "No gain",
         TOO_NOISY: "Too noisy to tell",
         SAME_CODE: "The same code",
@@ -55,4 +55,4 @@ def break_even(result: dict[str, Any]) -> str:
     if images is None:
         return "never pays off"
     noun = "video" if (result["latent_frames"] or 1) > 1 else "image"
-    return "pays off at once" if images == result["batch"] else f"pays off after {words.counted(images, noun)}"
+    return "pays off at once" if images == result["batch"] else f"pays off after {formatting.counted(images, noun)}"

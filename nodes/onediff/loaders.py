@@ -6,10 +6,10 @@ import folder_paths
 import nodes
 from comfy_api.latest import io
 
-from ...compile.comfyui.notify import expect_status
-from ...compile.comfyui.parts.controlnet import compile_controlnet
-from ...compile.comfyui.parts.denoiser import compile_model
-from ...compile.comfyui.parts.vae import compile_vae
+from ...compile.comfyui.models.controlnet import compile_controlnet
+from ...compile.comfyui.models.denoiser import compile_model
+from ...compile.comfyui.models.vae import compile_vae
+from ...compile.comfyui.ui.notify import expect_status
 from ..compile_node import CATEGORY, CompileNode
 
 CHECKPOINT_LOADER = "QuickstepCompileCheckpointLoader"

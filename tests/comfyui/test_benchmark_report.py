@@ -9,7 +9,7 @@ import random
 import pytest
 import torch
 from comfyui_quickstep.bench.places import PACK
-from comfyui_quickstep.compile.core import words
+from comfyui_quickstep.compile.status import formatting
 from comfyui_quickstep.nodes.benchmark.comparison import gain, noise
 from comfyui_quickstep.nodes.benchmark.difference import latent_error, psnr, ssim
 from comfyui_quickstep.nodes.benchmark.exports import csv_rows, csv_text, markdown
@@ -239,10 +239,10 @@ def test_differences_match_their_definitions():
 
 
 def test_numbers_keep_three_digits():
-    assert list(map(words.number, (0, 0.01234, 6.254, 9.999, 160.4, 12345))) == [
+    assert list(map(formatting.number, (0, 0.01234, 6.254, 9.999, 160.4, 12345))) == [
         *("0", "0.0123", "6.25", "10.0", "160", "12345")
     ]
-    assert list(map(words.seconds, (0.0123, 0.9999, 75.0))) == ["12.3 ms", "1.00 s", "75.0 s"]
+    assert list(map(formatting.seconds, (0.0123, 0.9999, 75.0))) == ["12.3 ms", "1.00 s", "75.0 s"]
 
 
 def test_text_stays_text_in_markdown_and_csv():

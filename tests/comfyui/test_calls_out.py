@@ -258,7 +258,7 @@ def test_a_block_that_fails_after_its_patches_calls_none_twice(monkeypatch, fail
             raise torch.OutOfMemoryError("out of memory")
         return results[-1]
 
-    twin, results = loaded("compile.comfyui.parts.transformer.twin").BlockTwin, []
+    twin, results = loaded("compile.comfyui.models.transformer.twin").BlockTwin, []
     usual, plain = twin.__call__, plain_setup("flux")
     monkeypatch.setattr(twin, "__call__", run_then_fail)
     fast = compiled(plain)
@@ -268,7 +268,7 @@ def test_a_block_that_fails_after_its_patches_calls_none_twice(monkeypatch, fail
 
 def test_the_self_check_sees_a_fault_before_a_patch(monkeypatch):
     """After the patch the twin goes on with the plain run's answer, so its result is right."""
-    dense = loaded("compile.comfyui.formats.dense").Dense
+    dense = loaded("compile.comfyui.weights.formats.dense").Dense
     usual = dense.forward
     monkeypatch.setattr(dense, "forward", lambda layer, x: usual(layer, x) * (1 + (layer.out_features == 3 * 256)))
     plain = plain_setup("flux")
@@ -291,7 +291,7 @@ def test_an_attention_that_a_flag_has_picked_is_called_as_it_is(monkeypatch):
     attention = loaded("compile.comfyui.attention")
     monkeypatch.setattr(attention.args, "use_sage_attention", True)
     monkeypatch.setattr(attention, "_is_fused", lambda: False)
-    foreign, names = loaded("compile.comfyui.parts.transformer.foreign").Foreign, []
+    foreign, names = loaded("compile.comfyui.models.transformer.foreign").Foreign, []
     usual = foreign.__call__
     monkeypatch.setattr(foreign, "__call__", lambda *call: names.append(call[1]) or usual(*call))
     plain = plain_setup("flux")

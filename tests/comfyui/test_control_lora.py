@@ -123,7 +123,7 @@ def test_a_chain_adds_the_low_rank_weights_once_in_a_run(control, fast, monkeypa
     def chain(setup, link):
         return apply_control(apply_control(setup, link, 0.9), link, 0.7, seed=6)
 
-    module, filled = loaded("compile.comfyui.parts.control_lora"), []
+    module, filled = loaded("compile.comfyui.models.controlnet.control_lora"), []
     fill, plain = module._fill, plain_setup().compiled()
     monkeypatch.setattr(module, "_fill", lambda layer, host: filled.append(layer) or fill(layer, host))
     assert_same(plain, fast, control, apply_control(plain, control, 0.9).sample(), apply=chain)
@@ -163,7 +163,7 @@ def test_nothing_of_the_hosts_model_outlives_a_run_and_an_unload_frees_ours(cont
     assert_same(plain, fast, control, plain.sample())
     in_prompt(gc.collect)
     assert weights and not any(each() is not None for each in weights)
-    outline = loaded("compile.comfyui.parts.control_lora").ControlLoraRegion.of(control).outline
+    outline = loaded("compile.comfyui.models.controlnet.control_lora").ControlLoraRegion.of(control).outline
     (runner,) = loaded("compile.comfyui.host")._runners[outline].values()
     assert runner.held_bytes > 0
     unload_models()
@@ -173,7 +173,7 @@ def test_nothing_of_the_hosts_model_outlives_a_run_and_an_unload_frees_ours(cont
 
 def test_without_room_for_the_sums_the_host_runs(control, fast, monkeypatch):
     plain = plain_setup()
-    monkeypatch.setattr(loaded("compile.comfyui.loans").Loans, "spare_bytes", lambda *_: 0.0)
+    monkeypatch.setattr(loaded("compile.comfyui.weights.resident").ResidentBinder, "spare_bytes", lambda *_: 0.0)
     assert_same(plain, fast, control, plain.sample(), "host")
     assert "memory" in status_of(fast).line()
 
@@ -198,6 +198,6 @@ def test_other_packs_changes_count(control, fast, monkeypatch):
 def test_plain_conditioning_drops_our_work(control, fast):
     plain = plain_setup()
     setup = apply_control(plain, fast)
-    positive, negative = loaded("compile.comfyui.parts.controlnet").plain_conditioning(setup.positive + setup.negative)
+    positive, negative = loaded("compile.comfyui.models.controlnet").plain_conditioning(setup.positive + setup.negative)
     result = setup.but(positive=[positive], negative=[negative]).sample()
     assert not status_of(fast).calls and torch.equal(result, apply_control(plain, control).sample())

@@ -7,7 +7,7 @@ import io
 import pytest
 import torch
 from comfyui_quickstep.bench.random_weights import models_folder
-from comfyui_quickstep.compile.pipelines import compile_pipeline
+from comfyui_quickstep.compile.diffusers import compile_pipeline
 from comfyui_quickstep.compile.runtime.fast_path import FastPath
 from hosting import FASTEST, NO_KERNELS, ON_GPU, TOLERANCE, Setup, error, load_unet, noise
 from safetensors.torch import load_file

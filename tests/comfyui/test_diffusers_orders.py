@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from comfyui_quickstep.compile.pipelines import compile_pipeline
+from comfyui_quickstep.compile.diffusers import compile_pipeline
 from cpu_graphs import replay_through_shared_tensors
 from hosting import NO_KERNELS, ON_GPU, error, noise
 

@@ -45,7 +45,7 @@ def with_other_blocks(setup):
     """`setup` with new random matrices in the blocks that are compiled."""
     model = setup.model.clone()
     root = model.model.diffusion_model
-    blocks = tuple(f"{path}." for path in loaded("compile.model.repeated_blocks").repeated_blocks(root))
+    blocks = tuple(f"{path}." for path in loaded("compile.modeling.repeated_blocks").repeated_blocks(root))
     patches = {
         f"diffusion_model.{name}": (noise(*weight.shape, seed=10**6 + seed) / weight.shape[1] ** 0.5,)
         for seed, (name, weight) in enumerate(root.named_parameters())
@@ -113,7 +113,7 @@ def test_a_family_matches_by_its_path(name):
 
 
 def table():
-    rows = {"Compiled": [name for name in FAMILIES if name not in PLAIN]}
+    rows = {"NodeState": [name for name in FAMILIES if name not in PLAIN]}
     for name, reason in PLAIN.items():
         rows.setdefault(f"Plain ComfyUI: {reason}", []).append(name)
     for name, reason in NOT_BUILT.items():

@@ -22,7 +22,7 @@ def plain():
 
 def break_fused(monkeypatch, fault):
     """Pass each result of the fused back end's residual sums through `fault`."""
-    toolkit, fused = loaded("compile.model.toolkit").Toolkit, loaded("compile.ops.fused").FusedOperations
+    toolkit, fused = loaded("compile.modeling.toolkit").Toolkit, loaded("compile.ops.fused").FusedOperations
     working = toolkit.add_branch
 
     def add_branch(kit, *inputs):
@@ -74,8 +74,8 @@ def test_a_faster_kernel_with_another_result_never_wins(tmp_path):
     def slow(values):
         return sum(values for _ in range(8)) / 8
 
-    cache, values = loaded("compile.core.cache").Cache(tmp_path), torch.ones(2**22, device="cuda")
-    fastest = loaded("compile.ops.tuning").Fastest("copy", {"slow": slow, "wrong": torch.neg}, cache)
+    cache, values = loaded("compile.cache.store").Cache(tmp_path), torch.ones(2**22, device="cuda")
+    fastest = loaded("compile.ops.tuning").Autotuner("copy", {"slow": slow, "wrong": torch.neg}, cache)
     assert fastest("any", values).equal(values)
 
 
@@ -87,8 +87,8 @@ def test_a_rival_that_ran_out_of_memory_is_timed_again(tmp_path):
             raise RuntimeError("Triton Error [CUDA]: out of memory")
         return values.clone()
 
-    cache, values, attempts = loaded("compile.core.cache").Cache(tmp_path), torch.ones(8, device="cuda"), []
-    fastest = loaded("compile.ops.tuning").Fastest("copy", {"usual": torch.clone, "rival": rival}, cache)
+    cache, values, attempts = loaded("compile.cache.store").Cache(tmp_path), torch.ones(8, device="cuda"), []
+    fastest = loaded("compile.ops.tuning").Autotuner("copy", {"usual": torch.clone, "rival": rival}, cache)
     with pytest.raises(RuntimeError, match="out of memory"):
         fastest("any", values)
     assert fastest("any", values).equal(values) and len(attempts) > 1

@@ -148,7 +148,7 @@ def test_a_text_encoder_that_is_no_module_passes_through():
 
 
 def test_the_status_counts_the_blocks_that_ran_plain_and_each_is_refused_once(monkeypatch):
-    plain, watch = plain_setup("krea2").but(steps=4), loaded("compile.runtime.watch")
+    plain, watch = plain_setup("krea2").but(steps=4), loaded("compile.runtime.guards")
     for block in plain.model.model.diffusion_model.blocks[2:]:
         block.register_forward_hook(lambda _, __, result: -result)
     fast = compiled(plain)

@@ -47,7 +47,7 @@ def test_dynamic_on_compiles_once_for_all_sizes():
 @pytest.mark.any_torch
 def test_a_torch_that_is_too_old_falls_back_and_says_so(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch._inductor.custom_graph_pass", None)
-    has_kernels = loaded("compile.ops.fused").kernel_obstacle(torch.device("cuda:0" if ON_GPU else "cpu")) is None
+    has_kernels = loaded("compile.ops.fused").why_no_kernels(torch.device("cuda:0" if ON_GPU else "cpu")) is None
     plain = Setup.of(load_unet())
     fast = plain.compiled(backend="inductor")
     assert_matches(fast, plain, [FASTEST if has_kernels else "torch"])
@@ -57,7 +57,7 @@ def test_a_torch_that_is_too_old_falls_back_and_says_so(monkeypatch):
 @pytest.mark.any_torch
 def test_before_torch_2_8_blocks_that_call_other_code_stay_plain_and_say_so(monkeypatch):
     old = SimpleNamespace(__version__=type(torch.__version__)("2.7.1"))
-    monkeypatch.setattr(loaded("compile.compilers.inductor.platform"), "torch", old)
+    monkeypatch.setattr(loaded("compile.backends.inductor.platform"), "torch", old)
     plain = attention_override(plain_setup("flux"))
     fast = compiled(plain)
     assert_matches(fast, plain, ["host"], TOLERANCE)

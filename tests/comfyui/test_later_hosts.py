@@ -44,7 +44,7 @@ def unet(monkeypatch):
     plain = Setup.of(load_unet(), steps=2)
     before = plain.sample()
     monkeypatch.setattr(attention.CrossAttention, "forward", later.cross_attention)
-    words = loaded("compile.comfyui.parts.unet")._words_the_host_reads
+    words = loaded("compile.comfyui.models.unet")._words_the_host_reads
     words.cache_clear()
     yield plain, before
     words.cache_clear()
@@ -141,9 +141,9 @@ def test_kitchens_norms_are_spelled_out_for_the_compiler(flux, monkeypatch, modu
         graphs.add(traced_node.graph)
         return spelling(traced_node)
 
-    edits, graphs = loaded("compile.comfyui.parts.transformer.graph_edits"), set()
-    spelling = edits.kitchen_spelling
-    monkeypatch.setattr(edits, "kitchen_spelling", noted)
+    edits, graphs = loaded("compile.comfyui.models.transformer.graph_edits"), set()
+    spelling = edits.kitchen_decomposition
+    monkeypatch.setattr(edits, "kitchen_decomposition", noted)
     for block in modules_of(flux, SingleStreamBlock):
         block.modulate = modulate
     assert_matches(compiled(flux), flux, ["inductor"], BLOCK_TOLERANCE)

@@ -77,16 +77,20 @@ def test_copies_then_graphs_then_resident_weights_are_given_up(monkeypatch, prep
 )
 def test_refused_weights_are_asked_for_again_with_more_caution(monkeypatch, refusals, calls, caution):
     plain = Setup.of(load_unet(), steps=3)
-    fast, loans, memory = plain.compiled(), loaded("compile.comfyui.loans").Loans, loaded("compile.runtime.memory")
-    hold, best_tier, refused, estimates = loans.hold, memory.best_tier, [], []
+    fast, loans, memory = (
+        plain.compiled(),
+        loaded("compile.comfyui.weights.resident").ResidentBinder,
+        loaded("compile.runtime.memory"),
+    )
+    hold, best_tier, refused, estimates = loans.bind, memory.best_tier, [], []
 
     def refuse(self, call):
         if len(refused) < refusals:
             refused.append(None)
-            raise loaded("compile.core.outcome").Shortage
+            raise loaded("compile.utils.outcome").PageFaultRefused
         return hold(self, call)
 
-    monkeypatch.setattr(loans, "hold", refuse)
+    monkeypatch.setattr(loans, "bind", refuse)
     monkeypatch.setattr(memory, "best_tier", lambda *sizes: estimates.append(sizes[1]) or best_tier(*sizes))
     assert_matches(fast, plain, calls)
     assert fast.status.calls == calls and ("does not fit" in fast.status.line()) == (refusals == 3)

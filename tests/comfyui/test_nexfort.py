@@ -11,11 +11,11 @@ import torch
 from comfyui_quickstep.bench.client import run_prompt
 from comfyui_quickstep.bench.server import Server
 from comfyui_quickstep.cli.environment import NEXFORT_VARIABLE
-from comfyui_quickstep.compile.compilers import nexfort
+from comfyui_quickstep.compile.backends import nexfort
+from comfyui_quickstep.compile.cache.store import Cache
 from comfyui_quickstep.compile.config.settings import Settings
 from comfyui_quickstep.compile.config.target import Target
-from comfyui_quickstep.compile.core.cache import Cache
-from comfyui_quickstep.compile.core.status import Status
+from comfyui_quickstep.compile.status.status import Status
 from hosting import FASTEST, QUICK, Setup, assert_matches, error, load_unet
 from test_onediff_config import CONFIG
 from test_servers import job

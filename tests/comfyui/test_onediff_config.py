@@ -185,7 +185,7 @@ def test_overrides_end_with_the_call_even_if_it_fails(value):
 @pytest.mark.fills_the_gpu
 def test_in_comfyui_overrides_hold_inside_our_calls_and_the_status_names_the_rest(monkeypatch):
     """cuDNN's search takes nearly all of the card for a moment."""
-    block, seen = loaded("compile.model.blocks").ResidualBlock, set()
+    block, seen = loaded("compile.modeling.blocks").ResidualBlock, set()
     usual = block.__call__
     monkeypatch.setattr(block, "__call__", lambda *inputs: seen.add(torch.backends.cudnn.benchmark) or usual(*inputs))
     config = {**CONFIG, "mode": CONFIG["mode"] + ":freezing", **json.loads(QUICK or "{}")}

@@ -29,8 +29,8 @@ from hosting import (
 )
 
 try:
-    RUNTIME = loaded("compile.compilers.onnx.providers").require_runtime()
-except loaded("compile.core.outcome").BackendError:
+    RUNTIME = loaded("compile.backends.onnx.providers").require_runtime()
+except loaded("compile.utils.outcome").BackendError:
     RUNTIME = None
 needs_runtime = pytest.mark.skipif(RUNTIME is None or ON_GPU, reason="needs the onnxruntime extra, and a CPU host")
 HAS_CUDA_PROVIDER = RUNTIME is not None and "CUDAExecutionProvider" in RUNTIME.get_available_providers()
@@ -184,7 +184,7 @@ def test_baking_makes_an_export_for_each_set_of_weights_and_the_optimiser_fuses_
     """Only GPU providers bake, so here the CPU provider stands in under another name."""
     import onnx
 
-    providers, exporter = loaded("compile.compilers.onnx.providers"), loaded("compile.compilers.onnx.export")
+    providers, exporter = loaded("compile.backends.onnx.providers"), loaded("compile.backends.onnx.export")
     monkeypatch.setitem(
         providers.PROVIDERS, "migraphx", replace(providers.PROVIDERS["cpu"], opset=20, has_unet_kernels=True)
     )
@@ -213,9 +213,9 @@ def test_baking_makes_an_export_for_each_set_of_weights_and_the_optimiser_fuses_
 def test_the_optimiser_takes_group_norms_in_fp16(tmp_path):
     import onnx
 
-    exporter = loaded("compile.compilers.onnx.export")
-    norm = loaded("compile.model.layers").GroupNorm(torch.Size([64]), torch.float16, 1e-5, 32)
-    norm.hold(noise(64).half(), noise(64, seed=1).half())
+    exporter = loaded("compile.backends.onnx.export")
+    norm = loaded("compile.modeling.layers").GroupNorm(torch.Size([64]), torch.float16, 1e-5, 32)
+    norm.bind(noise(64).half(), noise(64, seed=1).half())
     exporter.export(norm.forward, [norm], noise(2, 64, 12, 12).half(), 20, tmp_path)
     (baked := tmp_path / "baked").mkdir()
     exporter.bake(tmp_path, exporter.named_weights([norm]), True, baked)

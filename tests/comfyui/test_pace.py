@@ -12,7 +12,7 @@ from transformer_setups import compiled, plain_setup, prepare
 
 @pytest.fixture(autouse=True)
 def _judged(monkeypatch):
-    pace = loaded("compile.runtime.pace")
+    pace = loaded("compile.runtime.slowdown")
     monkeypatch.setattr(pace, "is_judged", lambda _: True)
     monkeypatch.setattr(pace, "SHORTEST_JUDGED_SECONDS", 0)
     yield
@@ -21,7 +21,7 @@ def _judged(monkeypatch):
 
 def with_times(monkeypatch, ours):
     """The host takes a second, and `ours` is given our path."""
-    fast_path, usual = loaded("compile.runtime.fast_path"), loaded("compile.runtime.pace").timed
+    fast_path, usual = loaded("compile.runtime.fast_path"), loaded("compile.runtime.slowdown").timed
     monkeypatch.setattr(loaded("compile.runtime.self_check"), "timed", lambda *call: (usual(*call)[0], 1.0))
     monkeypatch.setattr(fast_path, "timed", lambda work, device: (usual(work, device)[0], ours(work.func.__self__)))
 
@@ -47,7 +47,7 @@ def test_one_slow_spell_gives_up_nothing(monkeypatch):
 
 def test_blocks_that_really_take_longer_end_on_the_host(models, monkeypatch):
     prepare(models)
-    twin = loaded("compile.comfyui.parts.transformer.twin").BlockTwin
+    twin = loaded("compile.comfyui.models.transformer.twin").BlockTwin
     usual = twin.__call__
     monkeypatch.setattr(twin, "__call__", lambda *call: time.sleep(0.08) or usual(*call))
     monkeypatch.setattr(loaded("compile.runtime.self_check"), "timed", lambda work, _: (work(), 0.04))

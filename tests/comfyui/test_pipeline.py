@@ -101,8 +101,10 @@ def test_a_seamless_vae_takes_the_hosts_path(models):
 
 def test_other_kinds_of_vae_pass_through_with_the_reason():
     plain = node("VAELoader", vae_name="pixel_space")
-    compiled = loaded("compile.runtime.run").Compiled(None, loaded("compile.core.status").Status())
-    assert loaded("compile.comfyui.parts.vae").compile_vae(plain, compiled).first_stage_model is plain.first_stage_model
+    compiled = loaded("compile.runtime.run").NodeState(None, loaded("compile.status.status").Status())
+    assert (
+        loaded("compile.comfyui.models.vae").compile_vae(plain, compiled).first_stage_model is plain.first_stage_model
+    )
     assert "image VAE" in compiled.status.line()
 
 
@@ -178,7 +180,7 @@ def test_plain_conditioning_keeps_the_chain_and_drops_our_work():
     fast_control = compile_part("ControlNet", control_net=control)
     fast = t2i_adapter(apply_control(plain, fast_control))
     t2i_adapter(apply_control(plain, control)).sample()
-    positive, negative = loaded("compile.comfyui.parts.controlnet").plain_conditioning(fast.positive + fast.negative)
+    positive, negative = loaded("compile.comfyui.models.controlnet").plain_conditioning(fast.positive + fast.negative)
     result = fast.but(positive=[positive], negative=[negative]).sample()
     assert not control_status(fast_control).calls
     assert torch.equal(result, t2i_adapter(apply_control(plain, control)).sample())

@@ -39,7 +39,7 @@ def _files_and_compiler(models):
 
 @pytest.fixture(autouse=True)
 def _a_card_that_multiplies_in_fp8(monkeypatch, fp8_matmuls):
-    monkeypatch.setattr(loaded("compile.comfyui.formats.int8").Int8, "pays", lambda _: True)
+    monkeypatch.setattr(loaded("compile.comfyui.weights.formats.int8").Int8, "pays", lambda _: True)
 
 
 def linear_layers(setup):
@@ -124,12 +124,12 @@ def test_each_layer_does_the_hosts_arithmetic(name):
         result = executor(*args, **kwargs)
         dtype, device = path.compiler.target.dtype, path.compiler.target.device
         with path.compiler.running(fast.status):
-            path.lender.hold(SimpleNamespace(dtype=dtype, device=device, patcher=fast.model))
+            path.binder.bind(SimpleNamespace(dtype=dtype, device=device, patcher=fast.model))
             for host, ours in path._twin.model.pairs:
                 if hasattr(ours, "tolerance"):
                     tokens = noise(2, 35, ours.in_features).pow(3).to(device, dtype)
                     errors.append(error(ours(tokens), host(tokens)))
-            path.lender.let_go()
+            path.binder.unbind()
         return result
 
     extras = {"input_scale": torch.tensor(2.0**-6)} if " " in name else {}
@@ -220,7 +220,7 @@ def test_a_layer_that_is_narrower_than_the_host_declares(form, ours, models, mon
 
 def test_a_layout_with_an_unknown_field_set_is_left_to_the_host(monkeypatch):
     """On some cards comfy-kitchen stores an int8 weight in tiles."""
-    formats = loaded("compile.comfyui.formats")
+    formats = loaded("compile.comfyui.weights.formats")
     layer = plain_setup("flux", load_unet("small-flux.int8")).model.model.diffusion_model.single_blocks[0].linear1
     if not hasattr(layer.weight._params, "tiled"):
         pytest.skip("this comfy-kitchen has no tiled layout")
@@ -250,8 +250,8 @@ def heavy_tailed(key, weight):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", DESCRIPTIONS)
 def test_with_outliers_in_bf16_a_right_block_passes_its_check_and_a_faulty_one_fails(name, monkeypatch):
-    twin = loaded("compile.comfyui.parts.transformer.twin").BlockTwin
-    monkeypatch.setattr(loaded("compile.comfyui.parts.transformer.twin"), "attention_is_replaceable", lambda _: True)
+    twin = loaded("compile.comfyui.models.transformer.twin").BlockTwin
+    monkeypatch.setattr(loaded("compile.comfyui.models.transformer.twin"), "attention_is_replaceable", lambda _: True)
     for fault, paths in ((1.0, ["inductor"]), (2.5 if "4" in name else 1.4, ["host"])):
         plain = quantised_flux(lambda _: DESCRIPTIONS[name], heavy_tailed, dtype=torch.bfloat16)
         with monkeypatch.context() as patch:

@@ -42,7 +42,7 @@ def test_only_a_step_that_prepares_leaves_the_recording(name, recorder, monkeypa
         usual = getattr(owner, method)
         monkeypatch.setattr(owner, method, lambda *call: seen.add((owner.__name__, recorder.is_open)) or usual(*call))
 
-    seen, twin = set(), loaded("compile.comfyui.parts.transformer.twin").BlockTwin
+    seen, twin = set(), loaded("compile.comfyui.models.transformer.twin").BlockTwin
     spy(twin, "__init__")
     spy(loaded("compile.runtime.self_check").SelfCheck, "__init__")
     plain = with_lora(family_setup(name), 0.5).but(steps=3)
@@ -91,7 +91,7 @@ def plant_a_shortage(monkeypatch, recorder, model):
             raise torch.OutOfMemoryError("out of memory")
         return result
 
-    twin, calls = loaded("compile.comfyui.parts.transformer.twin").BlockTwin, itertools.count(1)
+    twin, calls = loaded("compile.comfyui.models.transformer.twin").BlockTwin, itertools.count(1)
     usual = twin.__call__
     monkeypatch.setattr(twin, "__call__", run_then_fail)
 
@@ -130,7 +130,7 @@ def test_a_full_size_job_needs_about_the_memory_of_plain_comfyui(recorder, monke
         print(f"{label}: {peaks[label]:.2f} GiB; the recordings that lasted: {recorder.finished}", flush=True)
         return latent
 
-    memory, device, peaks = loaded("compile.core.peak_memory"), comfy.model_management.get_torch_device(), {}
+    memory, device, peaks = loaded("compile.utils.peak_memory"), comfy.model_management.get_torch_device(), {}
     unload_models()
     idle, text = memory.gpu_bytes_in_use(device), conditioning(1, tokens=128, width=5120)
     streams = NestedTensor([torch.zeros(shape) for shape in MODELS["h3.int8"].streams(864, 480)])

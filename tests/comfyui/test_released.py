@@ -13,7 +13,7 @@ from comfyui_quickstep.bench.prompts import CONTESTANTS, MODELS
 from comfyui_quickstep.bench.scenarios import SCENARIOS
 from comfyui_quickstep.cli.arguments import _parser
 from comfyui_quickstep.compile.config.settings import parse_settings
-from comfyui_quickstep.compile.pipelines import compile_pipeline
+from comfyui_quickstep.compile.diffusers import compile_pipeline
 from comfyui_quickstep.nodes.benchmark.exports import csv_rows, csv_text
 from comfyui_quickstep.nodes.benchmark.summary import summarise
 from hosting import FASTEST, NO_KERNELS, ON_GPU, Setup, load_unet, outputs

@@ -10,7 +10,7 @@ from transformer_setups import compiled, plain_setup, prepare
 
 
 def shown(status):
-    return loaded("compile.core.headline").as_shown(status, False)
+    return loaded("compile.status.headline").as_shown(status, False)
 
 
 def test_a_unets_gain_is_measured_at_the_size_of_its_check_alone(monkeypatch):
@@ -87,7 +87,7 @@ def test_a_cancelled_decode_is_told_too(monkeypatch):
 
 
 def test_a_shared_output_reports_to_the_node_that_feeds_the_sampler():
-    prompts = loaded("compile.comfyui.prompts")
+    prompts = loaded("compile.comfyui.ui.prompts")
     prompt = {"1": {"class_type": "Loader"}}
     for use in "23":
         prompt[f"{use}:5"] = {"class_type": "Compile", "inputs": {"model": ["1", 0]}}

@@ -101,7 +101,7 @@ def by_terms(monkeypatch):
 @pytest.fixture
 def lending(monkeypatch):
     """Lists for each call of a twin whether it had been lent all its weights."""
-    twin, seen = loaded("compile.comfyui.parts.text.twin").StackTwin, []
+    twin, seen = loaded("compile.comfyui.models.text.twin").StackTwin, []
     usual = twin.forward
     monkeypatch.setattr(
         twin, "forward", lambda self, **given: seen.append(self.loans.is_lending) or usual(self, **given)
@@ -272,7 +272,7 @@ def test_a_long_prompt_on_a_cpu_is_left_out():
 
 
 def test_fp32_weights_are_left_out(monkeypatch):
-    part, said = loaded("compile.runtime.run").Compiled, []
+    part, said = loaded("compile.runtime.run").NodeState, []
     monkeypatch.setattr(part, "stay_plain", lambda _, words: said.append(words))
     pair = Pair.of("t5", torch.float32)
     assert pair.fast.cond_stage_model is pair.plain.cond_stage_model and "neither 16-bit nor fp8" in said[0]

@@ -47,7 +47,7 @@ def test_fp16_accumulation_keeps_the_compiled_blocks():
 
 
 def test_the_status_says_when_a_block_is_not_traced_whole(monkeypatch):
-    monkeypatch.setattr(loaded("compile.comfyui.formats").Weight, "comfy_force_forward", False)
+    monkeypatch.setattr(loaded("compile.comfyui.weights.formats").Weight, "comfy_force_forward", False)
     plain = family_setup("MiniMax H3")
     fast = compiled(plain, fullgraph=False)
     assert_same(fast, plain)
@@ -86,10 +86,10 @@ def test_qwen_images_closure_uses_the_attention_that_was_chosen(name, chooser):
 
 
 def test_qwen_images_speed_is_judged_on_the_pass_over_the_picture(monkeypatch):
-    pace, judged = loaded("compile.runtime.pace"), []
+    pace, judged = loaded("compile.runtime.slowdown"), []
     monkeypatch.setattr(pace, "is_judged", lambda _: True)
     monkeypatch.setattr(pace, "SHORTEST_JUDGED_SECONDS", 0)
-    monkeypatch.setattr(pace.Pace, "add_our_time", lambda self, *_: judged.append(self._size[0][1]))
+    monkeypatch.setattr(pace.SlowdownCheck, "add_our_time", lambda self, *_: judged.append(self._size[0][1]))
     plain = resized(family_setup(QWEN), QWEN, width=10)
     assert_same(compiled(plain), plain)
     assert set(judged) == {8 * 10}
@@ -140,7 +140,7 @@ def test_an_attention_that_frees_its_inputs_can(chooser, monkeypatch):
 @pytest.mark.usefixtures("dynamic_vram", "fp8_matmuls", "own_traces")
 @pytest.mark.parametrize("file", ["krea2", "krea2.fp8"])
 def test_a_linear_layer_that_is_given_keywords_is_the_hosts_own(file, monkeypatch):
-    monkeypatch.setattr(loaded("compile.comfyui.parts.transformer.keyword_layers"), "_paths", {})
+    monkeypatch.setattr(loaded("compile.comfyui.models.transformer.keyword_layers"), "_paths", {})
     plain = with_lora(plain_setup("krea2", load_unet(f"small-{file}")))
     feed_forward = plain.model.model.diffusion_model.blocks[0].mlp
     linear = type(feed_forward.down)
@@ -162,5 +162,5 @@ def test_a_short_stack_is_compiled_if_a_longer_one_has_its_kind_of_block():
         return nn.ModuleList(nn.TransformerEncoderLayer(width, 1, 8) for _ in range(length))
 
     model = nn.ModuleDict({"early": stack(5, 4), "refiner": stack(2, 8), "joint": stack(28, 4)})
-    found = loaded("compile.model.repeated_blocks").repeated_blocks(model)
+    found = loaded("compile.modeling.repeated_blocks").repeated_blocks(model)
     assert list(found) == [*(f"early.{n}" for n in range(5)), *(f"joint.{n}" for n in range(28))]

@@ -7,7 +7,7 @@ import comfy.sd
 import pytest
 import torch
 import torch.nn.functional as F
-from comfyui_quickstep.compile.pipelines import compile_pipeline
+from comfyui_quickstep.compile.diffusers import compile_pipeline
 from hosting import ON_GPU, QUICK, compile_part, in_prompt, node, vae_status
 from hub import downloaded
 from safetensors.torch import load_file

@@ -97,7 +97,7 @@ def test_a_block_that_fails_half_way_spoils_nothing_and_runs_no_patch_twice(monk
             model.set_model_patch_replace(counting, "dit", "double_block", 0)
         return setup.but(model=model)
 
-    monkeypatch.setattr(loaded("compile.compilers.inductor"), "_for_all_sizes", lambda *_: run_then_fail)
+    monkeypatch.setattr(loaded("compile.backends.inductor"), "_for_all_sizes", lambda *_: run_then_fail)
     plain = plain_setup("flux")
     fast = patched(compiled(plain))
     assert_matches(fast, patched(plain), ["host"] if failing_call == 1 else ["inductor", "host"], TOLERANCE)
@@ -144,7 +144,7 @@ def test_the_fused_back_end_says_that_it_is_for_unets():
 @pytest.mark.parametrize(("name", "kinds"), [("wan", 1), ("krea2", 1), ("flux", 2)])
 def test_each_kind_of_block_is_built_once(name, kinds, monkeypatch):
     """Wan's first block is given other strides, and Krea 2's are told their number."""
-    twin, seen = loaded("compile.comfyui.parts.transformer.twin").BlockTwin, set()
+    twin, seen = loaded("compile.comfyui.models.transformer.twin").BlockTwin, set()
     usual = twin.__call__
     monkeypatch.setattr(twin, "__call__", lambda *call: seen.add(repr(call[-1])) or usual(*call))
     plain = plain_setup(name)

@@ -81,7 +81,7 @@ def assert_matches(fast, plain, image, calls):
 
 @pytest.fixture(autouse=True)
 def small_models_count(monkeypatch):
-    monkeypatch.setattr(loaded("compile.comfyui.parts.upscale"), "_FEWEST_WEIGHTS", 0)
+    monkeypatch.setattr(loaded("compile.comfyui.models.upscale"), "_FEWEST_WEIGHTS", 0)
 
 
 @pytest.fixture
@@ -191,7 +191,7 @@ def test_putting_off_changes_no_meaning(forward, convolutions):
     conv, x = nn.Conv2d(16, 16, 3, padding=1).double(), noise(2, 16, 5, 4).double()
     ops = loaded("compile.ops.operations").Operations(None)
     with torch.inference_mode():
-        actual = loaded("compile.model.deferred").run_deferred(ops, lambda x: forward(conv, x), x)
+        actual = loaded("compile.modeling.deferred").run_deferred(ops, lambda x: forward(conv, x), x)
         torch.testing.assert_close(actual, forward(conv, x))
     assert len(convolutions) == 1 if forward is read_before_and_after_an_activation else convolutions
 
@@ -212,7 +212,7 @@ def images(channels, height, width, seed):
 
 
 def exactly(function, *inputs):
-    return function(*loaded("compile.core.nested").map_tensors(torch.Tensor.double, inputs))
+    return function(*loaded("compile.utils.nested").map_tensors(torch.Tensor.double, inputs))
 
 
 @pytest.mark.parametrize(("dtype", "channels"), [(torch.float32, 48), (torch.float32, 27), (torch.float16, 16)])

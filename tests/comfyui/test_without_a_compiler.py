@@ -22,7 +22,7 @@ def test_traced_blocks_match_and_follow_a_lora(file, models, monkeypatch):
     if "fp8" in file and not ON_GPU and torch.__version__ < "2.7":
         pytest.skip("this PyTorch is too old to multiply in fp8 on a CPU")
     prepare(models)
-    calls, compilers = loaded("compile.comfyui.parts.transformer.block_call"), loaded("compile.compilers")
+    calls, compilers = loaded("compile.comfyui.models.transformer.block_call"), loaded("compile.backends")
     monkeypatch.setattr(loaded("compile.runtime.pieces"), "waits_for_python", lambda _: True)
     if ON_GPU:
         monkeypatch.setattr(loaded("compile.ops.triton_support"), "_OLDEST", (99, 0))

@@ -20,7 +20,7 @@ def test_no_weight_is_evicted_during_a_capture(monkeypatch):
     other, plain, asked = Setup.of(load_unet("small-sd15@2")), Setup.of(load_unet()), []
     if not plain.model.is_dynamic():
         pytest.skip("needs Dynamic VRAM")
-    expected, toolkit = plain.sample(), loaded("compile.model.toolkit").Toolkit
+    expected, toolkit = plain.sample(), loaded("compile.modeling.toolkit").Toolkit
     other.sample()
     usual = toolkit.add_branch
     monkeypatch.setattr(toolkit, "add_branch", forward)

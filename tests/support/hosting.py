@@ -100,7 +100,7 @@ def compile_unet(model, config=QUICK, **settings):
 
 
 def status_of(model):
-    return loaded("compile.comfyui.parts.denoiser").compiled_of(model).status
+    return loaded("compile.comfyui.models.denoiser").node_state_of(model).status
 
 
 def unload_models():

@@ -12,11 +12,11 @@ sys.modules[PACKAGE.name] = importlib.util.module_from_spec(PACKAGE)
 PACKAGE.loader.exec_module(sys.modules[PACKAGE.name])
 
 from comfyui_quickstep import compile_pipeline  # noqa: E402
-from comfyui_quickstep.compile.compilers import Nexfort  # noqa: E402
+from comfyui_quickstep.compile.backends import Nexfort  # noqa: E402
+from comfyui_quickstep.compile.cache.store import Cache  # noqa: E402
 from comfyui_quickstep.compile.config.settings import parse_settings  # noqa: E402
 from comfyui_quickstep.compile.config.target import Target  # noqa: E402
-from comfyui_quickstep.compile.core.cache import Cache  # noqa: E402
-from comfyui_quickstep.compile.core.status import Status  # noqa: E402
+from comfyui_quickstep.compile.status.status import Status  # noqa: E402
 
 EPILOGUE = "inductor.optimize_linear_epilogue"
 

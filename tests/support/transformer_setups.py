@@ -102,7 +102,7 @@ def without_room(setup):
 
 # Inductor's C++ takes a CPU a quarter of a minute for each block. Blocks with this option are traced, and left at that.
 _TRACE_ONLY = "benchmark_epilogue_fusion"
-_inductor = loaded("compile.compilers.inductor")
+_inductor = loaded("compile.backends.inductor")
 _build = _inductor._build
 _inductor._build = lambda graph, *rest: graph.forward if not rest[-1].get(_TRACE_ONLY, True) else _build(graph, *rest)
 

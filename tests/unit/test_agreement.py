@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import pytest
 import torch
-from comfyui_quickstep.compile.core.agreement import comparable, disagreement
-from comfyui_quickstep.compile.core.nested import map_tensors, tensors_in
+from comfyui_quickstep.compile.utils.comparing import comparable, disagreement
+from comfyui_quickstep.compile.utils.nested import map_tensors, tensors_in
 from torch.overrides import TorchFunctionMode
 
 

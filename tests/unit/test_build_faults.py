@@ -8,12 +8,12 @@ from dataclasses import replace
 
 import pytest
 import torch
+from comfyui_quickstep.compile.cache.store import Cache
 from comfyui_quickstep.compile.config.settings import Settings
 from comfyui_quickstep.compile.config.target import Target
-from comfyui_quickstep.compile.core.cache import Cache
-from comfyui_quickstep.compile.core.status import Status
 from comfyui_quickstep.compile.ops import builds as kernel_builds
 from comfyui_quickstep.compile.ops.triton_support import explain_build_failure
+from comfyui_quickstep.compile.status.status import Status
 
 pytest.importorskip("triton")
 

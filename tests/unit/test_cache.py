@@ -14,13 +14,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from comfyui_quickstep.compile.compilers.inductor.cache_use import counting_builds, one_build
-from comfyui_quickstep.compile.compilers.onnx.store import stored
+from comfyui_quickstep.compile.backends.inductor.cache_use import counting_builds, one_build
+from comfyui_quickstep.compile.backends.onnx.store import stored
+from comfyui_quickstep.compile.cache import manifest as ledger
+from comfyui_quickstep.compile.cache.store import Cache
 from comfyui_quickstep.compile.config.settings import Settings
 from comfyui_quickstep.compile.config.target import Target
-from comfyui_quickstep.compile.core import ledger
-from comfyui_quickstep.compile.core.cache import Cache
-from comfyui_quickstep.compile.core.status import Status
+from comfyui_quickstep.compile.status.status import Status
 
 LIBRARY, CUBIN, LISTING = "inductor/ab/kernel.so", "triton/KEY/kernel.cubin", "triton/KEY/__grp__kernel.json"
 FILES = {LIBRARY: "library", CUBIN: "machine code", LISTING: '{"child_paths": {}}'}

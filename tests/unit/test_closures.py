@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from comfyui_quickstep.compile.core.nested import map_tensors, tensors_in
-from comfyui_quickstep.compile.model.closures import taken_apart, with_functions
+from comfyui_quickstep.compile.modeling.closures import taken_apart, with_functions
+from comfyui_quickstep.compile.utils.nested import map_tensors, tensors_in
 
 
 def scaling(gain, options):

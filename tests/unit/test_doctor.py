@@ -4,8 +4,9 @@ import sys
 
 import pytest
 from comfyui_quickstep.cli import doctor
-from comfyui_quickstep.compile.comfyui import findings, host_source
-from comfyui_quickstep.compile.core.outcome import BackendError
+from comfyui_quickstep.compile.comfyui.compat import host_source
+from comfyui_quickstep.compile.comfyui.ui import diagnostics
+from comfyui_quickstep.compile.utils.outcome import BackendError
 
 
 def test_it_takes_the_folders_that_install_takes(tmp_path):
@@ -20,7 +21,7 @@ def test_it_takes_the_folders_that_install_takes(tmp_path):
 def test_inductor_is_a_no_on_the_torch_that_nexfort_needs(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch._inductor.custom_graph_pass", None)
     with pytest.raises(BackendError, match="too old"):
-        findings.inductor()
+        diagnostics.inductor()
 
 
 def test_it_names_the_optimisations_that_a_changed_host_has_switched_off(host_folder, tmp_path):

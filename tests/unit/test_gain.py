@@ -6,11 +6,11 @@ from collections import Counter
 from types import SimpleNamespace
 
 import pytest
-from comfyui_quickstep.compile.comfyui.board import Board
-from comfyui_quickstep.compile.core.gain import CallKind, Gain, Source
-from comfyui_quickstep.compile.core.headline import as_shown
-from comfyui_quickstep.compile.core.outcome import PLAIN, Route
-from comfyui_quickstep.compile.core.status import Status
+from comfyui_quickstep.compile.comfyui.ui.status_store import StatusStore
+from comfyui_quickstep.compile.status.gain import CallKind, Gain, Source
+from comfyui_quickstep.compile.status.headline import as_shown
+from comfyui_quickstep.compile.status.status import Status
+from comfyui_quickstep.compile.utils.outcome import PLAIN, Route
 
 FAST = Route("fast", "Fast")
 
@@ -78,7 +78,7 @@ def test_a_cancelled_build_says_so_while_it_ends_and_after(monkeypatch):
 
 
 def test_a_cached_node_keeps_its_own_record_and_an_equal_one_shares_it():
-    board = Board()
+    board = StatusStore()
     for job in ("first", "second"):
         for node, recipe in (("1:5", "a"), ("2:5", "a"), ("3:5", "a"), ("9", job)):
             board.expect(job, node, recipe)

@@ -5,7 +5,6 @@ import torch
 
 pytest.importorskip("triton", "3.3")
 
-from comfyui_quickstep.compile.core.nested import map_tensors, tensors_in
 from comfyui_quickstep.compile.ops.kernels import (
     int8_matmul,
     linear_geglu,
@@ -21,6 +20,7 @@ from comfyui_quickstep.compile.ops.kernels.group_norm import group_norm
 from comfyui_quickstep.compile.ops.kernels.layer_norm import layer_norm
 from comfyui_quickstep.compile.ops.kernels.unit_norm import unit_norm
 from comfyui_quickstep.compile.ops.kernels.weave import weave
+from comfyui_quickstep.compile.utils.nested import map_tensors, tensors_in
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 pytestmark = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)

@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from comfyui_quickstep.compile.core.mirror import mirrored
+from comfyui_quickstep.compile.utils.mirror import mirrored
 
 
 class Counted(torch.Tensor):

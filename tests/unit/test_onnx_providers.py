@@ -4,8 +4,8 @@ import importlib.metadata
 
 import pytest
 import torch
-from comfyui_quickstep.compile.compilers.onnx.providers import packages_for, provider_options
-from comfyui_quickstep.compile.compilers.onnx.tensorrt import Profile
+from comfyui_quickstep.compile.backends.onnx.providers import packages_for, provider_options
+from comfyui_quickstep.compile.backends.onnx.tensorrt import Profile
 
 DOCUMENTED = {
     *("device_id", "trt_fp16_enable", "trt_bf16_enable"),

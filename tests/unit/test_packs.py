@@ -3,8 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from comfyui_quickstep.compile.model.buffers import Buffers
-from comfyui_quickstep.compile.model.layers import Linear
+from comfyui_quickstep.compile.modeling.buffers import Buffers
+from comfyui_quickstep.compile.modeling.layers import Linear
 
 SHAPE = torch.Size((6, 4))
 
@@ -28,7 +28,7 @@ def buffers():
 
 def lend(buffers, layers, weights):
     for layer, weight in zip(layers, weights, strict=True):
-        layer.hold(weight, None)
+        layer.bind(weight, None)
     buffers.refresh(layers)
 
 

@@ -15,11 +15,11 @@ import pytest
 import torch
 from comfyui_quickstep.bench.places import PACK, CommandError
 from comfyui_quickstep.cli import demo, environment
-from comfyui_quickstep.compile.compilers.inductor import platform
-from comfyui_quickstep.compile.core import cache
-from comfyui_quickstep.compile.core.console import escape_log_of
+from comfyui_quickstep.compile.backends.inductor import platform
+from comfyui_quickstep.compile.cache import store as cache
 from comfyui_quickstep.compile.ops import attention
 from comfyui_quickstep.compile.runtime import graphs
+from comfyui_quickstep.compile.utils.console import escape_log_of
 from torch.nn.attention import SDPBackend
 
 WINDOWS = SimpleNamespace(platform="win32", executable=sys.executable, version=sys.version)

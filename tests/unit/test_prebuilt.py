@@ -64,6 +64,6 @@ def test_the_steps_to_triton_fit_this_python_and_torch(monkeypatch, version, wor
     monkeypatch.setattr(torch, "__version__", version)
     monkeypatch.setattr(triton_support, "_has_headers", lambda: False)
     monkeypatch.setattr(sys, "platform", "win32")
-    steps = triton_support.triton_obstacle()
+    steps = triton_support.why_no_triton()
     assert words in steps
     assert "update" in words or (sys.executable in steps and "include and libs folders" in steps)

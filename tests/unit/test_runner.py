@@ -7,17 +7,17 @@ from functools import partial
 
 import pytest
 import torch
-from comfyui_quickstep.compile.compilers import Compiler
+from comfyui_quickstep.compile.backends import Backend
+from comfyui_quickstep.compile.cache.store import Cache
 from comfyui_quickstep.compile.config.settings import Settings
-from comfyui_quickstep.compile.core.cache import Cache
-from comfyui_quickstep.compile.core.outcome import Cause, DoesNotFit, Obstacle, Outdated, Route, Shortage
-from comfyui_quickstep.compile.core.status import Status
-from comfyui_quickstep.compile.model.repeated_blocks import WholeBlock
+from comfyui_quickstep.compile.modeling.repeated_blocks import WholeBlock
 from comfyui_quickstep.compile.runtime import graphs, pieces
-from comfyui_quickstep.compile.runtime.call import Call, Host, Lender, Part, Patches, Twin
-from comfyui_quickstep.compile.runtime.run import Compiled, Run
+from comfyui_quickstep.compile.runtime.call import Call, Host, Part, Patches, Twin, WeightBinder
+from comfyui_quickstep.compile.runtime.guards import GuardRules
+from comfyui_quickstep.compile.runtime.run import NodeState, Run
 from comfyui_quickstep.compile.runtime.runner import Runner
-from comfyui_quickstep.compile.runtime.watch import Rules
+from comfyui_quickstep.compile.status.status import Status
+from comfyui_quickstep.compile.utils.outcome import Cause, DoesNotFit, PageFaultRefused, Route, StaleTwin, Unsupported
 from cpu_graphs import replay_on_the_cpu
 from torch import nn
 
@@ -26,7 +26,7 @@ GRAPH, KERNELS, PLAIN = "best+graph", "best", "host"
 DRIVER_FULL = RuntimeError("CUDA error: out of memory")
 
 
-class Best(Compiler):
+class Best(Backend):
     route = Route("best", "Best")
 
 
@@ -45,22 +45,22 @@ class Block(nn.Module):
 
 
 @dataclass
-class Pager(Lender):
+class StreamingBinder(WeightBinder):
     refusals: list = field(default_factory=list)
     spare: float = 1e9
     held: bool = False
     lifted: int = 0
 
-    def hold(self, call):
+    def bind(self, call):
         if self.refusals:
             raise self.refusals.pop(0)
         self.held = True
         return ()
 
-    def let_go(self):
+    def unbind(self):
         self.held = False
 
-    def lift_limit(self):
+    def prioritize(self):
         self.lifted += 1
 
     def spare_bytes(self, call):
@@ -72,11 +72,18 @@ class Model:
 
     def __init__(self, folder, by_block):
         self.module, self.by_block = nn.Sequential(*(Block() for _ in range(4))), by_block
-        self.pager, self.faults, self.twins, self.kept, self.patch, self.code = Pager(), [], 0, [], None, "first build"
-        self.runner = Runner(Host(Cache(folder), Rules((f"{__name__}.",)), keep=self.kept.append))
-        self.compiled = Compiled(Settings(), Status())
+        self.pager, self.faults, self.twins, self.kept, self.patch, self.code = (
+            StreamingBinder(),
+            [],
+            0,
+            [],
+            None,
+            "first build",
+        )
+        self.runner = Runner(Host(Cache(folder), GuardRules((f"{__name__}.",)), keep=self.kept.append))
+        self.compiled = NodeState(Settings(), Status())
         self.status = self.compiled.status
-        self.part = Part(self.twin, lambda *_: [Best, Compiler], in_place=by_block)
+        self.part = Part(self.twin, lambda *_: [Best, Backend], in_place=by_block)
 
     def twin(self, call, kit):
         self.twins += 1
@@ -183,7 +190,7 @@ def test_speed_gives_way_to_memory_and_comes_back(whole, spare, route):
 
 @pytest.mark.parametrize(("refusals", "route"), [(2, GRAPH), (3, PLAIN)])
 def test_refused_weights_are_asked_for_three_times_in_a_run(whole, refusals, route):
-    whole.pager.refusals = [Shortage() for _ in range(refusals)]
+    whole.pager.refusals = [PageFaultRefused() for _ in range(refusals)]
     assert whole.run() == {route: 3} and whole.pager.lifted == refusals
     assert whole.run() == {GRAPH: 3}
 
@@ -217,14 +224,14 @@ def test_what_cannot_be_checked_is_not_used(either):
 
 def test_a_resized_weight_rebuilds_the_twin_within_the_call(whole):
     whole.run()
-    whole.pager.refusals = [Outdated()]
+    whole.pager.refusals = [StaleTwin()]
     assert whole.run() == {GRAPH: 3} and (whole.twins, whole.status.checks) == (2, 1)
 
 
 def test_a_refusal_is_decided_once(either):
     def refuse(call, kit):
         either.twins += 1
-        raise Obstacle("unknown layer")
+        raise Unsupported("unknown layer")
 
     either.part = replace(either.part, twin=refuse)
     assert either.run() == either.run() == {PLAIN: 3} and either.twins == (4 if either.by_block else 1)
@@ -316,7 +323,7 @@ def test_the_first_block_runs_under_its_guards_and_the_others_replay(blocks, rep
 
 def test_blocks_replay_neither_among_patches_nor_over_unsteady_weights(blocks, replaying):
     assert replaying(repeatable=False) == 0
-    blocks.pager.graph_obstacle = "the weights move"
+    blocks.pager.why_no_graph = "the weights move"
     assert replaying() == 0
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..triton_support import interpreting, triton_obstacle
+from ..triton_support import interpreting, why_no_triton
 from . import prebuilt
 from .language import jit
 
@@ -92,7 +92,7 @@ class Kernel:
     def _launcher(
         self, device: int, arguments: Sequence[Argument], warps: int, stages: int, constants: dict[str, int]
     ) -> Launcher | None:
-        can_build = triton_obstacle() is None
+        can_build = why_no_triton() is None
         multiplies_faster = stages > 1 and torch.cuda.get_device_capability(device)[0] in _WITH_OWN_MATMULS
         if not (can_build and multiplies_faster):
             variant, types = self.variant(arguments, warps, stages, constants), list(map(_type_name, arguments))

@@ -16,5 +16,5 @@ def _as_the_hosts(name):
     return module
 
 
-loaded("compile.comfyui.parts.transformer.graph_edits")._KNOWN_CODE += (str(_FOLDER),)
+loaded("compile.comfyui.models.transformer.graph_edits")._KNOWN_CODE += (str(_FOLDER),)
 blocks, ops, qwen_image, recording = map(_as_the_hosts, ("blocks", "ops", "qwen_image", "recording"))

@@ -1,0 +1,1 @@
+"""Builds and tuning results on disk."""

@@ -1,0 +1,1 @@
+"""All that rests on private details of ComfyUI."""

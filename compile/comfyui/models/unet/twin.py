@@ -1,0 +1,184 @@
+"""Puts our blocks into a twin of ComfyUI's UNet. Its top-level forward stays the host's own."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from comfy.ldm.modules import attention
+from comfy.ldm.modules.diffusionmodules import openaimodel
+from torch import Tensor, nn
+
+from ....modeling.blocks import AttentionLayers, ResidualBlock, SharedProjection, TokenBridge, TransformerBlock
+from ....modeling.layers import Conv
+from ....modeling.toolkit import Toolkit, as_image, as_pixels
+from ....modeling.upsample import FoldedUpsample
+from ....runtime.call import Part
+from ... import attention as attention_policy
+from ...compat.host_source import takes_a_joined_skip
+from ...compat.unknown_modules import has_only, leave_to_the_host, take_over
+from ...host import COMFY
+from ...twin import Architecture
+from .patches import BLOCK_PATCHES, KNOWN_PATCHES, PatchedBlock, Stream
+
+_RESIDUAL_LAYERS = ("in_layers.0", "in_layers.2", "emb_layers.1", "out_layers.0", "out_layers.3", "skip_connection")
+_TRANSFORMER_LAYERS = (
+    *(f"attn{number}.{name}" for number in (1, 2) for name in ("to_q", "to_k", "to_v", "to_out.0")),
+    *("norm1", "norm2", "norm3", "ff.net.0.proj", "ff.net.2"),
+)
+
+
+class _Handover(nn.Module):
+    """Ends each stage. Block patches expect the host's memory layout, and get it here."""
+
+    contiguous = False
+
+    def forward(self, image: Tensor) -> Tensor:
+        return image.contiguous() if self.contiguous else image
+
+
+class UNetTwin:
+    def __init__(self, module: Any, kit: Toolkit) -> None:
+        self.module = module
+        self._kit = kit
+        self._timesteps = SharedProjection(F.silu)
+        self._contexts = SharedProjection()
+        self._handover = _Handover()
+        self._patched = self._has_unknown_option = False
+        self._attentions: dict[Any, Any] = {}
+        for child in list(module.modules()):
+            if type(child) is openaimodel.ResBlock:
+                self._rewrite_residual(child)
+            elif type(child) is attention.SpatialTransformer:
+                self._rewrite_transformer(child)
+            elif type(child) is openaimodel.Upsample:
+                if child.use_conv and has_only(kit, child, "conv") and FoldedUpsample.suits(kit, child.conv):
+                    take_over(kit, child, FoldedUpsample(kit, child.conv, child.forward))
+            elif isinstance(child, openaimodel.TimestepEmbedSequential):
+                child.append(self._handover)
+        if hasattr(module, "out") and has_only(kit, module.out, "0", "2") and type(module.out[1]) is nn.SiLU:
+            norm, _, conv = module.out
+            module.out.forward = lambda image: conv(kit.group_norm(norm, image, silu=True)).contiguous()
+        self._timesteps.pack(kit, kit.fusions.packed_timestep)
+        self._contexts.pack(kit, kit.fusions.packed_qkv)
+
+    def plain_options(self) -> dict[str, Any]:
+        """The `transformer_options` of a forward that no other node has patched."""
+        kit = self._kit
+        wanted = kit.channels_last and kit.fusions.skip_concat
+        return {"patches": {"output_block_patch": [_join]}} if wanted and takes_a_joined_skip(COMFY) else {}
+
+    @contextmanager
+    def one_forward(self, patches: Collection[str] = ()) -> Iterator[Any]:
+        """Yields the module, ready for a forward with the named kinds of patch."""
+        self._patched = bool(patches)
+        self._has_unknown_option = not KNOWN_PATCHES.issuperset(patches)
+        self._handover.contiguous = self._has_unknown_option or not BLOCK_PATCHES.isdisjoint(patches)
+        # These patches are handed the shared inputs, and may change them in place.
+        shared = not self._has_unknown_option and not any(
+            name in patches for name in ("attn2_patch", "middle_block_after_patch")
+        )
+        self._timesteps.enabled = self._contexts.enabled = shared
+        try:
+            yield self.module
+        finally:
+            self._timesteps.forget()
+            self._contexts.forget()
+
+    def _rewrite_residual(self, host: Any) -> None:
+        if host.updown or host.use_scale_shift_norm or host.skip_t_emb or host.exchange_temb_dims:
+            return
+        if not has_only(self._kit, host, *_RESIDUAL_LAYERS):
+            return
+        skip = host.skip_connection if isinstance(host.skip_connection, Conv) else None
+        norms, convs = (host.in_layers[0], host.out_layers[0]), (host.in_layers[2], host.out_layers[3])
+        block = ResidualBlock(self._kit, norms, convs, skip)
+        index = self._timesteps.add(host.emb_layers[1])
+        take_over(self._kit, host, lambda x, emb: block.compiled(x, self._timesteps(emb, index)))
+
+    def _rewrite_transformer(self, host: Any) -> None:
+        if not has_only(self._kit, host, "norm", "proj_in", "proj_out", "transformer_blocks."):
+            return
+        bridge = TokenBridge(self._kit, host.norm, host.proj_in, host.proj_out)
+        stages: list[Any] = [
+            (
+                self._transformer_block(each),
+                each.attn_precision,
+                *map(self._contexts.add, (each.attn2.to_k, each.attn2.to_v)),
+            )
+            if _is_usual(self._kit, each)
+            else (each, None, None, None)
+            for each in host.transformer_blocks
+        ]
+
+        def forward(x: Tensor, context: Tensor, transformer_options: dict[str, Any]) -> Any:
+            image, options = x, transformer_options
+            if self._has_unknown_option:
+                return type(host).forward(host, image, context, options)
+            if self._patched:
+                options["activations_shape"] = list(image.shape)
+            image = self._kit.arrange(image)
+            stream = Stream(bridge.to_tokens(image))
+            for index, (block, precision, key, value) in enumerate(stages):
+                if self._patched:
+                    options["block_index"] = index
+                if not isinstance(block, TransformerBlock):
+                    stream = Stream(block(stream.finish(), context=context, transformer_options=options))
+                elif self._patched and (call := PatchedBlock(block, precision, options)).is_touched():
+                    stream = call.up_to_feed_forward(stream, context, partial(self._projected, context, key, value))
+                else:
+                    stream = Stream(block.compiled(stream.finish(), *self._projected(context, key, value)))
+            return bridge.to_image(stream.finish(), image)
+
+        take_over(self._kit, host, forward)
+
+    def _projected(self, context: Tensor, key: int, value: int) -> tuple[Tensor, Tensor]:
+        return self._contexts(context, key), self._contexts(context, value)
+
+    def _transformer_block(self, host: Any) -> TransformerBlock:
+        precision = host.attn_precision
+        if precision not in self._attentions:
+            self._attentions[precision] = attention_policy.attention_for(self._kit.ops, precision)
+        own, cross = (
+            AttentionLayers(norm, part.to_q, part.to_k, part.to_v, part.to_out[0], part.heads)
+            for norm, part in ((host.norm1, host.attn1), (host.norm2, host.attn2))
+        )
+        feed_forward = (host.norm3, host.ff.net[0].proj, host.ff.net[2])
+        return TransformerBlock(self._kit, self._attentions[precision], own, cross, feed_forward)
+
+
+def _join(image: Tensor, skip: Tensor, _: Any) -> tuple[Tensor, None]:
+    """torch joins along the last axis three times as fast as along the channels of a channels_last image."""
+    return as_image(torch.cat((as_pixels(image), as_pixels(skip)), dim=-1)), None
+
+
+def _is_usual(kit: Toolkit, block: Any) -> bool:
+    if type(block) is not attention.BasicTransformerBlock or not has_only(kit, block, *_TRANSFORMER_LAYERS):
+        return False
+    unusual = block.disable_self_attn or block.switch_temporal_ca_to_sa or not block.is_res or block.attn2 is None
+    if unusual := unusual or not isinstance(block.ff.net[0], attention.GEGLU):
+        leave_to_the_host(kit, block)
+    return not unusual
+
+
+ARCHITECTURE = Architecture(
+    classes=(
+        openaimodel.UNetModel,
+        openaimodel.TimestepEmbedSequential,
+        openaimodel.ResBlock,
+        openaimodel.Upsample,
+        openaimodel.Downsample,
+        attention.SpatialTransformer,
+        attention.BasicTransformerBlock,
+        attention.CrossAttention,
+        attention.FeedForward,
+        attention.GEGLU,
+    ),
+    rewrite=UNetTwin,
+    pages=True,
+    takes_news=True,
+)
+_FUNCTIONS = [(openaimodel, name) for name in ("forward_timestep_embed", "apply_control", "timestep_embedding")]
+UNET = Part(ARCHITECTURE, functions=(*_FUNCTIONS, *attention_policy.FUNCTIONS))

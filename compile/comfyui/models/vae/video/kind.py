@@ -1,0 +1,84 @@
+"""What describes one kind of video VAE."""
+
+import importlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from .....backends import Backend, Fused, backend_chain
+from .....config.settings import Settings
+from .....modeling.toolkit import Toolkit
+from .....ops.fused import FusedOperations
+from .....runtime.call import Part
+from .....utils.outcome import Unsupported
+from ....twin import Architecture
+
+
+@dataclass(frozen=True)
+class VideoKind:
+    architecture: Architecture
+    functions: tuple[tuple[ModuleType, str], ...]
+    decoders: tuple[type, ...]
+    """The classes by which it is recognised."""
+    rehearsed: Mapping[str, tuple[int, int, int]]
+    """The frames, height and width of the self-check for "encode" and for "decode"."""
+    runs_whole: bool = False
+    """Whether the loop over frames lies outside the encoder and the decoder."""
+    gains_on_one_frame: bool = True
+    decodes_by_blocks: bool = False
+    """Whether its decoder is a transformer. All else here then describes its encoder."""
+    takes_images: bool = False
+    """Whether a VAE of this kind may be one for images, which the host hands it without an axis of frames."""
+
+    @property
+    def part(self) -> Part:
+        return Part(self.architecture, _compilers, self.functions, replays=False)
+
+    def method(self, task: str) -> str:
+        return task if self.runs_whole else "forward"
+
+
+class HostCode:
+    """Some modules under `comfy.ldm`. What a newer host has moved or renamed costs only this VAE its speed-up."""
+
+    def __init__(self, *names: str) -> None:
+        self._homes: list[ModuleType] = []
+        for name in names:
+            try:
+                self._homes.append(importlib.import_module(f"comfy.ldm.{name}"))
+            except ImportError:
+                continue
+
+    def places(self, *names: str) -> tuple[tuple[ModuleType, str], ...]:
+        return tuple((home, name) for home in self._homes for name in names if hasattr(home, name))
+
+    def classes(self, *names: str) -> tuple[type, ...]:
+        return tuple(getattr(home, name) for home, name in self.places(*names))
+
+
+def _compilers(settings: Settings, device: torch.device) -> list[type[Backend]]:
+    return [compiler for compiler in backend_chain(settings, device) if compiler in (Fused, Backend)]
+
+
+def require_channels_last(kit: Toolkit) -> None:
+    if not kit.channels_last or (kit.buffers.device.type == "cuda" and not torch.backends.cudnn.enabled):
+        raise Unsupported("this VAE is sped up only with channels_last and cuDNN on")
+
+
+def require_group_norm(kit: Toolkit) -> None:
+    has_kernel = isinstance(kit.ops, FusedOperations) and kit.fusions.group_norm
+    if not has_kernel and kit.buffers.device.type == "cuda":
+        raise Unsupported("this VAE gains only from the group_norm kernel, which is off or cannot run here")
+
+
+def forward_with(module: nn.Module, **names: Any) -> Callable[..., Any]:
+    """The host's forward for `module`, in which these global names mean something else. The host's stays as it is."""
+    usual: Any = type(module).forward
+    scope = {**usual.__globals__, **names}
+    changed = FunctionType(usual.__code__, scope, usual.__name__, usual.__defaults__, usual.__closure__)
+    changed.__kwdefaults__ = usual.__kwdefaults__
+    return MethodType(changed, module)

@@ -1,0 +1,71 @@
+"""What stands in a video VAE's twin for the host's convolutions and norms."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import comfy.ops
+import torch
+from torch import Tensor, nn
+
+from .....modeling.toolkit import NARROWEST_FOR_KERNELS, Toolkit
+from .....ops.operations import Operations
+from ....views import view
+from .frames import BORDER_SOURCES, joined
+
+CONVOLUTIONS = (comfy.ops.disable_weight_init.Conv2d, comfy.ops.disable_weight_init.Conv3d)
+_NORMALIZE_EPS = 1e-24
+"""The square of the shortest length that `F.normalize` divides by."""
+
+
+def arranged(video: Tensor) -> Tensor:
+    """A video or an image, channels_last. Unlike `contiguous`, this also settles the strides of axes of size 1."""
+    pixels = video.movedim(1, -1).contiguous()
+    return pixels.view(-1).view(pixels.shape).movedim(-1, 1)
+
+
+def arranging(forward: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda video, *args, **kwargs: forward(arranged(video), *args, **kwargs)
+
+
+def around_shared(module: Any, kit: Toolkit) -> Any:
+    """A view of one of the host's own modules, which loads its weights as it always does."""
+    if isinstance(module, CONVOLUTIONS):
+        unpadded = view(module, padding_mode="zeros", padding=(0, 0, 0))
+        return view(module, _conv_forward=partial(_convolve, kit.ops, module, unpadded))
+    if hasattr(module, "optimized_attention"):  # It slices its work when memory runs out, in the host's layout.
+        return view(module, forward=lambda video, *args, **kwargs: module.forward(video.contiguous(), *args, **kwargs))
+    return module
+
+
+def _convolve(
+    ops: Operations, conv: Any, unpadded: Any, video: Tensor, weight: Tensor, bias: Tensor | None, **options: Any
+) -> Tensor:
+    """The host's convolution, with its ways around cuDNN's faults. Its addition of the bias is slow in this layout."""
+    layer, video = (unpadded, joined([video], conv.padding_mode)) if _we_pad(conv, video) else (conv, arranged(video))
+    convolve = partial(type(conv)._conv_forward, layer, video, weight, **options)
+    if bias is None or len(bias) < NARROWEST_FOR_KERNELS:
+        result: Tensor = convolve(bias)
+        return result
+    return ops.bias_residual(convolve(None).movedim(1, -1), bias, in_place=True).movedim(-1, 1)
+
+
+def _we_pad(conv: Any, video: Tensor) -> bool:
+    """Under one of the host's workarounds it pads with zeros whatever the mode, and so must we."""
+    if getattr(comfy.ops, "NVIDIA_MEMORY_CONV_BUG_WORKAROUND", False) and video.dtype != torch.float32:
+        return False
+    return conv.padding_mode in BORDER_SOURCES and conv.padding == (0, 1, 1)
+
+
+class RMSNorm(nn.Module):
+    """For a host's norm that brings each pixel to the length `scale` and multiplies it by `gamma`."""
+
+    def __init__(self, ops: Operations, norm: Any, silu: bool) -> None:
+        super().__init__()
+        self._ops, self._norm, self._silu = ops, norm, silu
+        ops.shapes.unit_norms.add(len(norm.gamma))
+
+    def forward(self, video: Tensor) -> Tensor:
+        weight = self._norm.gamma.to(video).flatten()
+        pixels = video.movedim(1, -1).contiguous()
+        return self._ops.unit_norm(pixels, weight, self._norm.scale, _NORMALIZE_EPS, self._silu).movedim(-1, 1)

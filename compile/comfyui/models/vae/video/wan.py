@@ -1,0 +1,68 @@
+"""The VAEs of Wan 2.1, Wan 2.2, Qwen-Image and Qwen-Image 2.1."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from .....modeling.toolkit import Toolkit
+from .....ops.operations import Operations
+from ....twin import Architecture
+from ....views import view
+from .frames import cat, enlarged
+from .kind import HostCode, VideoKind, forward_with, require_channels_last
+from .layers import CONVOLUTIONS, RMSNorm, around_shared, arranging
+
+_HOST = HostCode("wan.vae", "wan.vae2_2")
+
+
+def _rewrite(twin: Any, kit: Toolkit) -> Any:
+    require_channels_last(kit)
+    for module in list(twin.modules()):
+        if type(module) is nn.Sequential:
+            _fuse_norms(module, kit.ops)
+        elif type(module) in _HOST.classes("ResidualBlock"):
+            module.forward = arranging(module.forward)
+        elif type(module) is nn.Upsample and (module.mode, module.scale_factor) == ("nearest-exact", (2, 2)):
+            vars(module)["forward"] = arranging(partial(enlarged, factors=(2, 2)))
+    return twin
+
+
+def _fuse_norms(layers: nn.Sequential, ops: Operations) -> None:
+    norms = _HOST.classes("RMS_norm")
+    for place, (norm, after) in enumerate(zip(list(layers), list(layers)[1:], strict=False)):
+        if type(after) is nn.SiLU and type(norm) in norms and norm.channel_first and norm.bias is None:
+            layers[place], layers[place + 1] = RMSNorm(ops, norm, silu=True), nn.Identity()
+
+
+def _around_shared(module: Any, kit: Toolkit) -> Any:
+    usual = around_shared(module, kit)
+    if type(module) not in _HOST.classes("CausalConv3d"):
+        return usual
+    return view(module, forward=forward_with(usual, torch_cat_if_needed=_join))
+
+
+def _join(videos: Sequence[Tensor | None], dim: int) -> Tensor:
+    """The host pads with zeros in its own layout, and `torch.cat` would follow them into it."""
+    present = [video for video in videos if video is not None and video.shape[dim]]
+    return present[0] if len(present) == 1 else cat(present, dim)
+
+
+WAN = VideoKind(
+    Architecture(
+        classes=(
+            *_HOST.classes("WanVAE", "Encoder3d", "Decoder3d", "Resample", "ResidualBlock"),
+            *_HOST.classes("AvgDown3D", "DupUp3D", "Down_ResidualBlock", "Up_ResidualBlock"),
+            *(nn.Upsample, nn.ZeroPad2d),
+        ),
+        rewrite=_rewrite,
+        shared=(*_HOST.classes("CausalConv3d", "RMS_norm", "AttentionBlock"), *CONVOLUTIONS),
+        around_shared=_around_shared,
+    ),
+    functions=_HOST.places("torch_cat_if_needed"),
+    decoders=_HOST.classes("Decoder3d"),
+    rehearsed={"encode": (5, 64, 64), "decode": (3, 6, 6)},
+    runs_whole=True,
+    takes_images=True,
+)

@@ -1,0 +1,1 @@
+"""The status as ComfyUI's page receives it."""

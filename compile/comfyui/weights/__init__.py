@@ -1,0 +1,1 @@
+"""Binds ComfyUI's weights to a twin for one call."""

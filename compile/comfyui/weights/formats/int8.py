@@ -1,0 +1,113 @@
+"""int8 weights. Each row of the layer's input is rounded to int8 too, with ConvRot after a rotation."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ....cache.store import Cache
+from ....config.target import Target
+from ....ops.operators import timings_in, tuned_int8_matmul
+from ....ops.tuning import Autotuner
+from ....status.status import Status
+from ....utils.outcome import StaleTwin
+from .weight import Borrow, Weight, borrow_quantised, has_a_known_layout, quantised_matmul, shape_of
+
+_TILE = 256
+_TYPE_CODES = (torch.float32, torch.float16, torch.bfloat16)
+_SAMPLE = (2048, 3072)
+
+
+@functools.cache
+def _rotation(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """ConvRot's Hadamard matrix, a Kronecker power of this one."""
+    matrix = smallest = 0.5 - torch.eye(4, dtype=torch.float32, device="cpu").flip(0).contiguous()
+    while len(matrix) < size:
+        matrix = torch.kron(matrix, smallest)
+    return matrix.to(device, dtype)
+
+
+def _rotated(rows: Tensor, rotation: Tensor) -> Tensor:
+    return (rows.reshape(-1, len(rotation)) @ rotation.to(rows.dtype)).view(rows.shape)
+
+
+def _quantised(rows: Tensor) -> tuple[Tensor, Tensor]:
+    exact = rows.float()
+    scales = (exact.abs().amax(-1) / 127).clamp(min=1e-30)
+    return (exact * (1 / scales)[:, None]).round().to(torch.int8).contiguous(), scales
+
+
+def _group(layer: Any) -> int:
+    details = layer.weight._params
+    return int(details.convrot_groupsize) if details.convrot else 0
+
+
+class Int8(Weight):
+    tolerance = 0.1
+
+    def __init__(self, layer: Any, target: Target) -> None:
+        super().__init__(layer, target)
+        self.group = _group(layer)
+        self.rotation = _rotation(self.group, target.dtype, target.device) if self.group else None
+
+    @classmethod
+    def reads(cls, layer: Any) -> bool:
+        is_int8 = quantised_matmul(layer) == "int8_tensorwise" and has_a_known_layout(layer.weight)
+        return is_int8 and all(size % _TILE == 0 for size in shape_of(layer))
+
+    @classmethod
+    def pays(cls, target: Target) -> bool:
+        return target.fuses and (
+            target.device.type != "cuda" or _beats_the_host(target.dtype, target.device, target.cache)
+        )
+
+    def lend(self, layer: Any, borrow: Borrow) -> dict[str, Tensor | None]:
+        weight, bias = borrow_quantised(layer, borrow)
+        if _group(layer) != self.group:
+            raise StaleTwin
+        scale = weight._params.scale.float().flatten().expand(self.out_features).contiguous()
+        return {"data": weight._qdata.contiguous(), "scale": scale, "bias": bias}
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        rows = tokens.reshape(-1, tokens.shape[-1])
+        rounded, scales = _quantised(rows if self.rotation is None else _rotated(rows, self.rotation))
+        product: Tensor = tuned_int8_matmul(rounded, scales, self.data, self.scale, self.bias, tokens.dtype)
+        return product.view(*tokens.shape[:-1], self.out_features)
+
+
+class KitchenInt8(Int8):
+    """comfy-kitchen's one operation for all of it, where that is faster or there is no compiler."""
+
+    tolerance = 0.15
+
+    @classmethod
+    def pays(cls, target: Target) -> bool:
+        return True
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        how = (_TYPE_CODES.index(tokens.dtype), self.group > 0, self.group or _TILE)
+        result: Tensor = torch.ops.comfy_kitchen.int8_linear(tokens, self.data, self.scale, self.bias, *how)
+        return result
+
+
+@functools.lru_cache(maxsize=8)
+def _beats_the_host(dtype: torch.dtype, device: torch.device, cache: Cache) -> bool:
+    """Rounding the input is left out of our time, since the compiler folds it into a neighbouring kernel."""
+    random = torch.Generator(device).manual_seed(0)
+    rows = torch.randn(_SAMPLE, generator=random, device=device, dtype=dtype)
+    weight = _quantised(torch.randn(_SAMPLE[1], _SAMPLE[1], generator=random, device=device))
+    rotation, type_code = _rotation(_TILE, dtype, device), _TYPE_CODES.index(dtype)
+    rounded = _quantised(_rotated(rows, rotation))
+
+    def ours(rows: Tensor) -> Any:
+        _rotated(rows, rotation)
+        return tuned_int8_matmul(*rounded, *weight, None, dtype)
+
+    def theirs(rows: Tensor) -> Any:
+        return torch.ops.comfy_kitchen.int8_linear(rows, *weight, None, type_code, True, _TILE)
+
+    with cache.building(Status()), timings_in(cache):
+        return (
+            Autotuner("int8 layer", {"host": theirs, "ours": ours}, cache, Int8.tolerance).winner(_SAMPLE, rows) is ours
+        )

@@ -1,1 +1,0 @@
-"""Outcomes, the status, the cache and small helpers."""

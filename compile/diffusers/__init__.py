@@ -1,0 +1,56 @@
+"""Speeds up a diffusers pipeline, without ComfyUI. All knowledge of diffusers' internals is here."""
+
+import json
+import os
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from torch import nn
+
+from ..cache.store import Cache
+from ..config.settings import parse_settings
+from ..utils.user_folder import user_folder, without_tilde
+from .fast_forward import FastForward, Turns
+from .parts import TRANSFORMER, UNET, VAE
+
+Pipeline = TypeVar("Pipeline")
+
+_PARTS = {
+    "unet": UNET,
+    "transformer": TRANSFORMER,
+    "transformer_2": TRANSFORMER,
+    "vae.decoder": VAE,
+    "vae.encoder": VAE,
+}
+
+
+def compile_pipeline(
+    pipeline: Pipeline,
+    backend: str = "auto",
+    *,
+    mode: str = "default",
+    channels_last: bool = True,
+    cuda_graphs: bool = True,
+    dynamic: str | bool | None = "auto",
+    config: str | Mapping[str, Any] = "",
+    cache_dir: str | os.PathLike[str] | None = None,
+) -> Pipeline:
+    """Speed up the UNet or transformer and the VAE of a diffusers pipeline, in place, and return it.
+
+    The settings are those of the Compile nodes; a bad one raises `ValueError`. Whatever cannot be
+    sped up runs as before. `pipeline.quickstep` then holds the status of each part, by name.
+    """
+    text = config if isinstance(config, str | None) else json.dumps(dict(config), default=str)
+    settings = parse_settings(backend, mode, channels_last, cuda_graphs, dynamic, text)
+    cache = Cache(user_folder() / "cache" if cache_dir is None else without_tilde(cache_dir))
+    statuses, turns = {}, Turns()
+    for name, kind in _PARTS.items():
+        component, _, child = name.partition(".")
+        owner = getattr(pipeline, component, None)
+        module = getattr(owner, child, None) if child else owner
+        if isinstance(owner, nn.Module) and isinstance(module, nn.Module):
+            statuses[name] = FastForward.install(module, owner, kind, settings, cache, turns).status
+    if not statuses:
+        raise TypeError(f"A {type(pipeline).__name__} has no unet, transformer or vae; pass the whole pipeline.")
+    vars(pipeline)["quickstep"] = statuses
+    return pipeline

@@ -1,0 +1,103 @@
+"""Plain layers over tensors that are lent to them, or copied into buffers of their own."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+_NOTHING = torch.empty(0)
+
+
+class Layer(nn.Module):
+    """A weight and an optional bias. Both are empty until `bind` is called.
+
+    They may be stored in a narrower type, such as fp8, and are then cast to `dtype` on each use. A packed weight is
+    any object whose `to` unpacks it.
+    """
+
+    comfy_force_forward = True
+    """Has ComfyUI's fused helpers call this layer, and not load its weight by themselves."""
+    stored_weight: Tensor
+    stored_bias: Tensor | None
+    owned: bool
+
+    def __init__(self, shape: torch.Size, has_bias: bool, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.shape = shape
+        self.has_bias = has_bias
+        self.dtype = dtype
+        self.unbind()
+
+    @property
+    def weight(self) -> Tensor:
+        weight = self.stored_weight
+        return weight if weight.dtype == self.dtype else weight.to(self.dtype)
+
+    @property
+    def bias(self) -> Tensor | None:
+        bias = self.stored_bias
+        return bias if bias is None or bias.dtype == self.dtype else bias.to(self.dtype)
+
+    @property
+    def elements(self) -> int:
+        return self.shape.numel() + (self.shape[0] if self.has_bias else 0)
+
+    def bind(self, weight: Tensor, bias: Tensor | None, owned: bool = False) -> None:
+        # Module.__setattr__ is slow, and this runs for every layer on every run.
+        vars(self).update(stored_weight=weight, stored_bias=bias, owned=owned)
+
+    def unbind(self) -> None:
+        self.bind(_NOTHING, None)
+
+
+class Linear(Layer):
+    def forward(self, tokens: Tensor) -> Tensor:
+        return F.linear(tokens, self.weight, self.bias)
+
+
+class Conv(Layer):
+    """A 2-D convolution with zero padding."""
+
+    def __init__(self, shape: torch.Size, has_bias: bool, dtype: torch.dtype, like: nn.Conv2d) -> None:
+        super().__init__(shape, has_bias, dtype)
+        self.geometry: tuple[Any, ...] = (like.stride, like.padding, like.dilation, like.groups)
+        self.pointwise = shape[2:] == (1, 1) and self.geometry == ((1, 1), (0, 0), (1, 1), 1)
+
+    def convolve(self, image: Tensor) -> Tensor:
+        return F.conv2d(image, self.weight, self.bias, *self.geometry)
+
+    forward = convolve
+
+
+class Norm(Layer):
+    """A normalisation, which always has both a weight and a bias."""
+
+    def __init__(self, shape: torch.Size, dtype: torch.dtype, eps: float) -> None:
+        super().__init__(shape, True, dtype)
+        self.eps = eps
+
+    @property
+    def affine(self) -> tuple[Tensor, Tensor, float]:
+        bias = self.bias
+        assert bias is not None
+        return self.weight, bias, self.eps
+
+
+class GroupNorm(Norm):
+    def __init__(self, shape: torch.Size, dtype: torch.dtype, eps: float, groups: int) -> None:
+        super().__init__(shape, dtype, eps)
+        self.groups = groups
+
+    def forward(self, image: Tensor) -> Tensor:
+        return F.group_norm(image, self.groups, *self.affine)
+
+
+class LayerNorm(Norm):
+    def forward(self, tokens: Tensor) -> Tensor:
+        return F.layer_norm(tokens, self.shape, *self.affine)
+
+
+def per_token(layer: Linear | Conv, tokens: Tensor, with_bias: bool = True) -> Tensor:
+    """A linear layer or a pointwise convolution, applied to the last axis."""
+    return F.linear(tokens, layer.weight.flatten(1), layer.bias if with_bias else None)

@@ -1,0 +1,1 @@
+"""What a compiled model is doing, and how that is shown."""

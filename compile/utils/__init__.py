@@ -1,0 +1,1 @@
+"""Outcomes, comparing results, and small helpers."""
