@@ -184,8 +184,8 @@ BUILDER = """
 import importlib.util, sys
 from pathlib import Path
 sys.modules["pack"] = importlib.util.module_from_spec(importlib.util.spec_from_file_location("pack", sys.argv[1]))
-from pack.compile.core.ledger import Ledger
-with Ledger(Path(sys.argv[2]), ["inductor", "triton"]).building():
+from pack.compile.cache.manifest import CacheManifest
+with CacheManifest(Path(sys.argv[2]), ["inductor", "triton"]).building():
     print(flush=True)
     input()
 """
@@ -196,7 +196,7 @@ def test_another_servers_build_is_left_alone_unless_it_was_killed(tmp_path, is_k
     build(tmp_path, {CUBIN: "earlier"})
     command = [sys.executable, "-B", "-c", BUILDER, Path(ledger.__file__).parents[2] / "__init__.py", ours_in(tmp_path)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
-        other.stdout.readline()
+        assert other.stdout.readline(), "the other server did not start"
         write(tmp_path, {LIBRARY: "half a lib"})
         assert build(tmp_path) == [] and present(tmp_path) == {CUBIN, LIBRARY}
         with Cache(tmp_path).building(Status()):
