@@ -3,11 +3,11 @@
 import re
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import comfy.model_management as management
 
-from ..compile.comfyui.host import COMFY
 from ..compile.comfyui.ui import diagnostics
 from ..compile.status.formatting import gibibytes
 from .machine import describe_machine, installed
@@ -27,7 +27,7 @@ def bug_report(status: dict[str, Any]) -> str:
     machine["gpu_bytes"] = machine["gpu_bytes"] and gibibytes(machine["gpu_bytes"])
     machine |= {name: installed(*packages) for name, packages in _PACKAGES.items()}
     checks: dict[str, Callable[[], str]] = {
-        "ComfyUI's version": partial(diagnostics.host_version, COMFY),
+        "ComfyUI's version": partial(diagnostics.host_version, Path(management.__file__).parent),
         "CUDA graphs": diagnostics.gpu,
         "inductor": diagnostics.inductor,
     }

@@ -1,17 +1,22 @@
 """What all Compile nodes share: their settings and their status line."""
 
-from collections.abc import Callable
+import logging
+from collections import Counter
 from typing import Any
 
 from comfy_api.latest import io
 
+from ..compile.comfyui.compat.versions import why_too_old
 from ..compile.comfyui.ui.notify import expect_status, status_listener
-from ..compile.config.settings import BACKENDS, DYNAMIC, MODES, parse_settings
+from ..compile.config.settings import BACKENDS, DYNAMIC, MODES, Settings, parse_settings
 from ..compile.config.text import SettingsError
-from ..compile.runtime.run import NodeState
-from ..compile.status.status import Status
+from ..compile.status.status import Status, summary
+from ..compile.utils.outcome import PLAIN, Cause
+from .parts import Attach, Source
 
 CATEGORY = "Quickstep"
+
+logger = logging.getLogger(__name__)
 
 
 def compile_schema(part: str, socket: Any, input_name: str, description: str, *aliases: str) -> io.Schema:
@@ -98,25 +103,42 @@ class CompileNode(io.ComfyNode):
         return ""
 
     @classmethod
-    def sped_up(cls, attach: Callable[[Any, NodeState], Any], source: Any, part: str = "", **inputs: Any) -> Any:
-        """`source` with Quickstep attached. A loader gives None for a part that its file lacks."""
-        node = cls._compiled(source, part, inputs)
-        if source is None:
-            node.stay_plain("there is nothing to speed up: the loader's file lacks this part")
-            return None
-        return attach(source, node)
+    def sped_up(cls, attach: Attach[Source], source: Source, part: str = "", **inputs: Any) -> Source:
+        """`source` with Quickstep attached, or else `source` itself, with the reason in the status.
 
-    @classmethod
-    def _compiled(cls, source: Any, part: str, inputs: dict[str, Any]) -> NodeState:
-        """`source` is what the node speeds up. `part` tells its status from another of the same node."""
+        A loader gives None for a part that its file lacks. `part` tells a status from another of the same node.
+        """
         settings = parse_settings(**inputs)
-        defaults = vars(parse_settings())
-        changed = ", ".join(name for name, value in vars(settings).items() if value != defaults[name])
-        facts = {"Model": _kind_of(source), "Back end": settings.backend, "Changed settings": changed or "none"}
-        return NodeState(settings, Status(status_listener(cls.hidden.unique_id, facts, part)))
+        status = Status(status_listener(cls.hidden.unique_id, _facts(source, settings), part))
+        if source is None:
+            _report_plain(status, "there is nothing to speed up: the loader's file lacks this part")
+            return source
+        if reason := why_too_old(settings.backend):
+            _report_plain(status, reason)
+            return source
+        try:
+            from ..compile.runtime.run import NodeState
+
+            return attach(source, NodeState(settings, status))
+        except Exception as error:
+            logger.warning("Quickstep: %s passes its input through unchanged.", cls.__name__, exc_info=error)
+            remedy = "update Quickstep, or send a report"
+            _report_plain(status, f"this node could not start ({summary(error)}); {remedy}", Cause.FAULT)
+            return source
 
 
-def _kind_of(source: Any) -> str:
+def _report_plain(status: Status, reason: str, cause: Cause = Cause.UNSUPPORTED) -> None:
+    status.note(reason, cause)
+    status.count(Counter([PLAIN]))
+
+
+def _facts(source: object, settings: Settings) -> dict[str, str]:
+    defaults = vars(parse_settings())
+    changed = ", ".join(name for name, value in vars(settings).items() if value != defaults[name])
+    return {"Model": _kind_of(source), "Back end": settings.backend, "Changed settings": changed or "none"}
+
+
+def _kind_of(source: object) -> str:
     for name in ("model", "first_stage_model", "control_model", "cond_stage_model"):
         if (module := getattr(source, name, None)) is not None:
             return type(getattr(module, "model_config", module)).__name__

@@ -4,11 +4,8 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..compile.comfyui.models.controlnet import compile_controlnet
-from ..compile.comfyui.models.text.clip import compile_clip
-from ..compile.comfyui.models.upscale import compile_upscale_model
-from ..compile.comfyui.models.vae import compile_vae
 from .compile_node import CompileNode, compile_schema
+from .parts import attach_to_clip, attach_to_controlnet, attach_to_upscale_model, attach_to_vae
 
 
 class CompileVAE(CompileNode):
@@ -18,7 +15,7 @@ class CompileVAE(CompileNode):
 
     @classmethod
     def execute(cls, vae: Any, **settings: Any) -> io.NodeOutput:
-        return io.NodeOutput(cls.sped_up(compile_vae, vae, **settings))
+        return io.NodeOutput(cls.sped_up(attach_to_vae, vae, **settings))
 
 
 class CompileControlNet(CompileNode):
@@ -29,7 +26,7 @@ class CompileControlNet(CompileNode):
 
     @classmethod
     def execute(cls, control_net: Any, **settings: Any) -> io.NodeOutput:
-        return io.NodeOutput(cls.sped_up(compile_controlnet, control_net, **settings))
+        return io.NodeOutput(cls.sped_up(attach_to_controlnet, control_net, **settings))
 
 
 class CompileCLIP(CompileNode):
@@ -39,7 +36,7 @@ class CompileCLIP(CompileNode):
 
     @classmethod
     def execute(cls, clip: Any, **settings: Any) -> io.NodeOutput:
-        return io.NodeOutput(cls.sped_up(compile_clip, clip, **settings))
+        return io.NodeOutput(cls.sped_up(attach_to_clip, clip, **settings))
 
 
 class CompileUpscaleModel(CompileNode):
@@ -50,4 +47,4 @@ class CompileUpscaleModel(CompileNode):
 
     @classmethod
     def execute(cls, upscale_model: Any, **settings: Any) -> io.NodeOutput:
-        return io.NodeOutput(cls.sped_up(compile_upscale_model, upscale_model, **settings))
+        return io.NodeOutput(cls.sped_up(attach_to_upscale_model, upscale_model, **settings))

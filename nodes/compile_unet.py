@@ -4,8 +4,8 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..compile.comfyui.models.denoiser import compile_model
 from .compile_node import CompileNode, compile_schema
+from .parts import attach_to_model
 
 
 class CompileUNet(CompileNode):
@@ -21,4 +21,4 @@ class CompileUNet(CompileNode):
 
     @classmethod
     def execute(cls, model: Any, **settings: Any) -> io.NodeOutput:
-        return io.NodeOutput(cls.sped_up(compile_model, model, **settings))
+        return io.NodeOutput(cls.sped_up(attach_to_model, model, **settings))

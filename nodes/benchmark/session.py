@@ -2,13 +2,13 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from typing import Any
 
 import comfy.model_management as management
 import comfy.utils
 
-from ...compile.runtime.run import runs_that_repeat
 from ...compile.status.status import summary
 from ...compile.utils.outcome import is_out_of_memory
 from ...compile.utils.peak_memory import PeakMemory
@@ -24,6 +24,14 @@ from .sweep import Size
 _STEPS_TO_SEE_MEMORY = 4
 
 logger = logging.getLogger(__name__)
+
+
+def _as_a_run_that_repeats() -> AbstractContextManager[None]:
+    try:
+        from ...compile.runtime.run import runs_that_repeat
+    except Exception:  # As on a PyTorch that is too old. Every Compile node has then passed its model through.
+        return nullcontext()
+    return runs_that_repeat()
 
 
 class Session:
@@ -78,7 +86,7 @@ class Session:
         def run(what: str, sampler: Sampler) -> Output:
             self._announce(f"{where}: {what}")
             begin_records(pipeline)
-            with runs_that_repeat():
+            with _as_a_run_that_repeats():
                 return run_once(pipeline, sampler, latent, lambda: self._progress.update(1))
 
         def watched(what: str, sampler: Sampler) -> tuple[Output, Memory]:

@@ -4,17 +4,17 @@ import statistics
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ...compile.comfyui.models.controlnet import plain_conditioning
-from ...compile.comfyui.models.denoiser import node_state_of, plain_model
-from ...compile.comfyui.models.vae import plain_vae
 from ...compile.status.gain import Gain, Source
 from ...compile.status.status import Status
 from ...compile.utils.outcome import PLAIN
 from .comparison import noise
 from .records import Route, Trial
 from .samplers import Pipeline
+
+if TYPE_CHECKING:
+    from ...compile.runtime.run import NodeState
 
 _WARM_UPS = ("built", "cached", "warm")
 _NOTE_PREFIXES = {"model": "", "vae": "in the VAE, ", "controlnet": "in the ControlNet, "}
@@ -24,13 +24,23 @@ def baseline_for(pipeline: Pipeline, baseline_model: Any) -> Pipeline | None:
     """With `baseline_model` only the model differs. Without, all that we compiled is plain; None if that is nothing."""
     if baseline_model is not None:
         return replace(pipeline, model=baseline_model)
-    if not any(_statuses(pipeline).values()):
-        return None
-    joined = iter(plain_conditioning([each for conds in pipeline.conditioning.values() for each in conds]))
-    conditioning = {role: [next(joined) for _ in conds] for role, conds in pipeline.conditioning.items()}
-    return Pipeline(
-        plain_model(pipeline.model), conditioning, None if pipeline.vae is None else plain_vae(pipeline.vae)
-    )
+    statuses, plain = _statuses(pipeline), pipeline
+    # Only a part that has a status is known to import on this ComfyUI.
+    if statuses["model"]:
+        from ...compile.comfyui.models.denoiser import plain_model
+
+        plain = replace(plain, model=plain_model(pipeline.model))
+    if statuses["controlnet"]:
+        from ...compile.comfyui.models.controlnet import plain_conditioning
+
+        joined = iter(plain_conditioning([each for conds in pipeline.conditioning.values() for each in conds]))
+        conditioning = {role: [next(joined) for _ in conds] for role, conds in pipeline.conditioning.items()}
+        plain = replace(plain, conditioning=conditioning)
+    if statuses["vae"]:
+        from ...compile.comfyui.models.vae import plain_vae
+
+        plain = replace(plain, vae=plain_vae(pipeline.vae))
+    return plain if any(statuses.values()) else None
 
 
 def differing_parts(model: Any, baseline_model: Any, ours: Route, theirs: Route) -> frozenset[str]:
@@ -83,7 +93,7 @@ def route_of(pipeline: Pipeline) -> Route:
 
 def _statuses(pipeline: Pipeline) -> dict[str, list[Status]]:
     parts = {
-        "model": [node_state_of(pipeline.model)],
+        "model": [_node_state(pipeline.model)],
         "vae": [_compiled(pipeline.vae, "first_stage_model")],
         "controlnet": [_compiled(control, "control_model") for control in _controlnets(pipeline)],
     }
@@ -92,8 +102,16 @@ def _statuses(pipeline: Pipeline) -> dict[str, list[Status]]:
 
 def _input_of(model: Any) -> Any:
     """`model`, or what a Compile node made it from."""
-    is_our_output = node_state_of(model) is not None and node_state_of(model) is not node_state_of(model.parent)
+    is_our_output = _node_state(model) is not None and _node_state(model) is not _node_state(model.parent)
     return model.parent if is_our_output else model
+
+
+def _node_state(model: Any) -> "NodeState | None":
+    try:
+        from ...compile.comfyui.models.denoiser import node_state_of
+    except Exception:  # Compile UNet has met the same error, reported it, and attached nothing.
+        return None
+    return node_state_of(model)
 
 
 def _compiled(owner: Any, module: str) -> Any:

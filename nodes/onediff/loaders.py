@@ -6,11 +6,9 @@ import folder_paths
 import nodes
 from comfy_api.latest import io
 
-from ...compile.comfyui.models.controlnet import compile_controlnet
-from ...compile.comfyui.models.denoiser import compile_model
-from ...compile.comfyui.models.vae import compile_vae
 from ...compile.comfyui.ui.notify import expect_status
 from ..compile_node import CATEGORY, CompileNode
+from ..parts import attach_to_controlnet, attach_to_model, attach_to_vae
 
 CHECKPOINT_LOADER = "QuickstepCompileCheckpointLoader"
 CONTROLNET_LOADER = "QuickstepCompileControlNetLoader"
@@ -55,8 +53,8 @@ class CheckpointLoader(CompileNode):
     def execute(cls, ckpt_name: str, vae_speedup: str, config: str = "") -> io.NodeOutput:
         model, clip, vae = nodes.CheckpointLoaderSimple().load_checkpoint(ckpt_name)
         if vae_speedup == "enable":
-            vae = cls.sped_up(compile_vae, vae, _VAE, config=config)
-        return io.NodeOutput(cls.sped_up(compile_model, model, config=config), clip, vae)
+            vae = cls.sped_up(attach_to_vae, vae, _VAE, config=config)
+        return io.NodeOutput(cls.sped_up(attach_to_model, model, config=config), clip, vae)
 
 
 class ControlNetLoader(CompileNode):
@@ -68,4 +66,4 @@ class ControlNetLoader(CompileNode):
     @classmethod
     def execute(cls, control_net_name: str, config: str = "") -> io.NodeOutput:
         (control,) = nodes.ControlNetLoader().load_controlnet(control_net_name)
-        return io.NodeOutput(cls.sped_up(compile_controlnet, control, config=config))
+        return io.NodeOutput(cls.sped_up(attach_to_controlnet, control, config=config))
