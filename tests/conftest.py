@@ -86,15 +86,6 @@ def _routes_depend_on_no_timing():
         hosting.loaded("compile.runtime.slowdown").is_judged = lambda _: False
 
 
-@pytest.fixture(autouse=True)
-def _skip_what_this_torch_cannot_do(request, monkeypatch):
-    """A test that reaches a back end which this torch is too old for skips, with the reason that users get."""
-    if not request.node.get_closest_marker("any_torch"):
-        from old_torch import skip_refused_back_ends
-
-        skip_refused_back_ends(monkeypatch)
-
-
 @pytest.fixture(scope="session")
 def host_folder():
     return HOST
@@ -156,7 +147,7 @@ def dynamic_vram(monkeypatch, lagging_card):
     import comfy.memory_management
     from hosting import ON_GPU
 
-    if importlib.util.find_spec("comfy.model_prefetch") is None or comfy.memory_management.aimdo_enabled != ON_GPU:
+    if comfy.memory_management.aimdo_enabled != ON_GPU:
         pytest.skip("needs Dynamic VRAM")
     if ON_GPU:
         yield
@@ -172,7 +163,7 @@ def todays_fused_layers(monkeypatch):
     """The host's `linear_input_act` does what that of today's ComfyUI does."""
     import comfy.ops
 
-    if hasattr(comfy.ops, "linear_input_act") and not hasattr(comfy.ops, "_fp16_linear_wanted"):
+    if not hasattr(comfy.ops, "_fp16_linear_wanted"):
         from later import ops
 
         monkeypatch.setattr(comfy.ops, "linear_input_act", ops.linear_input_act)

@@ -6,7 +6,6 @@ import { commands } from "./commands.js";
 import { html } from "./dom.js";
 import { followJobs, refresh } from "./jobs.js";
 import { addStatusPanel, followStatus, hasStatus } from "./status.js";
-import { noteLoad } from "./tabs.js";
 
 app.registerExtension({
   name: "Quickstep",
@@ -29,7 +28,6 @@ app.registerExtension({
     setTimeout(refresh); // By then it is in a graph.
   },
   afterConfigureGraph() {
-    noteLoad();
     setTimeout(refresh);
   },
   // A frontend that keeps each tab's graph configures nothing when the user changes tabs.

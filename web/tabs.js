@@ -3,25 +3,17 @@
 import { app } from "../../scripts/app.js";
 
 const RETRY_MS = 50;
-const LONGEST_LOAD_MS = 2000;
-let lastLoad;
 
 export const activeTab = () => app.extensionManager.workflow.activeWorkflow;
 
-/** Call when a workflow has been configured. Older frontends have no hook for the end of the load. */
-export function noteLoad() {
-  lastLoad = { tab: activeTab(), time: performance.now() };
-}
-
 /**
  * While a workflow loads, the graph and the active tab do not match yet. The newest frontends keep a graph and a
- * flag for each tab. The oldest have no flag, so there a load ends when the tab changes, or after a while.
+ * flag for each tab. ComfyUI 0.30's own frontend keeps one flag for all tabs.
  */
 export function isLoading() {
   const { changeTracker: tracker, graph } = activeTab() ?? {};
   if (!tracker || app.configuringGraph || tracker._restoringState || (graph && graph !== app.rootGraph)) return true;
-  const probably = lastLoad?.tab === activeTab() && performance.now() - lastLoad?.time < LONGEST_LOAD_MS;
-  return tracker.isLoadingGraph ?? tracker.constructor.isLoadingGraph ?? probably;
+  return tracker.isLoadingGraph ?? tracker.constructor.isLoadingGraph;
 }
 
 export async function loaded() {

@@ -21,7 +21,7 @@ Attention = Callable[[Tensor, Tensor, Tensor, int], Tensor]
 # them out makes a new prompt length free. A video has queries enough to repay it anyway.
 _FEWEST_KEYS_FOR_CUDNN = 1024
 _FEWEST_SCORES_FOR_CUDNN = 2**23
-_TAKES_AN_ORDER = "set_priority" in inspect.signature(sdpa_kernel).parameters  # From torch 2.6.
+_TAKES_AN_ORDER = "set_priority" in inspect.signature(sdpa_kernel).parameters  # nexfort's torch 2.4 does not.
 
 
 def cudnn_attention(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
@@ -64,7 +64,7 @@ class FastestAttention:
             return self._usual(*inputs)
         if key.shape[1] < _FEWEST_KEYS_FOR_CUDNN and query.shape[1] * key.shape[1] < _FEWEST_SCORES_FOR_CUDNN:
             return self._short(*inputs)
-        # torch 2.4 cannot be asked, and another pack may switch cuDNN's attention off.
+        # nexfort's torch 2.4 cannot be asked, and another pack may switch cuDNN's attention off.
         if not hasattr(cuda, "can_use_cudnn_attention") or not cuda.cudnn_sdp_enabled():
             return self._usual(*inputs)
         return self._long(attention_kind(*inputs), *inputs)

@@ -10,7 +10,6 @@ from .tuning import Autotuner, Candidate, size_class
 _SLAB_ELEMENTS = 2**21
 _LARGEST_FP16_TERM = 2.0**14
 _LEAST_ROW = 1e-30
-_MM_WIDENS = "dtype" in torch.ops.aten.mm.overloads()
 
 Terms = tuple[Tensor, Tensor | None]
 """All first terms above all second terms, and the factor that each row was divided by."""
@@ -41,8 +40,6 @@ def by_slabs(tokens: Tensor, weight: Tensor) -> Tensor:
 
 def why_no_split_matmul(stored: torch.dtype) -> str | None:
     """Why torch cannot multiply such a weight into an fp32 result on a GPU."""
-    if not _MM_WIDENS:
-        return "PyTorch is older than 2.8"
     if stored == torch.float16 and getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False):
         return "fp16_accumulation is on"
     return None

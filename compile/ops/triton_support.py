@@ -15,7 +15,7 @@ from .preload import preload
 
 _OLDEST = (3, 3)
 _TRITON_MINOR: dict[tuple[int, ...], int] = {
-    (2, torch_minor): minor for torch_minor, minor in {7: 3, 8: 4, 9: 5, 10: 6, 11: 6, 12: 7, 13: 7, 14: 8}.items()
+    (2, torch_minor): minor for torch_minor, minor in {8: 4, 9: 5, 10: 6, 11: 6, 12: 7, 13: 7, 14: 8}.items()
 }
 
 
@@ -64,8 +64,8 @@ def _release(version: str) -> tuple[int, ...]:
 def _install_steps() -> str:
     """Each torch needs its own Triton."""
     torch_release, package = _release(torch.__version__), "triton-windows" if sys.platform == "win32" else "triton"
-    if torch_release < min(_TRITON_MINOR):
-        return f"update PyTorch to 2.7 or later, and install {package}"
+    if torch_release < min(_TRITON_MINOR):  # As in nexfort's environment.
+        return f"update PyTorch to 2.8 or later, and install {package}"
     minor = _TRITON_MINOR.get(torch_release)
     wanted = f"{package}>=3.{minor},<3.{minor + 1}" if minor else package
     steps = f'install {package}: "{sys.executable}" -m pip install "{wanted}"'

@@ -54,11 +54,10 @@ def save_report(report: Report, name: str) -> str:
     size = (report["results"][0][side] or 0 for side in ("width", "height"))
     output = folder_paths.get_output_directory()
     folder, prefix, counter, subfolder, _ = folder_paths.get_save_image_path(name, output, *size)
-    # Older hosts count only files that end as Save Image's do, and would have us overwrite ours.
-    numbered = (f"{prefix}_{number:05}" for number in itertools.count(counter))
-    stem = next(each for each in numbered if not any(Path(folder, each + end).exists() for end in (".json", ".csv")))
-    Path(folder, f"{stem}.json").write_text(json_text(report), "utf-8")
-    Path(folder, f"{stem}.csv").write_text(csv_text(csv_rows(report)), "utf-8", newline="")
+    stem = f"{prefix}_{counter:05}"
+    for suffix, text in ((".json", json_text(report)), (".csv", csv_text(csv_rows(report)))):
+        with Path(folder, stem + suffix).open("x", encoding="utf-8", newline="") as file:
+            file.write(text)
     return Path(subfolder, stem).as_posix()
 
 

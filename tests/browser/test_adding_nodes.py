@@ -3,7 +3,6 @@
 import json
 import re
 
-import comfyui_version
 import pytest
 from browser import RENDERERS, workflow
 from hosting import ON_GPU
@@ -114,9 +113,7 @@ def test_the_flux_workflow_runs_compiled_blocks(ui):
 def test_the_server_accepts_a_template_once_its_models_are_there(ui, name):
     """The files are empty, so the job ends at its first loader."""
     graph = workflow(name)
-    if missing := {node["type"] for node in graph["nodes"]} - {"MarkdownNote", *ui.server.request("/object_info")}:
-        assert comfyui_version.__version__ == "0.16.3", missing
-        pytest.skip(f"this ComfyUI lacks {missing}")
+    assert {node["type"] for node in graph["nodes"]} <= {"MarkdownNote", *ui.server.request("/object_info")}
     models = [model for node in graph["nodes"] for model in node["properties"].get("models", ())]
     for model in models:
         assert model["url"].endswith(f"/{model['name']}")

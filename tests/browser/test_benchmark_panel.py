@@ -22,7 +22,6 @@ from small_workflows import (
     lines,
     open_small,
     record_change,
-    skip_on_old_vue_nodes,
 )
 
 
@@ -107,7 +106,6 @@ def test_the_panel_shows_the_result_and_exports_it(ui, result):
     panel.get_by_role("slider").click(position={"x": 30, "y": 100})
     divider, frame = (panel.locator(name).bounding_box() for name in (".quickstep-divider", ".quickstep-pictures"))
     assert divider["x"] - frame["x"] == pytest.approx(30, abs=4)
-    skip_on_old_vue_nodes(ui, "the buttons lie outside the test's window")
     assert exported(ui) == (markdown(result["summary"]), csv_text(result["csv"]))
 
     folded, first_run = assert_panel_fits(ui), panel.get_by_role("cell", name="First run", exact=True)
@@ -150,7 +148,6 @@ def test_a_result_reaches_only_its_own_tab_and_survives_a_reload(ui):
     assert [node["properties"][KEY] for node in saved["nodes"] if node["type"] == BENCHMARK] == [measured]
     for picture in measured["pictures"]:  # As a restart does.
         (ui.server.base / "temp" / picture["file"]).unlink()
-    skip_on_old_vue_nodes(ui, "a reload comes back on another tab")
     ui.reload()
     expect(verdict(ui)).to_contain_text(measured["summary"]["headline"])
     expect(ui.page.locator(".quickstep-pictures img").last).to_have_js_property("naturalWidth", 32)

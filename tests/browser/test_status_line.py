@@ -15,7 +15,6 @@ from small_workflows import (
     lines,
     open_small,
     record_change,
-    skip_on_old_vue_nodes,
 )
 
 
@@ -97,7 +96,6 @@ def test_it_stays_with_its_workflow_through_the_cache_and_a_reload(ui):
     assert str(ui.on_nodes("KSampler", "node.id")[0]) in ui.page.evaluate("cached")
     expect(lines(ui)).to_contain_text(f"From an earlier job · {FAST}")
     ui.page.evaluate("app.extensionManager.workflow.saveWorkflow(app.extensionManager.workflow.activeWorkflow)")
-    skip_on_old_vue_nodes(ui, "a reload comes back on another tab")
     ui.reload()
     expect(lines(ui)).to_contain_text(f"From an earlier job · {FAST}")
 

@@ -3,13 +3,11 @@
 import json
 import os
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
-from changes import attention_override, image_adapter, lora
+from changes import image_adapter, lora
 from hosting import FASTEST, ON_GPU, QUICK, Setup, assert_matches, load_unet, loaded
-from transformer_setups import TOLERANCE, compiled, plain_setup
 
 INDUCTOR = "inductor+graph" if ON_GPU else "inductor"
 
@@ -44,24 +42,13 @@ def test_dynamic_on_compiles_once_for_all_sizes():
     assert fast.status.builds + fast.status.cache_loads == 0
 
 
-@pytest.mark.any_torch
-def test_a_torch_that_is_too_old_falls_back_and_says_so(monkeypatch):
+def test_on_the_torch_that_nexfort_needs_inductor_falls_back_and_says_so(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch._inductor.custom_graph_pass", None)
     has_kernels = loaded("compile.ops.fused").why_no_kernels(torch.device("cuda:0" if ON_GPU else "cpu")) is None
     plain = Setup.of(load_unet())
     fast = plain.compiled(backend="inductor")
     assert_matches(fast, plain, [FASTEST if has_kernels else "torch"])
     assert "is too old for Inductor" in fast.status.line()
-
-
-@pytest.mark.any_torch
-def test_before_torch_2_8_blocks_that_call_other_code_stay_plain_and_say_so(monkeypatch):
-    old = SimpleNamespace(__version__=type(torch.__version__)("2.7.1"))
-    monkeypatch.setattr(loaded("compile.backends.inductor.platform"), "torch", old)
-    plain = attention_override(plain_setup("flux"))
-    fast = compiled(plain)
-    assert_matches(fast, plain, ["host"], TOLERANCE)
-    assert "PyTorch 2.7.1 is too old" in fast.status.line() and not fast.status.builds
 
 
 def test_an_option_that_is_not_on_the_list_is_named_and_the_job_runs():

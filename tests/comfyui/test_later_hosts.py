@@ -24,13 +24,9 @@ from hosting import (
     noise,
     vae_status,
 )
+from later import blocks as later
 from transformer_setups import TOLERANCE as BLOCK_TOLERANCE
 from transformer_setups import compiled, plain_setup, prepare
-
-if not hasattr(comfy.ops, "linear_input_act"):
-    pytest.skip("this ComfyUI is too old to take these changes", allow_module_level=True)
-
-from later import blocks as later
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -6,7 +6,6 @@ Without a GPU the second card is the CPU under another name, and all else is the
 import threading
 
 import comfy.model_management
-import nodes
 import pytest
 import torch
 from changes import controlnet, lora
@@ -14,10 +13,7 @@ from hosting import FASTEST, ON_GPU, Setup, assert_matches, load_unet, loaded
 from transformer_setups import TOLERANCE, plain_setup
 
 pytestmark = [
-    pytest.mark.skipif("MultiGPU_WorkUnits" not in nodes.NODE_CLASS_MAPPINGS, reason="this host has no split"),
     pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two cards, or none"),
-    # A skip that is raised in one of the host's threads would end that thread, and the job would hang.
-    pytest.mark.skipif(torch.__version__ < "2.7", reason="this PyTorch's Triton is too old for our kernels"),
 ]
 
 

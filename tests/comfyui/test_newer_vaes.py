@@ -9,17 +9,13 @@ import comfy.ops
 import comfy.sd
 import pytest
 import torch
+from comfy.ldm.minimax import vae as h3
 from comfy.ldm.models.autoencoder import AutoencoderKL
 from comfy.ldm.modules.attention import attention_pytorch
 from comfy.ldm.wan import vae2_2
 from hosting import DEFAULTS, ON_GPU, QUICK, compile_part, error, in_prompt, loaded, node, noise, vae_status
 from safetensors.torch import load_file
 from transformer_setups import _TRACE_ONLY
-
-try:
-    from comfy.ldm.minimax import vae as h3
-except ImportError:
-    h3 = None
 
 BLOCKS = 3
 TOLERANCE = 2e-2 if ON_GPU else 1e-4
@@ -55,8 +51,6 @@ def routes(vae):
 @pytest.fixture
 def h3_weights(monkeypatch):
     """The host's loader knows only the full size. This one has tiles of 64 pixels."""
-    if h3 is None:
-        pytest.skip("this ComfyUI has no MiniMax H3")
     monkeypatch.setattr(h3.ViT3DDecoder.__init__, "__defaults__", changed(h3.ViT3DDecoder, num_layers=BLOCKS, heads=4))
     monkeypatch.setattr(h3, "optimized_attention", attention_pytorch)  # A CPU's own cannot be traced whole.
     small = changed(h3.MiniMaxH3VideoVAE, ch=32, ch_mult=(1, 1, 1, 2, 2, 2), tile_size=64, tile_overlap_min=16)
@@ -178,8 +172,6 @@ def test_an_encoder_that_a_later_host_fuses_is_left_to_it(plain, monkeypatch):
 def test_flux2_both_ways(decoder_width):
     sizes = {"z_channels": 32, "resolution": 256, "in_channels": 3, "out_ch": 3, "ch": 128, "ch_mult": [1, 2, 4, 4]}
     config = {**sizes, "double_z": True, "num_res_blocks": 2, "attn_resolutions": [], "batch_norm_latent": True}
-    if decoder_width != 128 and "decoder_ddconfig" not in inspect.getsource(comfy.sd.VAE):
-        pytest.skip("this ComfyUI does not read Flux.2's small decoder")
     decoder = {"decoder_ddconfig": {**config, "ch": decoder_width}} if decoder_width != 128 else {}
     plain = vae_of(random_weights(partial(AutoencoderKL, ddconfig=config, embed_dim=32, **decoder)))
     fast = compile_part("VAE", vae=plain)

@@ -3,8 +3,10 @@
 import itertools
 
 import comfy.model_management
+import comfy.model_prefetch
 import pytest
 import torch
+from comfy.ldm.minimax import model as h3
 from comfy.nested_tensor import NestedTensor
 from comfyui_quickstep.bench.prompts import MODELS
 from families import family_setup, resized, streams_of
@@ -12,8 +14,7 @@ from hosting import ON_GPU, Setup, conditioning, error, in_prompt, load_unet, lo
 from transformer_setups import TOLERANCE, compiled, with_lora
 
 pytestmark = pytest.mark.usefixtures("dynamic_vram", "todays_fused_layers")
-h3 = pytest.importorskip("comfy.ldm.minimax.model")
-if hasattr(pytest.importorskip("comfy.model_prefetch"), "malloc_graph_begin"):
+if hasattr(comfy.model_prefetch, "malloc_graph_begin"):
     pytest.skip("this ComfyUI records by itself, in every other test", allow_module_level=True)
 
 

@@ -129,8 +129,6 @@ def partly_int8(weights):
     ],
 )
 def test_each_kind_and_format_at_any_length_with_one_check(name, dtype, change, multiplied, by_terms, lending):
-    if change is partly_int8 and "int8_tensorwise" not in comfy.ops.QUANT_ALGOS:
-        pytest.skip("this ComfyUI has no int8")
     pair = Pair.of(name, dtype, change)
     encode(pair.fast, tokens(pair.kind, 9))
     assert pair.status.checks == 1

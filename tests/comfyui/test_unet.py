@@ -55,8 +55,7 @@ def test_layers_made_lazily_as_under_dynamic_vram(monkeypatch):
         patch.setattr("comfy.utils.load_torch_file", lambda file, **_: (load_file(file), {}))
         plain = Setup.of(load_unet()).patched("ModelComputeDtype", dtype="default" if ON_GPU else "fp32")
     layer = plain.model.get_model_object("diffusion_model.middle_block.1.transformer_blocks.0.attn1.to_q")
-    if "bias" in layer._parameters:
-        pytest.skip("this host makes no layer lazily")
+    assert "bias" not in layer._parameters, "the host did not make the layer lazily"
     assert_matches(plain.compiled(), plain)
 
 

@@ -2,9 +2,7 @@
 
 import dataclasses
 
-import comfy.quant_ops
 import pytest
-import torch
 from comfyui_quickstep.bench.client import run_prompt
 from comfyui_quickstep.bench.prompts import CONTESTANTS, MODELS, Job
 from comfyui_quickstep.bench.race import RACE_NODES
@@ -17,10 +15,6 @@ from transformer_setups import compiled, plain_setup, prepare, with_lora
 @pytest.mark.parametrize("file", ["flux", "flux.fp8", "flux.int8", "flux.int8-unrotated"])
 @pytest.mark.usefixtures("fp8_matmuls")
 def test_traced_blocks_match_and_follow_a_lora(file, models, monkeypatch):
-    if "int8" in file and "int8_tensorwise" not in comfy.quant_ops.QUANT_ALGOS:
-        pytest.skip("this ComfyUI has no int8 layers")
-    if "fp8" in file and not ON_GPU and torch.__version__ < "2.7":
-        pytest.skip("this PyTorch is too old to multiply in fp8 on a CPU")
     prepare(models)
     calls, compilers = loaded("compile.comfyui.models.transformer.block_call"), loaded("compile.backends")
     monkeypatch.setattr(loaded("compile.runtime.pieces"), "waits_for_python", lambda _: True)

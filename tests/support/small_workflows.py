@@ -3,7 +3,6 @@
 import itertools
 import json
 
-import comfyui_version
 import pytest
 from browser import WORKFLOWS, workflow
 from hosting import ON_GPU
@@ -25,11 +24,6 @@ STAND_INS = {
 NUMBERS = itertools.count(1)
 both_renderers = pytest.mark.parametrize("ui", ["canvas", pytest.param("vue", marks=pytest.mark.slow)], indirect=True)
 expect.set_options(timeout=60_000)
-
-
-def skip_on_old_vue_nodes(ui, reason):
-    if comfyui_version.__version__ == "0.16.3" and ui.page.evaluate("LiteGraph.vueNodesMode"):
-        pytest.skip(f"with this frontend's Vue nodes, {reason}")
 
 
 def open_small(ui, name, **changes):

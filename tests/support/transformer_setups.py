@@ -9,7 +9,6 @@ import torch
 from hosting import ON_GPU, Setup, conditioning, in_prompt, load_unet, loaded, noise
 
 TOLERANCE = 2e-2 if ON_GPU else 1e-4
-HAS_KREA2 = hasattr(comfy.supported_models, "Krea2")
 
 
 def from_config(kind, **config):
@@ -68,8 +67,6 @@ def sized(setup, name, height=8, width=12, tokens=20):
 
 
 def plain_setup(name, model=None):
-    if name == "krea2" and not HAS_KREA2:
-        pytest.skip("this ComfyUI has no Krea 2")
     return sized(Setup(model or MODELS[name][0](), None, None, None, steps=2, cfg=1.0), name)
 
 
@@ -116,4 +113,4 @@ def prepare(models):
     loaded("compile.ops.preload").preload(inductor=True).join()
     formats = ("fp8", "fp8-unpacked", "int8", "int8@2", "int8-unrotated", "mixed")
     names = ("flux", "sd3", "wan", "krea2", "krea2.fp8", "wan.fp8", *(f"flux.{each}" for each in formats))
-    models(*(f"diffusion_models/small-{name}" for name in names if HAS_KREA2 or "krea2" not in name))
+    models(*(f"diffusion_models/small-{name}" for name in names))

@@ -4,7 +4,6 @@ import sys
 
 import pytest
 from comfyui_quickstep.cli import doctor
-from comfyui_quickstep.compile.comfyui.compat import host_source
 from comfyui_quickstep.compile.comfyui.ui import diagnostics
 from comfyui_quickstep.compile.utils.outcome import BackendError
 
@@ -25,8 +24,6 @@ def test_inductor_is_a_no_on_the_torch_that_nexfort_needs(monkeypatch):
 
 
 def test_it_names_the_optimisations_that_a_changed_host_has_switched_off(host_folder, tmp_path):
-    if not host_source.fetches_blocks(host_folder / "comfy"):
-        pytest.skip("needs a host that fetches blocks")
     assert doctor._version(str(host_folder)) == "every optimisation is on"
     (tmp_path / "main.py").touch()
     for name in ("model_patcher.py", "model_prefetch.py", "ldm/modules/diffusionmodules/openaimodel.py"):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-pytest.importorskip("triton", "3.3")
+pytest.importorskip("triton")
 pytest.importorskip("gguf")
 
 import gguf

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-pytest.importorskip("triton", "3.3")
+pytest.importorskip("triton")
 
 from comfyui_quickstep.compile.ops.kernels import (
     int8_matmul,

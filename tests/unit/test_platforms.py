@@ -94,9 +94,7 @@ def test_the_demo_tells_a_cpu_build_from_a_missing_card(monkeypatch):
         assert words in demo.why_no_gpu()
 
 
-@pytest.mark.parametrize(
-    ("version", "is_off"), [("2.7.1", False), ("2.8.0+cu128", True), ("2.9.1", True), ("2.10.0", False)]
-)
+@pytest.mark.parametrize(("version", "is_off"), [("2.8.0+cu128", True), ("2.9.1", True), ("2.10.0", False)])
 def test_on_windows_inductor_has_short_names_and_no_launcher_that_overflows(monkeypatch, version, is_off):
     monkeypatch.setattr(torch, "__version__", version)
     monkeypatch.setattr(platform, "sys", SimpleNamespace(platform="linux"))
@@ -128,7 +126,6 @@ def test_on_windows_the_builds_of_a_deep_cache_lie_where_their_paths_fit(monkeyp
     assert not list(tmp_path.rglob("kernel"))
 
 
-@pytest.mark.skipif(torch.__version__ < "2.6", reason="before torch 2.6, ComfyUI cannot order the kernels either")
 @pytest.mark.parametrize("has_flash", [True, False])
 def test_without_flash_attention_cudnn_comes_first_as_in_comfyui(monkeypatch, has_flash):
     def kernels(*_):

@@ -28,7 +28,7 @@ def test_each_variant_that_a_model_asks_for_is_there_and_names_no_file(architect
 @pytest.mark.parametrize("every", [25, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("architecture", "card"), [(75, 75), (80, 86), (80, 120)])
 def test_they_assemble_for_cards_old_and_new(architecture, card, every, tmp_path):
-    tools = Path(pytest.importorskip("triton", "3.3").__file__).parent / "backends" / "nvidia" / "bin"
+    tools = Path(pytest.importorskip("triton").__file__).parent / "backends" / "nvidia" / "bin"
     for name, build in list(prebuilt.builds_for(architecture).items())[::every]:
         (tmp_path / "kernel.ptx").write_text(build["ptx"], "utf-8")
         command = [tools / "ptxas", f"--gpu-name=sm_{card}", "kernel.ptx"]
@@ -55,7 +55,7 @@ print(*(fused.kernels(each.module).__name__ for each in (*fused.DIRECT, *fused.R
         ("2.9.1+cu130", '"triton-windows>=3.5,<3.6"'),
         ("2.12.0", ">=3.7,<3.8"),
         ("2.13.0", ">=3.7,<3.8"),
-        ("2.5.1", "update PyTorch"),
+        ("2.4.0", "update PyTorch to 2.8"),
         ("9.0.0", "made for PyTorch 9.0.0"),
     ],
 )

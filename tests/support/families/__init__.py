@@ -4,9 +4,7 @@ import importlib
 
 import comfy.nested_tensor
 import comfy.supported_models
-import pytest
 import torch
-from comfyui_version import __version__ as host_version
 from hosting import Setup, noise
 
 from .family import Size
@@ -24,18 +22,12 @@ NOT_BUILT = {
     "SAM3": NO_SAMPLER,
     "SAM31": NO_SAMPLER,
 }
-# ComfyUI 0.16.3 has these classes, but with other settings or only for CFG above 1.
-NOT_ON_THE_OLD_HOST = ("Chroma Radiance", "ACE-Step 1.5", "Hunyuan3D 2.1")
 
 
 def family_setup(name):
     family = FAMILIES[name]
-    if family.is_imitated and host_version == "0.16.3":
-        pytest.skip(f"this ComfyUI is too old to take {name}")
     home = importlib.import_module("later").qwen_image if family.is_imitated else comfy.supported_models
-    kind = getattr(home, family.classes[0], None)
-    if kind is None or (host_version == "0.16.3" and name in NOT_ON_THE_OLD_HOST):
-        pytest.skip(f"this ComfyUI cannot build {name}")
+    kind = getattr(home, family.classes[0])
     model = random_model(kind, family.config)
     return resized(Setup(model, None, None, None, steps=2, cfg=1.0, denoise=family.denoise), name)
 
