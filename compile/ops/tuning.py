@@ -1,9 +1,11 @@
 """Picks the fastest of several equal functions by timing them on the user's card."""
 
+import hashlib
 import logging
 import math
 from collections.abc import Callable, Hashable, Mapping
-from functools import partial
+from functools import lru_cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from ..utils.outcome import is_out_of_memory
 Candidate = Callable[..., Tensor]
 
 _GAIN_NEEDED = 1.03
+_SOURCE = Path(__file__).parent
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +57,7 @@ class Autotuner:
         if not others or not inputs[0].is_cuda:
             return usual
         machine = (torch.cuda.get_device_name(inputs[0].device), torch.__version__, torch.backends.cudnn.version())
-        question = repr((self._task, *self._candidates, *machine, inputs[0].dtype, kind))
+        question = repr((self._task, *self._candidates, *machine, _source_digest(_SOURCE), inputs[0].dtype, kind))
         winner = self._cache.recall(question)
         if winner is None or winner not in self._candidates:
             calls = {name: partial(candidate, *inputs, **named) for name, candidate in self._candidates.items()}
@@ -75,6 +78,12 @@ class Autotuner:
             logger.debug("%s %s: %s", self._task, kind, times)
             self._cache.remember(question, winner)
         return winner
+
+
+@lru_cache
+def _source_digest(folder: Path) -> str:
+    """A hash of the kernels and of the code that calls them. A changed kernel has to be checked and timed again."""
+    return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(folder.rglob("*.py")))).hexdigest()[:16]
 
 
 def _milliseconds(function: Callable[[], Tensor], repeats: int = 8) -> float:
