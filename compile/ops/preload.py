@@ -5,13 +5,12 @@ import importlib
 import logging
 import threading
 
-# Each module, and its slow first call: one hashes a library for the cache's keys, or starts the compiler's workers.
+# Each module, and its slow first call, which hashes a library for the cache's keys.
 _TRITON = (("triton.runtime.cache", "triton_key"), ("triton.compiler.compiler", "triton_key"))
 _INDUCTOR = (
     ("torch._inductor.compile_fx", ""),
     ("torch._inductor.lowering", ""),
     ("torch._inductor.codecache", "torch_key"),
-    ("torch._inductor.async_compile", "maybe_warm_pool"),
 )
 
 logger = logging.getLogger(__name__)

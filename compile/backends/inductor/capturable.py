@@ -4,8 +4,10 @@ Their launcher asks the driver about each tensor, which fails for memory that wa
 a bare address on trust. Only the code that Inductor has generated for us is changed.
 """
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -22,12 +24,31 @@ class _ByAddress:
         return self._kernel.run(*arguments, **named)
 
 
+class _WatchedModules(list[ModuleType]):
+    """Takes the place of Inductor's list of loaded modules, which all threads share, and notes this thread's."""
+
+    def __init__(self, shared: list[ModuleType]) -> None:
+        super().__init__(shared)
+        self._shared, self._thread = shared, threading.get_ident()
+        self.own: list[ModuleType] = []
+
+    def append(self, module: ModuleType) -> None:
+        super().append(module)
+        self._shared.append(module)
+        if threading.get_ident() == self._thread:
+            self.own.append(module)
+
+
 @contextmanager
 def capturable() -> Iterator[None]:
-    """Surrounds one build."""
-    earlier = len(PyCodeCache.modules)
-    yield
-    for generated in map(vars, PyCodeCache.modules[earlier:]):
+    """Surrounds one build. Dynamo's lock keeps two builds from overlapping."""
+    shared = PyCodeCache.modules
+    PyCodeCache.modules = watched = _WatchedModules(shared)
+    try:
+        yield
+    finally:
+        PyCodeCache.modules = shared
+    for generated in map(vars, watched.own):
         if "call" in generated:
             kernels = [name for name, each in generated.items() if name.startswith("triton_") and hasattr(each, "run")]
             generated.update({name: _ByAddress(generated[name]) for name in kernels})
