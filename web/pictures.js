@@ -14,11 +14,11 @@ function picture({ file, jpeg }, label) {
   return image;
 }
 
-/** `first` has a picture for each side. Each of `frames` has a `label` and, but for the first, its own `pictures`. */
-export function comparison(first, frames, sides) {
-  if (first.length !== sides.length) return null;
+/** Each of `frames` has a `label`, and `pictures` with one for each side. */
+export function comparison(frames, sides) {
+  if (frames[0]?.pictures.length !== sides.length) return null;
   const drawn = (pictures) => sides.map(({ label }, index) => picture(pictures[index], label));
-  const frame = html("div", { class: "quickstep-pictures" }, drawn(first));
+  const frame = html("div", { class: "quickstep-pictures" }, drawn(frames[0].pictures));
   if (sides.length === 2) {
     const label = `Divider between ${sides[0].label} and ${sides[1].label}`;
     const slider = html("input", { type: "range", min: 0, max: 100, step: 0.5, value: 50, "aria-label": label });
@@ -30,7 +30,7 @@ export function comparison(first, frames, sides) {
   const picker = html("input", { type: "range", min: 0, max: frames.length - 1, value: 0, "aria-label": "Frame" });
   const caption = html("span", {}, frames[0].label);
   picker.addEventListener("input", () => {
-    const { label, pictures = first } = frames[picker.value];
+    const { label, pictures } = frames[picker.value];
     const images = drawn(pictures);
     frame.querySelectorAll("img").forEach((image, index) => image.replaceWith(images[index]));
     caption.textContent = label;

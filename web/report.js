@@ -22,10 +22,10 @@ function download(text, created) {
   return "Downloaded";
 }
 
-function parts({ report, summary, csv: rows, pictures, frames, saved_as }) {
+function parts({ report, summary, csv: rows, frames, saved_as }) {
   const sides = ["baseline", "model"].map((name) => ({ name, label: summary.labels[name] })).filter((side) => side.label);
   const series = sides.map(({ name }) => report.results[0][name].each_step_ms);
-  const slider = comparison(pictures, frames ?? [], sides);
+  const slider = comparison(frames, sides);
   const likeness = summary.likeness && html("p", { class: "quickstep-likeness" }, summary.likeness);
   const charts = [summary.bars.map((chart) => bars(chart, sides)), stepPlot(series, sides)];
   return [
@@ -63,11 +63,17 @@ function parts({ report, summary, csv: rows, pictures, frames, saved_as }) {
   ];
 }
 
+/** Earlier releases keep the first frame's pictures beside `frames`, and the first release has no `frames`. */
+function inTodaysForm({ pictures, frames = [], ...rest }) {
+  if (!pictures?.length) return { ...rest, frames };
+  return { ...rest, frames: [{ ...frames[0], pictures }, ...frames.slice(1)] };
+}
+
 /** A result comes from a workflow file, so it may be anything. */
 export function drawResult(result) {
   if (result?.report?.version > VERSION) return hint("This result is from a newer Quickstep. Run to measure again.");
   try {
-    return html("div", { class: "quickstep-result" }, parts(result));
+    return html("div", { class: "quickstep-result" }, parts(inTodaysForm(result)));
   } catch {
     return hint("The result stored in this workflow cannot be read. Run to measure again.");
   }

@@ -39,7 +39,6 @@ def shown_result(report: Report, main: Trial, save_as: str) -> dict[str, Any]:
         "report": report,
         "summary": summary,
         "csv": csv_rows(report),
-        "pictures": frames[0].pop("pictures") if frames else [],  # Where the first release keeps its only pair.
         "frames": frames,
         "saved_as": saved_as,
         "job": running_job().prompt_id,

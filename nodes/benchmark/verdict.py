@@ -18,26 +18,21 @@ def verdict(result: dict[str, Any]) -> dict[str, str]:
         rest = f"{formatting.number(side['step_ms']['median'])} ms a step · no Compile node, so nothing to compare"
         return {"outcome": MEASURED, "headline": f"{formatting.number(side['its_per_second'])} it/s", "rest": rest}
     step, total = comparison["step"], comparison["end_to_end"]
-    if finding_of(step) in (FASTER, SLOWER):
+    if step["finding"] in (FASTER, SLOWER):
         leading, parts = step, [f"per step, {gain_in_words(total).lower()} end to end"]
-    elif finding_of(total) in (FASTER, SLOWER):
+    elif total["finding"] in (FASTER, SLOWER):
         leading, parts = total, [f"end to end, {gain_in_words(step).lower()} per step"]
-    elif finding_of(total) == SAME_CODE:
+    elif total["finding"] == SAME_CODE:
         leading, parts = total, ["ran on both sides, so any difference is noise"]
     else:
-        leading = total if finding_of(step) == SAME_CODE else step
+        leading = total if step["finding"] == SAME_CODE else step
         spread = f"noise of ±{formatting.percent(leading['noise'])}"
-        parts = [f"within the {spread}" if finding_of(leading) == NO_GAIN else f"with {spread}; try more runs"]
+        parts = [f"within the {spread}" if leading["finding"] == NO_GAIN else f"with {spread}; try more runs"]
     if comparison["break_even_images"] is not None:
         parts.append(break_even(result))
     if comparison["latent_error"] is None or comparison["latent_error"] > _LARGE_LATENT_ERROR:
         parts.append("the result differs")
-    return {"outcome": finding_of(leading), "headline": gain_in_words(leading), "rest": " · ".join(parts)}
-
-
-def finding_of(gain: dict[str, Any]) -> str:
-    """The first reports had only an outcome."""
-    return str(gain.get("finding", gain["outcome"]))
+    return {"outcome": leading["finding"], "headline": gain_in_words(leading), "rest": " · ".join(parts)}
 
 
 def gain_in_words(gain: dict[str, Any]) -> str:
@@ -47,7 +42,7 @@ def gain_in_words(gain: dict[str, Any]) -> str:
         NO_GAIN: "No gain",
         TOO_NOISY: "Too noisy to tell",
         SAME_CODE: "The same code",
-    }[finding_of(gain)]
+    }[gain["finding"]]
 
 
 def break_even(result: dict[str, Any]) -> str:

@@ -146,7 +146,7 @@ def test_a_result_reaches_only_its_own_tab_and_survives_a_reload(ui):
     ui.page.evaluate("app.extensionManager.workflow.saveWorkflow(app.extensionManager.workflow.activeWorkflow)")
     saved = ui.server.request(f"/userdata/workflows%2F{tab.replace(' ', '%20')}.json")
     assert [node["properties"][KEY] for node in saved["nodes"] if node["type"] == BENCHMARK] == [measured]
-    for picture in measured["pictures"]:  # As a restart does.
+    for picture in measured["frames"][0]["pictures"]:  # As a restart does.
         (ui.server.base / "temp" / picture["file"]).unlink()
     ui.reload()
     expect(verdict(ui)).to_contain_text(measured["summary"]["headline"])
@@ -233,7 +233,7 @@ def test_a_result_outlives_undo_and_a_jobs_picture_carries_only_its_own(ui, resu
     assert results_in(queued) in ([None], [measured])
 
     first = ui.page.locator(".quickstep-pictures img").first
-    expect(first).to_have_attribute("src", re.compile(measured["pictures"][0]["file"]))
+    expect(first).to_have_attribute("src", re.compile(measured["frames"][0]["pictures"][0]["file"]))
     ui.page.get_by_role("slider", name="Frame").fill("2")
     expect(ui.page.locator(".quickstep-picker")).to_have_text("Picture 3 of 3")
     expect(first).to_have_attribute("src", re.compile(measured["frames"][2]["pictures"][0]["file"]))
@@ -280,13 +280,24 @@ def test_a_result_of_the_first_release_opens_whole(ui, result):
         "report": report,
         "summary": result["summary"],
         "csv": [["a"]],
-        "pictures": result["pictures"],
+        "pictures": result["frames"][0]["pictures"],
         "saved_as": None,
     }
     open_with_result(ui, old)
     expect(verdict(ui)).to_be_visible()
     expect(ui.page.locator(".quickstep-pictures img")).to_have_count(2)
     assert stored(ui) == old
+
+
+def test_a_result_with_its_first_pictures_beside_its_frames_opens_whole(ui, result):
+    pictures = result["frames"][0]["pictures"]
+    open_with_result(
+        ui, {**result, "pictures": pictures, "frames": [{"label": "A"}, {"label": "B", "pictures": pictures}]}
+    )
+    expect(ui.page.locator(".quickstep-pictures img")).to_have_count(2)
+    for place, label in (("1", "B"), ("0", "A")):
+        ui.page.get_by_role("slider", name="Frame").fill(place)
+        expect(ui.page.locator(".quickstep-picker")).to_have_text(label)
 
 
 @both_renderers
