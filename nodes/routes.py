@@ -54,7 +54,7 @@ def _handler(answer: Callable[..., Any]) -> Any:
 _ANSWERS: dict[str, Callable[..., Any]] = {
     "state": lambda jobs: STATUS_STORE.state(set(jobs)),
     "result": STATUS_STORE.result,
-    "report": lambda job, node: bug_report(STATUS_STORE.state({job})["statuses"][node]),
+    "report": lambda job, node: bug_report(dict(STATUS_STORE.state({job})["statuses"][node] or {})),
     "input-errors": lambda kind, inputs: nodes.NODE_CLASS_MAPPINGS[kind].input_errors(**inputs),
     "parts-that-gain": parts_that_gain,
 }

@@ -9,7 +9,7 @@ import importlib
 import logging
 import time
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, ClassVar, cast
+from typing import ClassVar, cast
 
 import torch
 import torch.nn.functional as F
@@ -34,14 +34,14 @@ _FREEZING = ("freezing", "inductor-freezing", "common.freezing", "jit.freezing")
 _OWN_GRAPHS = ("cudagraphs", "inductor-cudagraphs", "triton.cudagraphs")
 
 
-def require_nexfort() -> Callable[..., Any]:
+def require_nexfort() -> Callable[..., Forward]:
     """onediff's `compile`. Raises `BackendError`."""
     logger_class = logging.getLoggerClass()
     try:
         # The newest wheel imports, and lacks this part.
         for name in ("nexfort.compilers", "nexfort.inductor.codegen"):
             importlib.import_module(name)
-        return cast(Callable[..., Any], importlib.import_module("onediff.infer_compiler").compile)
+        return cast(Callable[..., Forward], importlib.import_module("onediff.infer_compiler").compile)
     except Exception as error:  # Beside another torch, nexfort raises a plain Exception.
         absent = isinstance(error, ModuleNotFoundError) and error.name in ("nexfort", "onediff")
         state = "is not installed" if absent else f"does not load ({summary(error)})"
@@ -66,7 +66,7 @@ class Nexfort(Backend):
     operations = _NexfortOperations
     traces = True
     first_call_activity = "Compiling blocks with nexfort"
-    _compiled: ClassVar[dict[Hashable, Callable[..., Any]]] = {}
+    _compiled: ClassVar[dict[Hashable, Forward]] = {}
 
     def __init__(self, target: Target) -> None:
         super().__init__(target)
@@ -77,12 +77,12 @@ class Nexfort(Backend):
         self._records_graphs = any(name in _OWN_GRAPHS for name in self._switched_on)
 
     def compile(self, block: Block, repeats: int) -> Forward:
-        def attempt(inputs: tuple[Any, ...]) -> Any:
+        def attempt(inputs: tuple[object, ...]) -> object:
             result = self._compiled_call(block.kind)(block, *inputs)
             # The next block of this kind replays the same graph, over the same memory.
             return map_tensors(torch.clone, result) if self._records_graphs else result
 
-        def run(*inputs: Any) -> Any:
+        def run(*inputs: object) -> object:
             self.target.poll_cancel()
             try:
                 return attempt(inputs)
@@ -94,10 +94,10 @@ class Nexfort(Backend):
 
         return run
 
-    def compile_options(self) -> dict[str, Any]:
+    def compile_options(self) -> dict[str, object]:
         """What onediff's `compile` is given. The memory format is ours to apply."""
         settings = self.target.settings
-        options: dict[str, Any] = dict(settings.onediff.options)
+        options: dict[str, object] = dict(settings.onediff.options)
         if settings.onediff.inductor_options:
             options[INDUCTOR_OPTIONS] = dict(settings.onediff.inductor_options)
         if self._without_epilogue:
@@ -108,7 +108,7 @@ class Nexfort(Backend):
         dynamic = {"auto": False if traces else None, "on": True, "off": False}[settings.dynamic]
         return {**mode, "options": options, "dynamic": dynamic, "fullgraph": settings.fullgraph}
 
-    def _compiled_call(self, kind: Hashable) -> Callable[..., Any]:
+    def _compiled_call(self, kind: Hashable) -> Forward:
         target = self.target
         key = (kind, target.settings, target.dtype, target.device, self._without_epilogue)
         if key not in self._compiled:

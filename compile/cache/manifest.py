@@ -11,7 +11,6 @@ import uuid
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock
 
@@ -21,8 +20,10 @@ _SECONDS_TO_REACH_THE_DISK = 600
 """A file that was sound at this age is safe from a power cut. It is read again only if its size or times change."""
 _LOCK_SECONDS = 120
 
-Entries = dict[str, Any]
-"""By path: a file's checksum, and its size and times once those vouch for it."""
+Entry = tuple[int | None, list[int] | None]
+"""A file's checksum, and its size and times once those vouch for it."""
+Entries = dict[str, Entry]
+"""By path."""
 
 
 class CacheManifest:
@@ -59,7 +60,7 @@ class CacheManifest:
             entries = self._read()
             new = {name: file for name, file, state in self._files() if state.st_mtime >= since}
             if new:
-                self._write(entries | {name: [checksum(file), None] for name, file in new.items()})
+                self._write(entries | {name: (checksum(file), None) for name, file in new.items()})
 
     def discard(self, since: float) -> None:
         with contextlib.suppress(OSError), self._locked():
@@ -99,9 +100,10 @@ class CacheManifest:
     def _read(self) -> Entries:
         try:
             proof, _, text = self._file.read_bytes().partition(b"\n")
-            return dict(json.loads(text)) if int(proof) == zlib.crc32(text) else {}
+            stored = json.loads(text) if int(proof) == zlib.crc32(text) else {}
         except (FileNotFoundError, ValueError):
             return {}
+        return {name: (expected, vouching) for name, (expected, vouching) in stored.items()}
 
     def _write(self, entries: Entries) -> None:
         text = json.dumps(entries)
@@ -123,7 +125,7 @@ def _delete(file: Path) -> None:
         each.unlink(missing_ok=True)
 
 
-def _verified(entry: Any, file: Path, state: os.stat_result) -> Any:
+def _verified(entry: Entry, file: Path, state: os.stat_result) -> Entry | None:
     """The entry to keep, or None if the file is damaged."""
     expected, vouching = entry
     stamp = [state.st_size, state.st_mtime_ns, state.st_ctime_ns]
@@ -132,7 +134,7 @@ def _verified(entry: Any, file: Path, state: os.stat_result) -> Any:
     if checksum(file) != expected:
         return None
     is_on_disk = time.time() - max(state.st_mtime, state.st_ctime) > _SECONDS_TO_REACH_THE_DISK
-    return [expected, stamp if is_on_disk else None]
+    return expected, stamp if is_on_disk else None
 
 
 def _lock_of(mark: Path) -> FileLock:

@@ -8,7 +8,6 @@ import re
 import types
 import typing
 from collections.abc import Iterable
-from typing import Any
 
 from .text import SettingsError, quoted, refuse_unknown, switch
 
@@ -81,7 +80,7 @@ def checked_value(name: str, value: object, allowed: type[bool] | range | set[st
     return min(max(value, allowed[0]), allowed[-1])
 
 
-def _check_unlisted(name: str, value: object, entry: Any) -> None:
+def _check_unlisted(name: str, value: object, entry: object) -> None:
     kind = getattr(entry, "value_type", type(entry))  # The torch that nexfort needs keeps bare values.
     is_union = typing.get_origin(kind) in (typing.Union, types.UnionType)
     kinds = set(typing.get_args(kind) if is_union else [kind]) - {type(None)}

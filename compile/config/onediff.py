@@ -1,7 +1,6 @@
 """OneDiff's mode tokens and option keys: kept as they are for nexfort, and translated for the rest."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from .inductor_options import OptionValue, checked_option, checked_value
 from .text import SettingsError, choice, json_object, quoted, refuse_unknown
@@ -15,10 +14,10 @@ LINEAR_EPILOGUE = "inductor.optimize_linear_epilogue"
 Place = tuple[str, str]
 
 _PRECISIONS = ("conv_allow_tf32", "matmul_allow_tf32", "matmul_allow_fp16_reduction", "matmul_allow_bf16_reduction")
-_MAX_AUTOTUNE: dict[Place, Any] = {("inputs", "mode"): "max-autotune"}
-_MAX_OPTIMIZE: dict[Place, Any] = {("options", "coordinate_descent_tuning"): True}
-_LOW_PRECISION: dict[Place, Any] = {("overrides", name): True for name in _PRECISIONS}
-TOKENS: dict[str, dict[Place, Any] | None] = {
+_MAX_AUTOTUNE: dict[Place, OptionValue] = {("inputs", "mode"): "max-autotune"}
+_MAX_OPTIMIZE: dict[Place, OptionValue] = {("options", "coordinate_descent_tuning"): True}
+_LOW_PRECISION: dict[Place, OptionValue] = {("overrides", name): True for name in _PRECISIONS}
+TOKENS: dict[str, dict[Place, OptionValue] | None] = {
     "max-autotune": _MAX_AUTOTUNE,
     "max-optimize": _MAX_OPTIMIZE,
     "low-precision": _LOW_PRECISION,
@@ -80,7 +79,7 @@ class OneDiff:
 class Translation:
     """What a mode and options mean outside nexfort. An option wins over a token."""
 
-    inputs: dict[str, Any] = field(default_factory=dict)
+    inputs: dict[str, OptionValue] = field(default_factory=dict)
     options: dict[str, OptionValue] = field(default_factory=dict)
     overrides: dict[str, bool] = field(default_factory=dict)
     fusions: dict[str, bool] = field(default_factory=dict)
@@ -89,14 +88,14 @@ class Translation:
     original: OneDiff = field(default_factory=OneDiff)
 
 
-def translate(mode: object, options: dict[str, Any]) -> Translation:
+def translate(mode: object, options: dict[str, object]) -> Translation:
     """`mode` and `options` may be in torch's spelling, in OneDiff's, or in both. Raises `SettingsError`."""
     result, words = Translation(), _words(mode)
     meanings = {word: TOKENS.get(word, {("inputs", "mode"): word}) for word in words if word != "default"}
     own, inductors = _sorted_out(options)
     result.ignored_options = tuple(name for name, value in inductors.items() if value is None)
     inductors = {name: value for name, value in inductors.items() if value is not None}
-    given = options | options.get(INDUCTOR_OPTIONS, {})
+    given = options | json_object(INDUCTOR_OPTIONS, options.get(INDUCTOR_OPTIONS, {}))
     result.clamped_options = tuple(
         (name, value) for name, value in (own | inductors).items() if type(value) is int and value != given[name]
     )
@@ -122,7 +121,7 @@ def _words(mode: object) -> list[str]:
     return [choice("mode", word, valid) for word in mode.split(":") if word.strip()]
 
 
-def _sorted_out(options: dict[str, Any]) -> tuple[dict[str, OptionValue], dict[str, OptionValue]]:
+def _sorted_out(options: dict[str, object]) -> tuple[dict[str, OptionValue], dict[str, OptionValue]]:
     """nexfort's own options and Inductor's, all checked. One that is to be ignored has the value None."""
     if "dump_graph" in options:
         raise SettingsError('Option "dump_graph" is refused: it is for debugging or exporting.')

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 _MATMUL, _CUDNN = torch.backends.cuda.matmul, torch.backends.cudnn
-_SWITCHES: dict[str, tuple[Any, str]] = {
+_SWITCHES: dict[str, tuple[object, str]] = {
     "conv_benchmark": (_CUDNN, "benchmark"),
     "conv_allow_tf32": (_CUDNN, "allow_tf32"),
     "matmul_allow_tf32": (_MATMUL, "allow_tf32"),
@@ -28,7 +28,7 @@ def overridden(overrides: Iterable[tuple[str, bool]]) -> Iterator[None]:
         yield
 
 
-def _set(undo: ExitStack, owner: Any, attribute: str, value: object) -> None:
+def _set(undo: ExitStack, owner: object, attribute: str, value: object) -> None:
     undo.callback(setattr, owner, attribute, getattr(owner, attribute))
     setattr(owner, attribute, value)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field, fields
-from typing import Any
 
 from .inductor_options import OptionValue
 from .onediff import MODES, OneDiff, translate
@@ -114,7 +113,7 @@ def parse_settings(
     provider = _without(given.get("provider", "auto"), suffix="executionprovider")
     return Settings(
         backend=choice("backend", "auto" if backend is None else backend, BACKENDS),
-        mode=translated.inputs.get("mode", "default"),
+        mode=str(translated.inputs.get("mode", "default")),
         options=tuple(sorted(translated.options.items())),
         ignored_options=translated.ignored_options,
         clamped_options=translated.clamped_options,
@@ -131,7 +130,7 @@ def parse_settings(
     )
 
 
-def _known(what: str, given: dict[str, Any], valid: Collection[str]) -> dict[str, Any]:
+def _known(what: str, given: dict[str, object], valid: Collection[str]) -> dict[str, object]:
     for name in given:
         if name not in valid:
             refuse_unknown(what, name, valid)

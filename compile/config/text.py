@@ -4,7 +4,7 @@ import difflib
 import json
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 MOST_BYTES = 64_000
 MOST_DEPTH = 16
@@ -30,7 +30,7 @@ class SettingsError(ValueError):
     """A setting was refused. The message tells the user which, and why."""
 
 
-def read_config(text: str) -> dict[str, Any]:
+def read_config(text: str) -> dict[str, object]:
     """The JSON object in `text`, as pasted from a shell, a script or a web page. Blank is an empty object."""
     if len(text) > MOST_BYTES or len(text.encode(errors="replace")) > MOST_BYTES:
         raise SettingsError(f"config is longer than {MOST_BYTES // 1000} kB.")
@@ -68,7 +68,7 @@ def switch(name: str, value: object) -> bool:
     return value
 
 
-def json_object(name: str, value: object) -> dict[str, Any]:
+def json_object(name: str, value: object) -> dict[str, object]:
     if not isinstance(value, dict):
         raise SettingsError(f'{name} must be an object, such as {{"name": false}}, not {quoted(value)}.')
     return value
@@ -121,9 +121,9 @@ def _check_depth(text: str) -> None:
             raise SettingsError(f"config is nested more than {MOST_DEPTH} deep.")
 
 
-def _given_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _given_once(pairs: list[tuple[str, object]]) -> dict[str, object]:
     """A key whose value is null counts as left out."""
-    result: dict[str, Any] = {}
+    result: dict[str, object] = {}
     for key, value in pairs:
         if key in result:
             raise SettingsError(f"config gives {quoted(key)} twice.")

@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,7 +37,7 @@ def flash_first_attention(query: Tensor, key: Tensor, value: Tensor, heads: int)
         return reference.attention(query, key, value, heads)
 
 
-def _usual_kernels() -> AbstractContextManager[Any]:
+def _usual_kernels() -> AbstractContextManager[object]:
     """Windows builds of torch have no flash attention. ComfyUI's next choice is cuDNN, so ours is too."""
     rest = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
     if not _TAKES_AN_ORDER or cuda.is_flash_attention_available() or not cuda.cudnn_sdp_enabled():

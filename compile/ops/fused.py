@@ -4,7 +4,7 @@ import functools
 import importlib
 from collections.abc import Callable, Hashable
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -88,7 +88,7 @@ def why_no_kernels(device: torch.device) -> str | None:
 def _or_else(kernel: Candidate, usual: Candidate) -> Candidate:
     not_built = kernels("launch").NotBuilt
 
-    def run(*inputs: Any, **named: Any) -> Tensor:
+    def run(*inputs: object, **named: object) -> Tensor:
         try:
             return kernel(*inputs, **named)
         except not_built:
@@ -125,7 +125,7 @@ class FusedOperations(Operations):
             candidates = {module: getattr(kernels(module), operation) for module in fitting}
             return Autotuner(operation, {usual_name: usual, **candidates}, cache)
 
-        def run(*inputs: Any, **named: Any) -> Tensor:
+        def run(*inputs: object, **named: object) -> Tensor:
             ready = (name for name in modules if name in built)
             fitting = tuple(name for name in ready if kernels(name).variant(*inputs, **named) in built[name])
             if not fitting:

@@ -7,7 +7,6 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +17,7 @@ from .kernels import reference
 from .tuning import Autotuner, size_class
 
 
-def operator(name: str, schema: str, run: Callable[..., Tensor], empty: Callable[..., Tensor]) -> Any:
+def operator(name: str, schema: str, run: Callable[..., Tensor], empty: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """`empty` makes a tensor with the shape, type and strides of `run`'s result."""
     # Quickstep may be imported twice, as a pack and as a package. Redefining an operator crashes its first user.
     while hasattr(torch.ops.quickstep, name):
@@ -41,10 +40,13 @@ class _Contests:
         tiles = {repr(tile): functools.partial(kernel.int8_matmul, tile=tile) for tile in kernel.TILES}
         return Autotuner("int8_matmul", tiles, self._cache)
 
-    def int8_matmul(self, rows: Tensor, row_scales: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+    def int8_matmul(
+        self, rows: Tensor, row_scales: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        inputs = (rows, row_scales, weight, scales, bias, dtype)
         if not rows.is_cuda:
-            return reference.int8_matmul(rows, row_scales, weight, *rest)
-        return self._int8_tiles((weight.shape, size_class(len(rows)), rest[-1]), rows, row_scales, weight, *rest)
+            return reference.int8_matmul(*inputs)
+        return self._int8_tiles((weight.shape, size_class(len(rows)), dtype), *inputs)
 
 
 _contests: ContextVar[_Contests] = ContextVar("contests")

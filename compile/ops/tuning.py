@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Hashable, Mapping
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -41,23 +41,24 @@ class Autotuner:
         self._cache = cache
         self._winners: dict[Hashable, Candidate] = {}
 
-    def __call__(self, kind: Hashable, *inputs: Any, **named: Any) -> Tensor:
+    def __call__(self, kind: Hashable, *inputs: object, **named: object) -> Tensor:
         return (self._winners.get(kind) or self.winner(kind, *inputs, **named))(*inputs, **named)
 
-    def winner(self, kind: Hashable, *inputs: Any, **named: Any) -> Candidate:
+    def winner(self, kind: Hashable, *inputs: object, **named: object) -> Candidate:
         if kind not in self._winners:
             if (winner := self._choose(kind, inputs, named)) is None:
                 return next(iter(self._candidates.values()))
             self._winners[kind] = self._candidates[winner]
         return self._winners[kind]
 
-    def _choose(self, kind: Hashable, inputs: tuple[Any, ...], named: dict[str, Any]) -> str | None:
+    def _choose(self, kind: Hashable, inputs: tuple[object, ...], named: dict[str, object]) -> str | None:
         """None if these inputs cannot show whether a rival is right."""
         usual, *others = self._candidates
-        if not others or not inputs[0].is_cuda:
+        first = cast(Tensor, inputs[0])
+        if not others or not first.is_cuda:
             return usual
-        machine = (torch.cuda.get_device_name(inputs[0].device), torch.__version__, torch.backends.cudnn.version())
-        question = repr((self._task, *self._candidates, *machine, _source_digest(_SOURCE), inputs[0].dtype, kind))
+        machine = (torch.cuda.get_device_name(first.device), torch.__version__, torch.backends.cudnn.version())
+        question = repr((self._task, *self._candidates, *machine, _source_digest(_SOURCE), first.dtype, kind))
         winner = self._cache.recall(question)
         if winner is None or winner not in self._candidates:
             calls = {name: partial(candidate, *inputs, **named) for name, candidate in self._candidates.items()}

@@ -1,13 +1,11 @@
 """A status as its node shows it: first whether it helped, then why."""
 
-from typing import Any
-
 from ..utils.outcome import PLAIN
 from . import formatting
 from .status import STOPPED, Status
 
 
-def as_shown(status: Status, is_cancelling: bool) -> dict[str, Any]:
+def as_shown(status: Status, is_cancelling: bool) -> dict[str, object]:
     tone, headline, remark = _lines(status, is_cancelling)
     return {"tone": tone, "headline": headline, "remark": remark, "details": _details(status)}
 

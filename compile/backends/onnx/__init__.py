@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -34,7 +33,7 @@ _MOST_SESSIONS = 4
 @dataclass
 class _Export:
     folder: Path
-    outputs: Any
+    outputs: object
     """The containers that the model's results come in."""
     profile: Profile
     sessions: dict[str | None, Session] = field(default_factory=dict)
@@ -105,7 +104,7 @@ class OnnxRuntime(Backend):
         finally:
             self._wants_a_graph = False
 
-    def _run(self, forward: Forward, layers: Sequence[Layer], inputs: Any) -> Any:
+    def _run(self, forward: Forward, layers: Sequence[Layer], inputs: object) -> object:
         form = onnx_export.form_of(inputs)
         if self._provider == "tensorrt" and form in self._exports and not self._exports[form].profile.holds(inputs):
             del self._exports[form]
@@ -129,7 +128,7 @@ class OnnxRuntime(Backend):
             session.checked = True
         return result
 
-    def _export(self, forward: Forward, layers: Sequence[Layer], inputs: Any, form: str) -> _Export:
+    def _export(self, forward: Forward, layers: Sequence[Layer], inputs: object, form: str) -> _Export:
         with onnx_export.Recipe() as recipe:
             outputs = map_tensors(lambda _: torch.empty(0), forward(fresh_containers(inputs)))
         opset = PROVIDERS[self._provider].opset

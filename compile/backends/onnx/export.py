@@ -6,7 +6,7 @@ import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,9 @@ from ...modeling.layers import Layer
 from ...ops.kernels import reference
 from ...utils.nested import fresh_containers, map_tensors, tensors_in
 from ..base import Forward
+
+if TYPE_CHECKING:
+    from onnxscript import ir
 
 MODEL_FILE = "model.onnx"
 _ATTENTION = "com.microsoft::MultiHeadAttention"
@@ -28,7 +31,7 @@ _exporting = threading.Lock()
 """torch's exporter keeps its state in globals."""
 
 
-def named_inputs(inputs: Any) -> dict[str, Tensor]:
+def named_inputs(inputs: object) -> dict[str, Tensor]:
     return {f"input{index}": tensor for index, tensor in enumerate(tensors_in(inputs))}
 
 
@@ -37,13 +40,13 @@ def named_weights(layers: Sequence[Layer]) -> dict[str, Tensor]:
     return {f"weight{index}": tensor for index, tensor in enumerate(tensors_in(list(pairs)))}
 
 
-def refilled(nest: Any, tensors: Sequence[Any]) -> Any:
+def refilled(nest: object, tensors: Sequence[object]) -> object:
     """`nest` with `tensors` in place of its own."""
     remaining = iter(tensors)
     return map_tensors(lambda _: next(remaining), nest)
 
 
-def free_axes(inputs: Any) -> list[tuple[int, ...]]:
+def free_axes(inputs: object) -> list[tuple[int, ...]]:
     """For each tensor. A tiny picture gets an export for its own size."""
     tensors = tensors_in(inputs)
     side = max((min(tensor.shape[2:]) for tensor in tensors if tensor.ndim == 4), default=0)
@@ -51,7 +54,7 @@ def free_axes(inputs: Any) -> list[tuple[int, ...]]:
     return [free.get(tensor.ndim, ()) for tensor in tensors]
 
 
-def form_of(inputs: Any) -> str:
+def form_of(inputs: object) -> str:
     """All of `inputs` that one export depends on: everything but the values and the free sizes."""
     forms = [
         (tensor.dtype, [None if axis in free else size for axis, size in enumerate(tensor.shape)])
@@ -65,9 +68,15 @@ class Recipe(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.steps: list[Any] = []
+        self.steps: list[tuple[str, list[float | str | bool]]] = []
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         values = (*args, *(kwargs or {}).values())
         constants = [value for value in values if isinstance(value, float | str | bool)]
         self.steps.append((getattr(func, "__name__", ""), constants))
@@ -93,7 +102,7 @@ def attention_as_one_operator(query: Tensor, key: Tensor, value: Tensor, heads: 
 class _Functional(nn.Module):
     """The layers are not its children, so the exporter finds no weights of its own to store."""
 
-    def __init__(self, forward: Forward, layers: Sequence[Layer], inputs: Any) -> None:
+    def __init__(self, forward: Forward, layers: Sequence[Layer], inputs: object) -> None:
         super().__init__()
 
         def call(tensors: list[Tensor], weights: list[Tensor]) -> list[Tensor]:
@@ -108,7 +117,7 @@ class _Functional(nn.Module):
         return self._call(tensors, weights)
 
 
-def export(forward: Forward, layers: Sequence[Layer], inputs: Any, opset: int, folder: Path) -> None:
+def export(forward: Forward, layers: Sequence[Layer], inputs: object, opset: int, folder: Path) -> None:
     """Traced on empty tensors on the CPU, so it takes no GPU memory."""
     tensors, weights = named_inputs(inputs), named_weights(layers)
     free = free_axes(inputs)
@@ -120,7 +129,10 @@ def export(forward: Forward, layers: Sequence[Layer], inputs: Any, opset: int, f
                 [_example(tensor, axes) for tensor, axes in zip(tensors.values(), free, strict=True)],
                 [_example(weight, ()) for weight in weights.values()],
             )
-            shapes: Any = [dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in free], [{} for _ in weights]
+            shapes: tuple[object, object] = (
+                [dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in free],
+                [{} for _ in weights],
+            )
             program = torch.onnx.export(
                 _Functional(forward, layers, fresh_containers(inputs)).train(False),
                 examples,
@@ -169,7 +181,7 @@ def bake(source: Path, weights: Mapping[str, Tensor], fuse: bool, folder: Path) 
         fused.save_model_to_file(str(file), use_external_data_format=True)
 
 
-def _widen_group_norms(graph: Any) -> None:
+def _widen_group_norms(graph: "ir.Graph") -> None:
     """The optimiser reads their gains and biases as fp32, which its GroupNorm takes with an image of any type."""
     from onnxscript import ir
 
@@ -177,6 +189,6 @@ def _widen_group_norms(graph: Any) -> None:
         (reshape,) = norm.successors()
         (scale,) = reshape.successors()
         for value in (value for node in (scale, *scale.successors()) for value in node.inputs):
-            if value.const_value is not None:
+            if value is not None and value.const_value is not None:
                 value.const_value = ir.tensor(value.const_value.numpy().astype("float32"), name=value.name)
                 value.dtype = ir.DataType.FLOAT

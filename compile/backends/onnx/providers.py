@@ -5,13 +5,17 @@ import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import torch
 
 from ...status.status import summary
 from ...utils.outcome import BackendError
 from .tensorrt import Profile, tensorrt_options
+
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession
 
 # Its CUDA must be torch's, whose libraries it uses. Releases from 1.27 are built for CUDA 13.
 _FOR_CUDA = {"12": '"onnxruntime-gpu>=1.24,<1.27"', "13": '"onnxruntime-gpu>=1.27"'}
@@ -54,7 +58,7 @@ def _how_to_install() -> str:
     return f"{python}pip install onnx onnxscript {packages_for(key)}"
 
 
-def require_runtime() -> Any:
+def require_runtime() -> ModuleType:
     """The `onnxruntime` module, with its telemetry off. Raises `BackendError`."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Read on import.
     for name in ("onnx", "onnxscript", "onnxruntime"):
@@ -88,9 +92,9 @@ def choose_provider(wanted: str, device: torch.device) -> str:
 
 def provider_options(
     key: str, device: torch.device, dtype: torch.dtype, export: Path, profile: Profile
-) -> dict[str, dict[str, Any]]:
+) -> dict[str, dict[str, object]]:
     """The providers of a session, the first choice first."""
-    card = {} if key == "cpu" else {"device_id": device.index or 0}
+    card: dict[str, object] = {} if key == "cpu" else {"device_id": device.index or 0}
     # An exhaustive search would be repeated for each new size.
     cuda = {**card, "cudnn_conv_algo_search": "HEURISTIC"}
     if key != "tensorrt":
@@ -100,7 +104,7 @@ def provider_options(
 
 def open_session(
     file: Path, key: str, device: torch.device, dtype: torch.dtype, profile: Profile, with_graphs: bool
-) -> Any:
+) -> "InferenceSession":
     runtime = require_runtime()
     options = runtime.SessionOptions()
     options.log_severity_level = 3

@@ -1,7 +1,7 @@
 """Runs an ONNX Runtime session on torch's tensors, and has it record and replay its own CUDA graphs."""
 
 from collections.abc import Callable, Collection, Hashable, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +9,9 @@ from torch import Tensor
 from ...status.status import summary
 from ...utils.outcome import BackendError, is_out_of_memory
 from .providers import require_runtime
+
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession, OrtValue
 
 _MOST_GRAPHS = 8
 """A session cannot free one."""
@@ -27,7 +30,9 @@ class _Graph(NamedTuple):
 class Session:
     """Works on tensors where they lie, or on copies if the provider cannot reach them."""
 
-    def __init__(self, open_session: Callable[[bool], Any], memory: torch.device, with_graphs: bool) -> None:
+    def __init__(
+        self, open_session: Callable[[bool], "InferenceSession"], memory: torch.device, with_graphs: bool
+    ) -> None:
         """`open_session` is told whether graphs are wanted."""
         self._memory = memory
         self.why_no_graph = None if with_graphs else "this provider launches its own work"
@@ -102,7 +107,7 @@ class Session:
             self._binding.bind_input(name, *self._described(tensor))
         return list(bound.values())
 
-    def _described(self, tensor: Tensor) -> tuple[Any, ...]:
+    def _described(self, tensor: Tensor) -> tuple[str, int, int, torch.Size, int]:
         place = self._memory.type, self._memory.index or 0
         return *place, _ELEMENT_TYPES[tensor.dtype], tensor.shape, tensor.data_ptr()
 
@@ -112,5 +117,5 @@ class Session:
             torch.cuda.current_stream(self._memory).synchronize()
 
 
-def _as_tensor(value: Any) -> Tensor:
+def _as_tensor(value: "OrtValue") -> Tensor:
     return torch.from_numpy(value.numpy()) if value.device_name() == "cpu" else torch.from_dlpack(value)

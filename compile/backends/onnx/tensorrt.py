@@ -6,7 +6,6 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,7 +24,7 @@ class Profile:
     ranges: Mapping[str, list[Sizes]]
 
     @classmethod
-    def around(cls, inputs: Any) -> "Profile":
+    def around(cls, inputs: object) -> "Profile":
         tensors = named_inputs(inputs)
         latent = max((each.shape for each in tensors.values() if each.ndim == 4), key=lambda it: it[2], default=())
         return cls(
@@ -39,7 +38,7 @@ class Profile:
             }
         )
 
-    def holds(self, inputs: Any) -> bool:
+    def holds(self, inputs: object) -> bool:
         tensors = named_inputs(inputs)
         return all(
             least <= size <= most
@@ -74,7 +73,7 @@ def _power_of_two(number: float) -> int:
     return 1 << round(math.log2(number))
 
 
-def tensorrt_options(export: Path, profile: Profile, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+def tensorrt_options(export: Path, profile: Profile, device: torch.device, dtype: torch.dtype) -> dict[str, object]:
     """The provider tells engines apart by graph alone. So the folder's name holds all else that they depend on."""
     packages = importlib.metadata.packages_distributions()
     names = sorted(

@@ -1,7 +1,6 @@
 """Puts a node's status on the board, and tells the page that it has changed."""
 
 from collections.abc import Callable
-from typing import Any
 
 import comfy.model_management as management
 from comfy_execution.utils import get_executing_context
@@ -15,7 +14,7 @@ from .status_store import STATUS_STORE
 EVENT = "quickstep.status"
 
 
-def send(event: str, node_id: str | None, data: dict[str, Any]) -> None:
+def send(event: str, node_id: str | None, data: dict[str, object]) -> None:
     server, job = getattr(PromptServer, "instance", None), running_job()
     if server is not None and node_id is not None:
         address = {"node": node_id, "prompt_id": job.prompt_id, "workflow_id": job.workflow_id}

@@ -1,12 +1,18 @@
 """Reads the prompt that ComfyUI is running."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypedDict, cast
 
 from comfy_execution.graph_utils import is_link
 from server import PromptServer
 
-Prompt = dict[str, Any]
+
+class PromptNode(TypedDict, total=False):
+    class_type: str
+    inputs: dict[str, object]
+
+
+Prompt = dict[str, PromptNode]
 Recipe = tuple[str, int]
 """A node's class, and a hash of all that leads to it, without the ids. ComfyUI gives equal nodes one output."""
 
@@ -30,28 +36,36 @@ def running_job() -> Job:
     return Job()
 
 
-def recipe_of(prompt: Prompt, node_id: Any, known: dict[Any, Recipe | None]) -> Recipe | None:
+def recipe_of(prompt: Prompt, node_id: str, known: dict[str, Recipe | None]) -> Recipe | None:
     """Adds the node and all that leads to it to `known`. A chain of nodes may be longer than Python's stack."""
     pending = [(node_id, False)]
     while pending:
         current, has_its_sources = pending.pop()
         if has_its_sources:
             inputs = [
-                (name, (known.get(value[0]), value[1]) if is_link(value) else repr(value))
+                (name, (known.get(link[0]), link[1]) if (link := _as_link(value)) else repr(value))
                 for name, value in sorted(prompt[current].get("inputs", {}).items())
             ]
-            known[current] = (prompt[current].get("class_type"), hash(tuple(inputs)))
+            known[current] = (prompt[current].get("class_type", ""), hash(tuple(inputs)))
         elif current in prompt and current not in known:
             known[current] = None  # Ends a cycle among nodes that never run.
-            sources = [value[0] for value in prompt[current].get("inputs", {}).values() if is_link(value)]
+            sources = [link[0] for link in map(_as_link, prompt[current].get("inputs", {}).values()) if link]
             pending += [(current, True), *((source, False) for source in sources)]
     return known.get(node_id)
 
 
+def _as_link(value: object) -> tuple[str, int] | None:
+    """The id of the node that an input comes from, and the place of that node's output."""
+    return cast(tuple[str, int], value) if is_link(value) else None
+
+
 def nodes_like(prompt: Prompt, recipe: Recipe, user: str | None) -> list[str]:
     """Those that lead to the node `user`. If none does, as when another node has made `user`, all."""
-    known: dict[Any, Recipe | None] = {}
-    for starts in ([user], [each for each, node in prompt.items() if node.get("class_type") == recipe[0]]):
+    known: dict[str, Recipe | None] = {}
+    for starts in (
+        [user] if user else [],
+        [each for each, node in prompt.items() if node.get("class_type") == recipe[0]],
+    ):
         for start in starts:
             recipe_of(prompt, start, known)
         if found := [node_id for node_id, each in known.items() if each == recipe]:

@@ -2,26 +2,33 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Collection
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypedDict
 
 _MOST_JOBS = 2000
 _MOST_JOBS_WITH_RESULTS = 64
 
-Shown = dict[str, Any]
+Shown = Mapping[str, object]
+
+
+class TabState(TypedDict):
+    started: list[str | None]
+    statuses: dict[str, Shown | None]
+    phases: dict[str, str | None]
+    results: dict[str, str | None]
 
 
 @dataclass
 class _Job:
     """Each is by the node's id in the prompt, which within subgraphs is such as "12:5"."""
 
-    recipes: dict[str, Any] = field(default_factory=dict)
+    recipes: dict[str, Hashable] = field(default_factory=dict)
     statuses: dict[str, Shown] = field(default_factory=dict)
     phases: dict[str, str | None] = field(default_factory=dict)
     results: dict[str, Shown] = field(default_factory=dict)
 
-    def status_for(self, node: str, recipe: Any) -> Shown | None:
+    def status_for(self, node: str, recipe: Hashable) -> Shown | None:
         """The node's own, else that of an equal node, whose output ComfyUI has given it."""
         alike = (each for each in (node, *self.statuses) if self.recipes.get(each) == recipe)
         return next((self.statuses[each] for each in alike if each in self.statuses), None)
@@ -32,7 +39,7 @@ class StatusStore:
         self._jobs: OrderedDict[str | None, _Job] = OrderedDict()
         self._lock = threading.Lock()
 
-    def expect(self, job: str | None, node: str, recipe: Any) -> None:
+    def expect(self, job: str | None, node: str, recipe: Hashable) -> None:
         """At the start of a job. If ComfyUI has cached all that uses the node, the last that it did still holds."""
         with self._lock:
             now = self._job(job)
@@ -56,7 +63,7 @@ class StatusStore:
             for old in [each for each in self._jobs.values() if each.results][:-_MOST_JOBS_WITH_RESULTS]:
                 old.results.clear()
 
-    def state(self, jobs: Collection[str]) -> Shown:
+    def state(self, jobs: Collection[str]) -> TabState:
         """That of a workflow tab which has queued `jobs`. A result is named by its job, because it is large."""
         with self._lock:
             started = {job: each for job, each in self._jobs.items() if job in jobs}

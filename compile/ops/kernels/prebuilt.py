@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 import torch
 
@@ -22,6 +22,16 @@ _NO_CONTEXT = 201
 _SLOTS = {"i32": "i4x", "fp32": "f4x"}
 
 _reading = threading.Lock()
+
+
+class Build(TypedDict):
+    """One variant of a kernel, as its file holds it."""
+
+    name: str
+    ptx: str
+    warps: int
+    shared: int
+    parameters: int
 
 
 def file_for(architecture: int) -> Path:
@@ -45,15 +55,15 @@ def load(variant: str, types: Sequence[str], device: int) -> "Function | None":
 
 
 @functools.cache
-def builds_for(architecture: int) -> dict[str, Any]:
-    builds: dict[str, Any] = json.loads(lzma.decompress(file_for(architecture).read_bytes()))
+def builds_for(architecture: int) -> dict[str, Build]:
+    builds: dict[str, Build] = json.loads(lzma.decompress(file_for(architecture).read_bytes()))
     return builds
 
 
 class Function:
     """One kernel on one device, which must be the current one."""
 
-    def __init__(self, build: dict[str, Any], types: Sequence[str], device: int) -> None:
+    def __init__(self, build: Build, types: Sequence[str], device: int) -> None:
         self._device, self._threads, self._shared = device, 32 * build["warps"], build["shared"]
         self._function, module, driver = ctypes.c_void_p(), ctypes.c_void_p(), cuda_driver()
         _use_torchs_context(device)
@@ -68,7 +78,7 @@ class Function:
         self._pointers = (ctypes.c_void_p * len(self._slots))(*range(first, first + 8 * len(self._slots), 8))
         self._launching = threading.Lock()
 
-    def __call__(self, programs: int, arguments: Sequence[Any]) -> None:
+    def __call__(self, programs: int, arguments: Sequence[int | float]) -> None:
         stream = torch._C._cuda_getCurrentRawStream(self._device)
         shape = (programs, 1, 1, self._threads, 1, 1, self._shared)
         with self._launching:
