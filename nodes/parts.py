@@ -34,7 +34,7 @@ def attach_to_controlnet(control: Source, node: NodeState) -> Source:
 
 
 def attach_to_clip(clip: Source, node: NodeState) -> Source:
-    from ..compile.comfyui.models.text.clip import compile_clip
+    from ..compile.comfyui.models.text import compile_clip
 
     return compile_clip(clip, node)
 

@@ -82,7 +82,7 @@ def _free_the_last_tests_models():
 def _routes_depend_on_no_timing():
     """Tests sample a few steps of tiny models, and assert the route."""
     if hosting := sys.modules.get("hosting"):
-        hosting.loaded("compile.runtime.replays").CALLS_THAT_REPAY_A_CAPTURE = 0
+        hosting.loaded("compile.runtime.cuda_graphs.cache").CALLS_THAT_REPAY_A_CAPTURE = 0
         hosting.loaded("compile.runtime.slowdown").is_judged = lambda _: False
 
 
@@ -128,7 +128,7 @@ def lagging_card(monkeypatch):
     """As on a slow card, the main stream is still at work when the host starts its next upload."""
     import comfy.model_management as management
     import torch
-    from hosting import ON_GPU, loaded
+    from hosting import ON_GPU, not_foreign
 
     def wait_then_lag(device, stream):
         usual(device, stream)
@@ -136,9 +136,7 @@ def lagging_card(monkeypatch):
             torch.cuda._sleep(2_000_000)
 
     usual = management.sync_stream
-    monkeypatch.setattr(management, "sync_stream", wait_then_lag)
-    # A block whose trace passes through unknown code is never replayed.
-    loaded("compile.comfyui.models.transformer.graph_edits")._KNOWN_CODE += (__file__,)
+    monkeypatch.setattr(management, "sync_stream", not_foreign(wait_then_lag))
 
 
 @pytest.fixture
@@ -196,10 +194,10 @@ def fp16_accumulation():
 def traceable_cpu_attention(monkeypatch):
     """A CPU's attention asks the system for its free memory, which Dynamo cannot trace."""
     import comfy.model_management
-    from hosting import ON_GPU
+    from hosting import ON_GPU, not_foreign
 
     def plenty(dev=None, torch_free_too=False):
         return (2**34, 2**34) if torch_free_too else 2**34
 
     if not ON_GPU:
-        monkeypatch.setattr(comfy.model_management, "get_free_memory", plenty)
+        monkeypatch.setattr(comfy.model_management, "get_free_memory", not_foreign(plenty))

@@ -9,7 +9,7 @@ from .inductor import Inductor, Traced
 from .nexfort import Nexfort
 from .onnx import OnnxRuntime
 
-__all__ = ["Backend", "Fused", "Inductor", "Nexfort", "block_backend_chain", "ladder"]
+__all__ = ["Backend", "Fused", "Inductor", "Nexfort", "backend_chain", "block_backend_chain"]
 
 _OPTIONAL: tuple[type[Backend], ...] = (Nexfort, OnnxRuntime)
 
@@ -24,6 +24,6 @@ def backend_chain(settings: Settings, device: torch.device) -> list[type[Backend
     return [*rungs, Backend]
 
 
-def block_backend_chain(settings: Settings, device: torch.device) -> list[type[Backend]]:
+def block_backend_chain(device: torch.device) -> list[type[Backend]]:
     """For a transformer's blocks. On a CPU tracing alone gains nothing."""
     return [Inductor, Traced] if device.type == "cuda" else [Inductor]

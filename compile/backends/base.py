@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import FunctionType
 from typing import Any
 
 from ..config.overrides import overridden
@@ -11,7 +12,7 @@ from ..modeling.toolkit import Block
 from ..ops.fused import FusedOperations
 from ..ops.operations import Operations
 from ..status.status import Status
-from ..utils.outcome import Route
+from ..utils.outcome import TORCH, Route
 
 MOST_SHAPES = 64
 """How many shapes Dynamo compiles a block for, before it leaves the block uncompiled."""
@@ -20,13 +21,13 @@ Forward = Callable[..., Any]
 
 
 class Backend:
-    route = Route("torch", "PyTorch kernels")
+    route = TORCH
     operations: type[Operations] = Operations
     first_call_activity = "Preparing this size"
     traces = False
     """Whether it follows a block's Python, which then cannot load a weight."""
     whole_model = False
-    """Whether it acts through `compile_model` alone, so that a patched call runs torch's kernels."""
+    """Whether it acts through `run_model` alone, so that a patched call runs torch's kernels."""
     has_replayed = False
 
     def __init__(self, target: Target) -> None:
@@ -37,9 +38,9 @@ class Backend:
         """`block`, or a faster equal. The twin has `repeats` blocks of its kind."""
         return block
 
-    def compile_model(self, forward: Forward, layers: Sequence[Layer]) -> Forward:
-        """The whole unpatched model, or a faster equal. `layers` hold its weights during each call."""
-        return forward
+    def run_model(self, forward: Forward, layers: Sequence[Layer], inputs: object) -> object:
+        """`forward(inputs)` for a whole unpatched model, or a faster equal. `layers` hold its weights."""
+        return forward(inputs)
 
     def weights_changed(self, version: Hashable) -> None:
         """Called after the layers are given weights. Equal versions mean equal values; None is unknown."""
@@ -50,7 +51,7 @@ class Backend:
 
     @contextmanager
     def running(self, status: Status) -> Iterator[None]:
-        """Surrounds each model call that is not a replay."""
+        """Surrounds each model call."""
         with overridden(self.target.settings.overrides):
             yield
 
@@ -91,6 +92,15 @@ class Fused(Backend):
 
     route = Route("fused", "Fused kernels")
     operations = FusedOperations
+
+
+def with_own_code(function: Forward, name: str) -> Forward:
+    """A copy of `function`.
+
+    Dynamo keeps its graphs and its record of changing sizes by code object and name. With one for each kind, a block
+    of another width is neither a recompile nor a reason to go dynamic.
+    """
+    return FunctionType(function.__code__.replace(co_name=name), function.__globals__)
 
 
 def listed(heading: str, names: Sequence[str]) -> list[str]:

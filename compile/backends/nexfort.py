@@ -24,8 +24,7 @@ from ..ops.operations import Operations
 from ..status.status import Status, summary
 from ..utils.nested import map_tensors
 from ..utils.outcome import BackendError, Route
-from .base import MOST_SHAPES, Backend, Forward, listed
-from .inductor import own_call
+from .base import MOST_SHAPES, Backend, Forward, listed, with_own_code
 from .inductor.cache_use import counting_builds
 
 INSTALL = "pip install torch==2.4.0 torchvision==0.19.0 nexfort==0.1.dev275 onediff==1.2.0"
@@ -112,7 +111,7 @@ class Nexfort(Backend):
         target = self.target
         key = (kind, target.settings, target.dtype, target.device, self._without_epilogue)
         if key not in self._compiled:
-            function = own_call(f"nexfort_block_{len(self._compiled)}")
+            function = with_own_code(_call, f"nexfort_block_{len(self._compiled)}")
             self._compiled[key] = self._compile(function, backend="nexfort", options=self.compile_options())
         return self._compiled[key]
 
@@ -124,7 +123,7 @@ class Nexfort(Backend):
         cache = self.target.cache
         checked = contextlib.nullcontext() if self._has_run else cache.building(status)
         began, builds, self._has_run = time.time(), status.builds, True
-        with super().running(status), counting_builds(self.target, status), checked, dynamo:
+        with super().running(status), counting_builds(self.target, status), cache.in_use(), checked, dynamo:
             yield
         if status.builds > builds:
             cache.record(began)
@@ -152,6 +151,10 @@ class Nexfort(Backend):
         if torch.cuda.get_allocator_backend() == "cudaMallocAsync":
             return "nexfort's kernels cannot be captured under this allocator; start with --disable-cuda-malloc"
         return None
+
+
+def _call(block: Block, /, *inputs: object) -> object:
+    return block.__call__(*inputs)  # Where an object is called, this Dynamo compiles for that one object alone.
 
 
 def _group_norm_for_cpu(

@@ -146,18 +146,23 @@ class Cache:
 
     @contextlib.contextmanager
     def building(self, status: Status) -> Iterator[None]:
-        """Like `in_use`, for when builds are loaded or made. Those that are damaged are deleted first.
+        """Like `in_use`, for when builds are loaded or made."""
+        with self.checked(status) as cache, _variables(cache._folders, even_over_users=False):
+            yield
+
+    @contextlib.contextmanager
+    def checked(self, status: Status) -> Iterator["Cache"]:
+        """Deletes damaged builds, yields the cache to build in, and then records what is new in that cache.
 
         If this cache cannot be written, one in the temp folder stands in. Raises `OSError` if neither can be opened.
         """
         with contextlib.ExitStack() as opened:
-            problem, is_open = _avoided.get(self.root), False
+            cache, problem, is_open = self, _avoided.get(self.root), False
             try:
                 mark_as_ours(self.builds)
                 if opened.enter_context(self._manifest.building()):
                     status.note("the build cache was damaged or outdated, so builds are made anew")
                 _adopt(self.builds)
-                opened.enter_context(_variables(self._folders, even_over_users=False))
                 is_open = True
                 require_room(self.builds)
             except OSError as error:
@@ -168,8 +173,8 @@ class Cache:
                     spare = _spare_for(self.root)
                     require_room(spare.root)
                     opened.enter_context(spare._manifest.building())
-                    opened.enter_context(_variables(spare._folders, even_over_users=False))
-            yield
+                    cache = spare
+            yield cache
 
     def could_not_take(self, error: BaseException) -> bool:
         """Whether a build failed because it could not be written."""

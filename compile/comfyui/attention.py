@@ -1,6 +1,6 @@
 """Respects the attention that the user picked, and replaces one that the host merely defaulted to."""
 
-from typing import Any
+from functools import partial
 
 from comfy.cli_args import args
 from comfy.ldm.modules import attention as host
@@ -9,8 +9,8 @@ from torch import Tensor
 from ..config.target import Target
 from ..ops.attention import Attention
 from ..ops.operations import Operations
+from .protocols import Options
 
-FUNCTIONS = ((host, "optimized_attention"),)
 _FLAGS = (
     "use_split_cross_attention",
     "use_quad_cross_attention",
@@ -21,21 +21,23 @@ _FLAGS = (
 )
 
 
-def host_attention(query: Tensor, key: Tensor, value: Tensor, heads: int, precision: Any, options: Any) -> Tensor:
+def host_attention(
+    query: Tensor, key: Tensor, value: Tensor, heads: int, precision: object, options: Options
+) -> Tensor:
     result: Tensor = host.optimized_attention(
         query, key, value, heads, attn_precision=precision, transformer_options=options
     )
     return result
 
 
-def attention_for(ops: Operations, precision: Any) -> Attention:
+def plain_attention(precision: object, query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
+    return host_attention(query, key, value, heads, precision, {})
+
+
+def attention_for(ops: Operations, precision: object) -> Attention:
     """`precision` is what the model asks for. The host's fused attentions ignore it, as ours do."""
-    usual = host.optimized_attention
-
-    def attend(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
-        return host_attention(query, key, value, heads, precision, {})
-
-    return ops.attention(attend, usual.__name__, attention_is_replaceable(ops.target))
+    usual = partial(plain_attention, precision)
+    return ops.attention(usual, host.optimized_attention.__name__, attention_is_replaceable(ops.target))
 
 
 def attention_is_replaceable(target: Target) -> bool:
@@ -53,7 +55,7 @@ def _is_fused() -> bool:
     return host.optimized_attention in (host.attention_pytorch, host.attention_xformers)
 
 
-def is_chosen_attention(setting: Any) -> bool:
+def is_chosen_attention(setting: object) -> bool:
     """Whether a module's attribute holds one of the host's attentions, as when a model's file has named it."""
     function = getattr(setting, "func", setting)
     is_usual = function in (host.optimized_attention, host.optimized_attention_masked)

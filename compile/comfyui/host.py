@@ -1,63 +1,103 @@
 """ComfyUI as the Runner's host, and the Runner of each of its models."""
 
-import re
 import threading
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import comfy.cli_args
 import comfy.model_management as management
 import folder_paths
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..cache.store import Cache
 from ..config.settings import Settings
-from ..runtime.call import Call, Host
-from ..runtime.guards import GuardRules
+from ..runtime.foreign_code import GuardRules
+from ..runtime.host import Host
 from ..runtime.run import NodeState
-from ..runtime.runner import Runner
+from ..runtime.runner import AnyCall, Runner
+from .compat import dynamic_vram
 from .compat.buffer_patcher import BufferPatcher
-from .compat.dynamic_vram import without_evictions
 from .compat.recording import RECORDING
+from .protocols import Patcher
 from .weights.gguf import is_gguf_layer
 
-COMFY = Path(management.__file__).parent
-BOOKKEEPING = re.compile(r"^_v$|^_v_|^_pin|^_prefetch|seed_key|lowvram|memory|^current_|comfy_(cast|patched|model)")
-"""The attributes in which ComfyUI notes how a module is loaded."""
-_SETTINGS = (bool, int, float, str, tuple, type(None), Tensor)
-RULES = GuardRules(
-    homes=("comfy.", "comfy_kitchen."),
-    is_setting=lambda name, value: (callable(value) or isinstance(value, _SETTINGS)) and not BOOKKEEPING.search(name),
-    weight_patches=("weight_function", "bias_function"),
-    adopts=is_gguf_layer,
+
+class ComfyRules(GuardRules):
+    def is_bookkeeping(self, module: nn.Module, name: str) -> bool:
+        return dynamic_vram.is_bookkeeping(module, name)
+
+    def adopts(self, module: nn.Module) -> bool:
+        return is_gguf_layer(module)
+
+    def is_layer(self, kind: type) -> bool:
+        return hasattr(kind, "comfy_cast_weights")
+
+
+RULES = ComfyRules(
+    homes=("comfy.", "comfy_kitchen."), models=("comfy.ldm.",), weight_patches=("weight_function", "bias_function")
 )
+
+
+class _ComfyUI(Host):
+    """For one model on one device."""
+
+    def __init__(self, rules: GuardRules, device: torch.device) -> None:
+        super().__init__(Cache(Path(folder_paths.get_system_user_directory("quickstep"))), rules)
+        self.runner = Runner(self)
+        self._buffers: BufferPatcher | None = BufferPatcher(device, self.runner.release)
+
+    def poll_cancel(self) -> None:
+        management.throw_exception_if_processing_interrupted()
+
+    def why_no_graph(self) -> str | None:
+        is_off = getattr(comfy.cli_args.args, "disable_cuda_graphs", False)
+        return "ComfyUI was started with --disable-cuda-graphs" if is_off else None
+
+    def report_held(self, held_bytes: int) -> None:
+        if self._buffers is not None:
+            self._buffers.keep(held_bytes)
+
+    def without_evictions(self) -> AbstractContextManager[None]:
+        return dynamic_vram.without_evictions()
+
+    def end_recording(self) -> None:
+        RECORDING.end_early()
+
+    def after_step(self) -> None:
+        RECORDING.after_step()
+
+    def close(self) -> None:
+        buffers, self._buffers = self._buffers, None
+        if buffers is not None:
+            self.runner.close()
+            buffers.retire()
+
 
 _runners: "weakref.WeakKeyDictionary[nn.Module, dict[torch.device, Runner]]" = weakref.WeakKeyDictionary()
 _runners_lock = threading.Lock()
 
 
-def make_call(call: Call, node: NodeState) -> Any:
-    return runner_of(call.module, call.device, call.patcher)(call, node)
+def make_call(call: AnyCall, node: NodeState, rules: GuardRules = RULES) -> object:
+    """For a model that is one region."""
+    runner = None
+    with node.error_boundary():
+        runner = runner_of(call.module, call.device, cast(Patcher, call.patcher), rules)
+    return call.run_host() if runner is None else runner.run(call, node)
 
 
-def runner_of(module: nn.Module, device: torch.device, patcher: Any, rules: GuardRules = RULES) -> Runner:
-    """It belongs to the running module and device, so it outlives LoRA changes and our node."""
+def runner_of(module: nn.Module, device: torch.device, patcher: Patcher, rules: GuardRules = RULES) -> Runner:
+    """The Runner belongs to the running module and device, so it outlives LoRA changes and our node."""
     with _runners_lock:
         by_device = _runners.setdefault(module, {})
         if device not in by_device:
-            cache = Cache(Path(folder_paths.get_system_user_directory("quickstep")))
-            cancellations = (management.InterruptProcessingException,)
-            host = Host(
-                cache, rules, management.throw_exception_if_processing_interrupted, cancellations, _why_no_graph
-            )
-            by_device[device] = Runner(host)
-            claim = BufferPatcher(device, by_device[device].release)
-            host.keep, host.recording, host.without_evictions = claim.keep, RECORDING, without_evictions
-            _when_dropped(module, patcher, partial(_close, by_device, device, [claim]))
+            host = _ComfyUI(rules, device)
+            by_device[device] = host.runner
+            _when_dropped(module, patcher, partial(_close, by_device, device, host))
         return by_device[device]
 
 
@@ -68,23 +108,18 @@ def has_run(module: nn.Module, device: torch.device, settings: Settings) -> bool
     return any(runner.is_ready_for(settings) for runner in runners if runner)
 
 
-def _why_no_graph() -> str | None:
-    is_off = getattr(comfy.cli_args.args, "disable_cuda_graphs", False)
-    return "ComfyUI was started with --disable-cuda-graphs" if is_off else None
+def _close(by_device: dict[torch.device, Runner], device: torch.device, host: _ComfyUI) -> None:
+    if by_device.get(device) is host.runner:
+        del by_device[device]
+    host.close()
 
 
-def _close(by_device: dict[torch.device, Runner], device: torch.device, claims: list[BufferPatcher]) -> None:
-    if claims:
-        by_device.pop(device).close()
-        claims.pop().retire()
-
-
-def _when_dropped(module: nn.Module, patcher: Any, forget: Callable[[], object]) -> None:
+def _when_dropped(module: nn.Module, patcher: Patcher, forget: Callable[[], object]) -> None:
     """Calls `forget` when `module` dies, and when the loader's patcher, which all its clones hold, does.
 
     The first alone may never happen: we hold the module's attributes, and another pack's may refer back to it.
     """
-    while getattr(patcher, "parent", None) is not None:
-        patcher = patcher.parent
+    while (parent := getattr(patcher, "parent", None)) is not None:
+        patcher = parent
     for owner in (module, patcher):
         weakref.finalize(owner, forget).atexit = False

@@ -2,18 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import Any, Generic
 
 import comfy.ops
 import torch
 from torch import nn
 
-from ..modeling.layers import Conv, GroupNorm, Layer, LayerNorm, Linear
+from ..modeling.copying import copy_module
+from ..modeling.layers import Conv, Layer
 from ..modeling.toolkit import Toolkit
-from ..runtime.call import Call, Twin
+from ..runtime.call import Model, Twin
 from ..utils.outcome import Unsupported
+from .compat.dynamic_vram import is_paged
 from .compat.unknown_modules import NEW, OtherLayer, holds_an_attention, is_inert
+from .protocols import HostLayer
 from .weights.gguf import is_gguf_layer, is_packed, stock_class, without_gguf_types
 from .weights.resident import ResidentBinder
 from .weights.streaming import StreamingBinder
@@ -32,23 +34,22 @@ HOST_LAYERS = {
     if isinstance(kind, type)
 }
 _TORCH_CLASSES = (nn.Module, nn.Sequential, nn.ModuleList, nn.Identity, nn.SiLU, nn.GELU, nn.Dropout)
-_MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 
 
 @dataclass(frozen=True)
-class Architecture:
+class Architecture(Generic[Model]):
     """Builds the twins of a kind of model that we know down to its last module."""
 
     classes: tuple[type, ...]
     """Its modules, other than layers. Their forwards depend on their inputs and weights alone."""
-    rewrite: Callable[[Any, Toolkit], Any]
+    rewrite: Callable[[Any, Toolkit], Model]
     """Puts our blocks into a twin, and returns what calls are made on."""
     left_to_host: tuple[str, ...] = ()
     """Children and weights that the root may have, and the caller uses beforehand. In the twin a child passes on."""
     shared: tuple[type, ...] = ()
     """Layers that the twin holds as they are, so that the host loads their weights. No graph can replay them."""
-    around_shared: Callable[[Any, Toolkit], Any] = lambda module, _: module
-    """Gives what the twin holds for a shared layer."""
+    stand_in_for_shared: Callable[[nn.Module, Toolkit], nn.Module] = lambda module, _: module
+    """Gives what the twin holds for a shared layer, if not that layer itself."""
     shares_tables: bool = False
     """Whether its modules may have weights of their own, which their forwards move to the device."""
 
@@ -57,14 +58,14 @@ class Architecture:
     takes_news: bool = False
     """Whether `rewrite` leaves a block to the host's code if it holds one of the host's modules that we do not know."""
 
-    def __call__(self, call: Call, kit: Toolkit) -> Twin:
-        copier = _Copier(call.module, self, kit)
-        copy = copier.copy(call.module)
-        kit.buffers.weights_are_neighbours = any("_v" in vars(host) for host, _ in copier.pairs)
+    def build_twin(self, module: nn.Module, kit: Toolkit) -> Twin[Model]:
+        copier, device = _Copier(module, self, kit), kit.buffers.device
+        copy = copier.copy(module)
+        kit.buffers.weights_are_neighbours = any(is_paged(host) for host, _ in copier.pairs)
         model = self.rewrite(copy, kit)
-        loans = ResidentBinder(copier.pairs, call.device, copier.why_no_graph)
-        pager = StreamingBinder(copier.pairs, call.device) if self.pages else None
-        return Twin(model, loans, [layer for _, layer in copier.pairs], pager=pager)
+        binder = ResidentBinder(copier.pairs, device, copier.why_no_graph)
+        streaming = StreamingBinder(copier.pairs, device) if self.pages else None
+        return Twin(model, binder, [layer for _, layer in copier.pairs], streaming)
 
 
 def layer_class(module: Any) -> type:
@@ -91,30 +92,17 @@ def _require_plain_weight(layer: Any) -> None:
         raise Unsupported("the model has quantised or missing weights; a 16-bit or GGUF file can be sped up")
 
 
-def bare_copy(module: nn.Module, copy_child: Callable[[nn.Module], nn.Module], kind: Any = None) -> nn.Module:
-    """A module of the same class, or of `kind`, with its settings and without weights, hooks or replaced methods."""
-    kind = kind or type(module)
-    copy: nn.Module = kind.__new__(kind)
-    nn.Module.__init__(copy)
-    settings = {name: value for name, value in vars(module).items() if name not in _MODULE_INTERNALS}
-    vars(copy).update({name: value for name, value in settings.items() if not callable(getattr(kind, name, None))})
-    copy._modules.update(
-        {name: None if child is None else copy_child(child) for name, child in module._modules.items()}
-    )
-    return copy
-
-
 class _PassOn(nn.Module):
     def forward(self, first: Any, *_: Any) -> Any:
         return first
 
 
 class _Copier:
-    def __init__(self, root: nn.Module, architecture: Architecture, kit: Toolkit) -> None:
+    def __init__(self, root: nn.Module, architecture: Architecture[Model], kit: Toolkit) -> None:
         self._classes = {*architecture.classes, *_TORCH_CLASSES}
         self._kit, self._architecture = kit, architecture
         self._left_to_host = {id(getattr(root, name, None)) for name in architecture.left_to_host}
-        self.pairs: list[tuple[Any, Layer]] = []
+        self.pairs: list[tuple[HostLayer, Layer]] = []
         """Each of the host's layers, with the one that stands in for it."""
         self.why_no_graph: str | None = None
 
@@ -123,8 +111,7 @@ class _Copier:
         if id(module) in self._left_to_host:
             return _PassOn()
         if kind in self._architecture.shared:
-            shared: nn.Module = self._architecture.around_shared(module, self._kit)
-            return shared
+            return self._architecture.stand_in_for_shared(module, self._kit)
         if kind in _LAYER_CLASSES:
             return self._stand_in(module)
         tables = (*module._parameters.values(), *module._buffers.values())
@@ -137,9 +124,7 @@ class _Copier:
             return self._stand_in(module)
         if isinstance(module, nn.Dropout) and module.training and module.p > 0:
             raise Unsupported("the model is in training mode")
-        copy = bare_copy(module, self.copy)
-        if has_tables:
-            vars(copy).update(_parameters=module._parameters, _buffers=module._buffers)
+        copy = copy_module(module, self.copy, shares_weights=has_tables)
         if is_new and has_tables:
             self.why_no_graph = f"{kind.__name__} has weights that ComfyUI moves"
         if is_new or holds_an_attention(module):
@@ -157,23 +142,19 @@ class _Copier:
         return layer
 
     def _plain_layer(self, host: Any) -> Layer:
-        kit, shape, has_bias = self._kit, host.weight.shape, getattr(host, "bias", None) is not None
-        dtype = kit.buffers.dtype
+        kit, has_bias = self._kit, getattr(host, "bias", None) is not None
         if layer_class(host) not in _LAYER_CLASSES:
             torchs = next(kind for kind in type(host).__mro__ if kind.__module__.startswith("torch."))
-            other = OtherLayer(bare_copy(host, self.copy, torchs), shape, has_bias, dtype)
+            other = OtherLayer(copy_module(host, self.copy, torchs), host.weight.shape, has_bias, kit.buffers.dtype)
             vars(other)[NEW] = True
             return other
-        if isinstance(host, nn.Linear):
-            return Linear(shape, has_bias, dtype)
-        if isinstance(host, nn.GroupNorm):
-            return GroupNorm(shape, dtype, host.eps, host.num_groups)
-        if isinstance(host, nn.LayerNorm):
-            return LayerNorm(shape, dtype, host.eps)
-        if host.padding_mode != "zeros":
+        if getattr(host, "padding_mode", "zeros") != "zeros":
             raise Unsupported(f"a convolution has {host.padding_mode} padding, as for seamless tiling")
-        conv = Conv(shape, has_bias, dtype, host)
-        vars(conv)["forward"] = partial(kit.convolve, conv)
-        if kit.channels_last:
-            kit.buffers.channels_last(conv)
-        return conv
+        return make_layer(host, kit)
+
+
+def make_layer(host: Any, kit: Toolkit) -> Layer:
+    layer = kit.make_layer(host, host.weight, getattr(host, "bias", None) is not None)
+    if isinstance(layer, Conv) and kit.channels_last:
+        kit.buffers.channels_last(layer)
+    return layer

@@ -16,9 +16,7 @@ class Target:
     device: torch.device
     cache: Cache
     poll_cancel: Callable[[], None]
-    """Raises if the user has cancelled. Called between the units of a build."""
-    cancellations: tuple[type[BaseException], ...] = ()
-    """What it raises. In older hosts that is an ordinary `Exception`."""
+    """Raises if the user has cancelled, and not an `Exception`. Called between the units of a build."""
     before_build: Callable[[], None] = lambda: None
     """Is called when a compiler starts to build in the middle of a step."""
     fuses: bool = True

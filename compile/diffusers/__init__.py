@@ -11,16 +11,16 @@ from ..cache.store import Cache
 from ..config.settings import parse_settings
 from ..utils.user_folder import user_folder, without_tilde
 from .fast_forward import FastForward, Turns
-from .parts import TRANSFORMER, UNET, VAE
+from .parts import ComponentCall, TransformerCall, UNetCall, VaeCall
 
 Pipeline = TypeVar("Pipeline")
 
-_PARTS = {
-    "unet": UNET,
-    "transformer": TRANSFORMER,
-    "transformer_2": TRANSFORMER,
-    "vae.decoder": VAE,
-    "vae.encoder": VAE,
+_PARTS: dict[str, type[ComponentCall]] = {
+    "unet": UNetCall,
+    "transformer": TransformerCall,
+    "transformer_2": TransformerCall,
+    "vae.decoder": VaeCall,
+    "vae.encoder": VaeCall,
 }
 
 

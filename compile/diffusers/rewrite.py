@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..modeling.blocks import AttentionLayers, ResidualBlock, TokenBridge, TransformerBlock
-from ..modeling.repeated_blocks import WholeBlock, repeated_blocks
+from ..modeling.repeated_blocks import BlockArguments, WholeBlock, repeated_blocks
 from ..modeling.toolkit import Toolkit
 from ..ops.attention import Attention, flash_first_attention
 from ..ops.kernels import reference
@@ -121,7 +121,7 @@ def rewrite_transformer(twin: Any, kit: Toolkit) -> None:
 
 
 def _whole(block: WholeBlock, /, *args: Any, **kwargs: Any) -> Any:
-    return block.compiled(args, kwargs, {})
+    return block.compiled(BlockArguments(args, kwargs))
 
 
 def _kind(module: Any) -> str:

@@ -4,27 +4,19 @@ diffusers fuses a LoRA by writing into the weights, and leaves no trace of it. S
 copy of a weight, packed or otherwise, that could go stale.
 """
 
-from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..modeling.layers import Conv, GroupNorm, Layer, LayerNorm, Linear
+from ..modeling.copying import copy_module
+from ..modeling.layers import Conv, Layer, Linear
 from ..modeling.toolkit import Toolkit
-from ..runtime.call import Call, Twin, WeightBinder
+from ..runtime.binder import Binding, WeightBinder, WeightFingerprint, WeightRequest
 from ..utils.outcome import StaleTwin, Unsupported
 
 _LORA_REMEDY = "a LoRA is not fused; call fuse_lora() for full speed"
 _PACKED = {"to_qkv": ("to_q", "to_k", "to_v"), "to_kv": ("to_k", "to_v")}
-
-
-def twin_of(rewrite: Callable[[Any, Toolkit], None], plain_layers: bool, call: Call, kit: Toolkit) -> Twin:
-    """With `plain_layers`, ours stand in for torch's. Otherwise all modules keep their classes."""
-    binder = DiffusersBinder(call.module, kit, plain_layers)
-    rewrite(binder.twin, kit)
-    return Twin(binder.twin, binder, binder.layers)
 
 
 def _under_lora(module: Any) -> Any:
@@ -55,13 +47,15 @@ class DiffusersBinder(WeightBinder):
         self._pairs: list[tuple[Any, Layer]] = []
         self.twin: Any = self._copy(root)
         self.layers = [layer for _, layer in self._pairs]
-        self._tables = [table for module in root.modules() for table in (module._parameters, module._buffers) if table]
-        self._addresses: list[int] = []
+        self._root_modules = [module for module in root.modules() if module._parameters or module._buffers]
+        self._fingerprint = WeightFingerprint(self._root_modules, kit.buffers.device)
+        self._address_epoch = 0
 
-    def bind(self, call: Call) -> Sequence[Layer]:
+    def bind(self, call: WeightRequest) -> Binding:
         """Any of the weights may have changed."""
-        if self._addresses != [tensor.data_ptr() for tensor in self._tensors()]:
-            if any(tensor.device != call.device for tensor in self._tensors()):
+        if not self._fingerprint.matches():
+            tables = (table for module in self._root_modules for table in (module._parameters, module._buffers))
+            if any(each is not None and each.device != call.device for table in tables for each in table.values()):
                 raise Unsupported("the model is not all on the device of its input")
             for source, layer in self._pairs:
                 if source.weight.shape != layer.shape or (source.bias is not None) != layer.has_bias:
@@ -70,14 +64,12 @@ class DiffusersBinder(WeightBinder):
                     with torch.inference_mode(source.weight.is_inference()):
                         source.weight.data = source.weight.data.contiguous(memory_format=torch.channels_last)
                 layer.bind(source.weight, source.bias)
-            self._addresses, self.moved = [tensor.data_ptr() for tensor in self._tensors()], True
-        return self.layers
+            self._fingerprint.record()
+            self._address_epoch += 1
+        return Binding(self.layers, address_epoch=self._address_epoch)
 
     def reset(self) -> None:
-        self._addresses = []
-
-    def _tensors(self) -> list[Any]:
-        return [tensor for table in self._tables for tensor in table.values() if tensor is not None]
+        self._fingerprint.reset()
 
     def _copy(self, module: Any) -> nn.Module:
         kind = type(module)
@@ -90,12 +82,9 @@ class DiffusersBinder(WeightBinder):
         if self._plain_layers and (module._parameters or module._buffers):
             self._pairs.append((module, self._stand_in(module)))
             return self._pairs[-1][1]
-        twin: nn.Module = object.__new__(kind)
-        children = {name: child if child is None else self._copy(child) for name, child in module._modules.items()}
-        vars(twin).update(vars(module), _modules=children)
-        vars(twin).pop("forward", None)
+        twin = copy_module(module, self._copy, shares_weights=True)
         if self._plain_layers and type(getattr(module, "processor", None)).__name__ == "FusedAttnProcessor2_0":
-            self._unpack(module, children)
+            self._unpack(module, twin._modules)
         return twin
 
     def _unpack(self, attention: Any, children: dict[str, Any]) -> None:
@@ -109,19 +98,11 @@ class DiffusersBinder(WeightBinder):
     def _stand_in(self, source: Any) -> Layer:
         kind, dtype, has_bias = type(source), self._kit.buffers.dtype, getattr(source, "bias", None) is not None
         if type(getattr(source, "weight", None)) is nn.Parameter:
-            shape = source.weight.shape
             if source.weight.dtype != dtype:
                 raise Unsupported(
                     f"the model has {source.weight.dtype} weights and a {dtype} input; give it all one type"
                 )
-            if kind is nn.Linear:
-                return Linear(shape, has_bias, dtype)
-            if kind is nn.GroupNorm and has_bias:
-                return GroupNorm(shape, dtype, source.eps, source.num_groups)
-            if kind is nn.LayerNorm and has_bias:
-                return LayerNorm(shape, dtype, source.eps)
-            if kind is nn.Conv2d and source.padding_mode == "zeros":
-                conv = Conv(shape, has_bias, dtype, source)
-                vars(conv)["forward"] = partial(self._kit.convolve, conv)
-                return conv
+            is_a_norm, is_a_conv = kind in (nn.GroupNorm, nn.LayerNorm), kind is nn.Conv2d
+            if kind is nn.Linear or (is_a_norm and has_bias) or (is_a_conv and source.padding_mode == "zeros"):
+                return self._kit.make_layer(source, source.weight, has_bias)
         raise Unsupported(f"the model has a quantised or unusual layer ({kind.__qualname__})")

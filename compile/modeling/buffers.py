@@ -60,13 +60,16 @@ class Buffers:
         self._computed.append(Derived(conv, shape, compute))
         return self._computed[-1]
 
-    def refresh(self, changed: Collection[Layer]) -> None:
-        """Call with the layers that have been given other weights."""
+    def recompute(self, *changed: Collection[Layer]) -> None:
+        """Call with the layers whose weights may have other values."""
         for each in self._computed:
-            if each.tensor is not None and each.source in changed:
+            if each.tensor is not None and any(each.source in layers for layers in changed):
                 each.tensor.copy_(each.compute(each.source.weight))
+
+    def rejoin(self, moved: Collection[Layer]) -> None:
+        """Call with the layers that have been given other weights."""
         for pack in self._packs_in_place:
-            if any(layer in changed for layer in pack.layers):
+            if any(layer in moved for layer in pack.layers):
                 pack.join_neighbours()
 
     def size(self, derived: bool) -> int:

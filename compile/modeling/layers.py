@@ -1,6 +1,6 @@
 """Plain layers over tensors that are lent to them, or copied into buffers of their own."""
 
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -9,11 +9,16 @@ from torch import Tensor, nn
 _NOTHING = torch.empty(0)
 
 
+class StoredTensor(Protocol):
+    """A tensor, or an object that unpacks or fetches one."""
+
+    def to(self, dtype: torch.dtype, /) -> Tensor: ...
+
+
 class Layer(nn.Module):
     """A weight and an optional bias. Both are empty until `bind` is called.
 
-    They may be stored in a narrower type, such as fp8, and are then cast to `dtype` on each use. A packed weight is
-    any object whose `to` unpacks it.
+    They may be stored in a narrower type, such as fp8, and are then cast to `dtype` on each use.
     """
 
     comfy_force_forward = True
@@ -43,9 +48,15 @@ class Layer(nn.Module):
     def elements(self) -> int:
         return self.shape.numel() + (self.shape[0] if self.has_bias else 0)
 
-    def bind(self, weight: Tensor, bias: Tensor | None, owned: bool = False) -> None:
+    def bind(self, weight: StoredTensor, bias: StoredTensor | None, owned: bool = False) -> None:
         # Module.__setattr__ is slow, and this runs for every layer on every run.
         vars(self).update(stored_weight=weight, stored_bias=bias, owned=owned)
+
+    def copy_from(self, weight: Tensor, bias: Tensor | None) -> None:
+        """For a layer that has buffers of its own."""
+        self.stored_weight.copy_(weight)
+        if self.stored_bias is not None and bias is not None:
+            self.stored_bias.copy_(bias)
 
     def unbind(self) -> None:
         self.bind(_NOTHING, None)
@@ -59,9 +70,10 @@ class Linear(Layer):
 class Conv(Layer):
     """A 2-D convolution with zero padding."""
 
-    def __init__(self, shape: torch.Size, has_bias: bool, dtype: torch.dtype, like: nn.Conv2d) -> None:
+    def __init__(self, shape: torch.Size, has_bias: bool, dtype: torch.dtype, like: nn.Module) -> None:
         super().__init__(shape, has_bias, dtype)
-        self.geometry: tuple[Any, ...] = (like.stride, like.padding, like.dilation, like.groups)
+        stride, padding, dilation = (_pair(getattr(like, name)) for name in ("stride", "padding", "dilation"))
+        self.geometry: tuple[Any, ...] = (stride, padding, dilation, like.groups)
         self.pointwise = shape[2:] == (1, 1) and self.geometry == ((1, 1), (0, 0), (1, 1), 1)
 
     def convolve(self, image: Tensor) -> Tensor:
@@ -96,6 +108,10 @@ class GroupNorm(Norm):
 class LayerNorm(Norm):
     def forward(self, tokens: Tensor) -> Tensor:
         return F.layer_norm(tokens, self.shape, *self.affine)
+
+
+def _pair(size: int | tuple[int, ...] | str) -> tuple[int, ...] | str:
+    return (size, size) if isinstance(size, int) else size
 
 
 def per_token(layer: Linear | Conv, tokens: Tensor, with_bias: bool = True) -> Tensor:

@@ -1,34 +1,63 @@
 """A transformer's repeated blocks, which are found by structure and compiled in their own code."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from types import CodeType
-from typing import Any
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from types import CodeType, FunctionType
+from typing import NamedTuple
 
 from torch import fx, nn
 
+from .pieces import Pieces
 from .toolkit import Block, Toolkit
 
 # A stack far shorter than the longest would take as long to compile, and save little, unless its kind of
 # block is compiled anyway.
 _SHORTEST_SHARE = 1 / 4
 
-GraphEdit = Callable[[fx.GraphModule, Sequence[CodeType], bool], bool]
-"""Is given a traced graph, the code in it, and whether it will be fused. Returns whether that code is all known."""
+Keywords = Mapping[str, object]
+
+
+class TracingRules:
+    """Tells Dynamo which code to trace in one call of a block. By these default rules it traces all."""
+
+    key: Hashable = None
+    """Calls with equal keys share their builds. The rules must be the same for all of them."""
+    foreign_code: Hashable = ()
+    """Names the foreign code that the block may call, as far as that is known before a trace."""
+
+    def is_external(self, code: CodeType, home: str, arguments: Iterable[object]) -> bool:
+        """Whether a function must be called as it is, between two pieces. `home` is the name of its module."""
+        return False
+
+    def substitute(self, code: CodeType) -> FunctionType | None:
+        """A function to trace in place of that one. The substitute is given that function, and then its arguments."""
+        return None
+
+    def edit(self, graph: fx.GraphModule) -> None:
+        """Changes a traced graph before a compiler fuses it."""
 
 
 class WholeBlock(Block):
-    def __init__(self, kit: Toolkit, kind: Hashable, module: nn.Module, edit: GraphEdit | None = None) -> None:
-        super().__init__(kit, kind)
-        self.module, self.edit = module, edit
-        self.build: Hashable = None
-        """Names the compiled code of its latest call, if that call did nothing but run it."""
-        self.has_graph_breaks = False
-        """Whether its latest call was traced, but not as one graph."""
+    """A block that runs its own code, which a compiler must trace."""
 
-    def __call__(self, args: Any, kwargs: Any, options: Any) -> Any:  # type: ignore[override]
-        """`options` are further keywords, whose tensors have nothing to do with the picture's size."""
+    def __init__(self, kit: Toolkit, kind: Hashable, module: nn.Module) -> None:
+        super().__init__(kit, kind)
+        self.module = module
+
+    def __call__(self, call: "BlockArguments") -> object:  # type: ignore[override]
+        return self.forward(call.args, call.kwargs, call.options)
+
+    def forward(self, args: tuple[object, ...], kwargs: Keywords, options: Keywords) -> object:
         return type(self.module).forward(self.module, *args, **kwargs, **options)
+
+
+class BlockArguments(NamedTuple):
+    args: tuple[object, ...]
+    kwargs: Keywords
+    options: Keywords = {}  # noqa: RUF012
+    """Further keywords, whose tensors and numbers have nothing to do with the picture's size."""
+    rules: TracingRules = TracingRules()
+    pieces: Pieces = Pieces()
 
 
 def repeated_blocks(root: nn.Module) -> dict[str, Hashable]:

@@ -1,15 +1,18 @@
 """Operations, applied to layers. Blocks are written in these terms."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..ops.kernels import reference
 from ..ops.operations import Operations
+from ..utils.scoped import attributes
 from .buffers import Buffers
-from .layers import Conv, GroupNorm, LayerNorm, Linear, per_token
+from .layers import Conv, GroupNorm, Layer, LayerNorm, Linear, per_token
 
 NARROWEST_FOR_KERNELS = 16
 
@@ -37,8 +40,28 @@ class Toolkit:
         self.blocks: list[Block] = []
         self.notes: dict[str, None] = {}
         """What the user is told of this twin."""
-        self.run_piece: Callable[[Hashable, Callable[[Any], Any], Any], Any] = lambda _, piece, inputs: piece(inputs)
-        """Runs a stretch between two patches. The runtime makes this a replay where that pays."""
+
+    def make_layer(self, source: nn.Module, weight: Tensor, has_bias: bool) -> Layer:
+        """Stands in for a linear layer, a 2-D convolution with zero padding, a GroupNorm or a LayerNorm."""
+        dtype = self.buffers.dtype
+        if isinstance(source, nn.GroupNorm):
+            return GroupNorm(weight.shape, dtype, source.eps, source.num_groups)
+        if isinstance(source, nn.LayerNorm):
+            return LayerNorm(weight.shape, dtype, source.eps)
+        if len(weight.shape) == 2:
+            return Linear(weight.shape, has_bias, dtype)
+        conv = Conv(weight.shape, has_bias, dtype, source)
+        vars(conv)["forward"] = partial(self.convolve, conv)
+        return conv
+
+    @contextmanager
+    def on_torch_kernels(self) -> Iterator[None]:
+        """Within it all blocks run as they are written, on torch's own operations."""
+        with ExitStack() as scope:
+            scope.enter_context(attributes(self, ops=Operations(self.ops.target)))
+            for block in self.blocks:
+                scope.enter_context(attributes(block, compiled=block))
+            yield
 
     def add_branch(self, tokens: Tensor, norm: LayerNorm, branch: Callable[[Tensor], Tensor], last: Linear) -> Tensor:
         """With our LayerNorm the matmul adds the residual, and cuBLAS is faster without a bias."""

@@ -36,16 +36,12 @@ class Builds:
             try:
                 return self._run_in(cache, is_the_spare=False)
             except Exception as first_error:
-                if is_out_of_memory(first_error) or isinstance(first_error, self.target.cancellations):
+                if is_out_of_memory(first_error):
                     raise
                 try:
                     built = self._run_in(cache.spare(), is_the_spare=True)
                 except Exception as error:
-                    if (
-                        is_out_of_memory(error)
-                        or cache.could_not_take(error)
-                        or isinstance(error, self.target.cancellations)
-                    ):
+                    if is_out_of_memory(error) or cache.could_not_take(error):
                         raise
                     raise BackendError(explain_build_failure(error)) from error
                 if not cache.could_not_take(first_error):

@@ -1,275 +1,302 @@
-"""One compiler over one twin: fit, borrow, check and run."""
+"""One back end over one twin. Each call is planned, checked if it is the first of its sort, and run."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field, replace
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Generic
 
 from ..backends import Backend
+from ..modeling.pieces import Pieces
 from ..modeling.toolkit import Toolkit
-from ..utils.nested import fresh_containers, tensors_in
-from ..utils.outcome import BackendError, Cause, Diverged, DoesNotFit, PageFaultRefused, Reason, Route, Unsupported
-from .call import Call, Host
-from .graphs import can_replay
-from .guards import ModuleGuards
-from .journal import Script
+from ..status.gain import CallKind, Source
+from ..status.status import Status
+from ..utils.nested import fresh_containers, shapes_in, tensors_in
+from ..utils.outcome import TORCH, BackendError, NotWhole, Route, Unchecked
+from ..utils.timing import timed
+from .attempt import Attempt, Built, WholeAttempt
+from .call import Call, Inputs, Model
+from .cuda_graphs.cache import ModelGraphs
+from .cuda_graphs.graphs import can_replay
+from .host import Host
+from .kind import SharedKindState
 from .memory import Budget, Tier
-from .pieces import Pieces
-from .replays import BlockReplays, Function, ModelReplays
-from .run import Step
-from .self_check import SavedInputs, SelfCheck
-from .slowdown import SlowdownCheck, size_of, timed
+from .plan import Facts, Plan, choose_plan
+from .recovery import Progress
+from .self_check import CPU, InputBackup, Limits, compare
+from .slowdown import SlowdownCheck
+from .step import Outcome, Step
+from .weights import TwinWeights
 
-_MOST_SHORTAGES = 2
-"""In one run. Each may cost an upload of all the weights."""
-_MOST_REMEMBERED = 256
-_GIVEN_UP = {
-    Tier.GRAPHS: "weights are used as they lie",
-    Tier.KERNELS: "there is no CUDA graph",
-}
+_LONGEST_REPEAT_SECONDS = 10.0
+_LONGEST_REPEAT_OF_A_LONE_CALL = 2.0
 
 
-@dataclass
-class SharedKindState:
-    """What is known of one kind of region."""
-
-    checked: dict[Hashable, Script] = field(default_factory=dict)
-    """What has passed a self-check, with the calls out that it made."""
-    sizes: dict[Hashable, None] = field(default_factory=dict)
-    """Those that have run, and will compile nothing."""
-    dropped: dict[Route, Reason] = field(default_factory=dict)
-    paces: dict[Route, SlowdownCheck] = field(default_factory=dict)
-    plain_seconds: dict[Hashable, float | None] = field(default_factory=dict)
-    """The host's warm time at the sizes of the self-checks."""
-    pieces: Pieces | None = None
-    """The small graphs of all its regions, which share their buffers and their memory pool."""
-
-
-class FastPath:
+class FastPath(Generic[Model, Inputs]):
     def __init__(
-        self,
-        compiler: Backend,
-        call: Call,
-        host: Host,
-        watch: ModuleGuards,
-        records: Callable[[Hashable], SharedKindState],
+        self, backend: Backend, call: Call[Model, Inputs], host: Host, kinds: Callable[[Hashable], SharedKindState]
     ) -> None:
-        self.compiler, self._host, self._watch = compiler, host, watch
-        self.kit = kit = Toolkit(compiler.operations(compiler.target))
-        self._twin = twin = call.part.twin(call, kit)
-        self.binder, self.record = twin.binder, records(twin.kind)
-        pieces = self.record.pieces = self.record.pieces or Pieces(call.device, call.dtype, host)
-        kit.run_piece = pieces.between_patches
-        self._replays = BlockReplays(compiler, pieces, twin) if call.part.in_place else ModelReplays(compiler, pieces)
+        self.backend, self._host = backend, host
+        self.kit = kit = Toolkit(backend.operations(backend.target))
+        self.twin = twin = call.build_twin(kit)
+        self.kind = kinds(twin.kind)
+        self.weights = TwinWeights(kit.buffers, backend, twin.binder, twin.streaming_binder)
+        self._built = Built(twin, kit, self.weights, self.kind, host)
         repeats = Counter(block.kind for block in kit.blocks)
         for block in kit.blocks:
-            block.compiled = compiler.compile(block, repeats[block.kind])
-        self._exported = (
-            compiler.compile_model(partial(call.on_twin, twin.model), twin.layers) if compiler.whole_model else None
-        )
+            block.compiled = backend.compile(block, repeats[block.kind])
         self._budget = Budget(kit.buffers.size(derived=False), kit.buffers.size(derived=True))
-        self._tier = Tier.KERNELS
-        self._shortages = 0
-        self._pager = None if compiler.traces or compiler.whole_model else twin.pager
-        self._must_page = False
-        """For the rest of this run."""
+        self._graphs = ModelGraphs(call.device, call.dtype, host)
+        self._graph_bytes = 0
+        self._identity = object()
+        self._addresses: Hashable = None
+        """Those of the weights, when the graphs were captured."""
+        self._attempt: Attempt[Model, Inputs] | None = None
 
     @property
     def held_bytes(self) -> int:
-        derived = self.kit.buffers.derived
-        return (0 if derived is None else self._budget.sizes[derived]) + self._replays.held_bytes
+        return self.weights.held_bytes + self._graph_bytes
 
     @property
-    def _pace(self) -> SlowdownCheck:
-        return self.record.paces[self.compiler.route]
+    def can_stream(self) -> bool:
+        """Not where a compiler follows the blocks' Python, which then cannot load a weight."""
+        return self.weights.can_stream and not (self.backend.traces or self.backend.whole_model)
 
-    def __call__(self, call: Call, step: Step) -> tuple[Any, Route]:
-        while True:
-            try:
-                return self._call(call, step)
-            except PageFaultRefused:  # Raised before any patch has run.
-                self._shortages += 1
-                # The first may be another program's brief need, so memory is only measured again.
-                self.ran_short(call, by_our_estimate=self._shortages == 2)
-                if self._shortages > _MOST_SHORTAGES and not self._page_from_now_on():
-                    raise
-            except DoesNotFit:
-                if not self._page_from_now_on():
-                    raise
-            except Diverged:  # The next block learns what the patch returns now.
-                self.record.checked = {proof: script for proof, script in self.record.checked.items() if not script}
-                raise
-            finally:
-                self.binder.unbind()
+    def run(self, call: Call[Model, Inputs], step: Step) -> Outcome:
+        """Call `finish` or `undo` next."""
+        self._attempt, size = None, shapes_in(call.inputs)
+        task = call.check_key(self.twin.model)
+        step.enter(self.backend)
+        if not call.is_a_block:  # A whole model keeps buffers and graphs.
+            self._host.end_recording()
+        plan = self._plan(call, size, step)
+        key = (self.backend.route, plan.derived, task)
+        try:
+            if key not in self.kind.checked or self._wants_the_hosts_time(call, plan, key, size):
+                self._check(call, plan, key, step)
+            result, route = self._bind_and_run(call, plan, key, size, step)
+        finally:
+            self.weights.binder.unbind()
+        for note in self.kit.notes:
+            step.status.note(note)
+        assert self._attempt is not None
+        is_whole = self._attempt.progress is not Progress.FOREIGN_CODE_RAN
+        if is_whole and self.kind.checked.get(key) is False:  # The foreign code is gone, so the next call is checked.
+            del self.kind.checked[key]
+        seconds = self.kind.plain_seconds.get(size) if is_whole and not plan.streams else None
+        source = Source.BLOCKS if call.is_a_block else Source.WHOLE_CALL
+        kind = CallKind((size, tuple(call.patch_names()), is_whole), seconds and 1000 * seconds, source)
+        return Outcome(result, TORCH if self._attempt.has_failed else route, kind, not call.runs_at_each_step)
 
-    def ran_short(self, call: Call, by_our_estimate: bool) -> None:
+    def finish(self) -> Exception | None:
+        """After `run` has returned. Gives the failure of a piece, if the call has got over one."""
+        attempt, self._attempt = self._attempt, None
+        return None if attempt is None else attempt.error
+
+    def undo(self) -> Progress:
+        """After `run` has raised. Puts back what can be put back, and tells what the call has left behind."""
+        attempt, self._attempt = self._attempt, None
+        if attempt is None:
+            return Progress.NOTHING
+        attempt.undo()
+        return attempt.progress
+
+    def ran_short(self, call: Call[Model, Inputs], by_our_estimate: bool) -> None:
         """Choose the tier anew, and let the weights come back, for us or for the host."""
-        self._budget.ran_short(call, by_our_estimate)
-        self.binder.prioritize()
+        self._budget.ran_short(call.working_bytes, shapes_in(call.inputs), by_our_estimate)
+        self.weights.binder.prioritize()
+
+    def start_streaming(self) -> None:
+        self._drop_graphs()
+        self.weights.start_streaming()
 
     def end_run(self) -> None:
-        self.binder.release_weights()
-        self._replays.end_run()
+        self._attempt = None
+        self.weights.end_run()
+        self._graphs.end_run()
+        self.kind.graphs.end_run()
         self._budget.end_run()
-        self._shortages, self._must_page = 0, False
-        if self.binder is self._pager:
-            self.release()
-            self.binder = self._twin.binder
 
     def release(self) -> None:
         """Free all GPU memory. The next call takes it again."""
-        self._replays.clear()
-        self.binder.reset()
-        self.kit.buffers.free()
-        self._budget.tiers.clear()
+        self._drop_graphs()
+        self.weights.free()
+        self._budget.measure_again()
 
-    def _page_from_now_on(self) -> bool:
-        if self._pager is None or self._must_page:
-            return False
-        self.release()
-        self.binder, self._must_page = self._pager, True
-        return True
+    def _drop_graphs(self) -> None:
+        self._graphs.clear()
+        self.kind.graphs.clear()
+        self._graph_bytes = 0
 
-    def _call(self, call: Call, step: Step) -> tuple[Any, Route]:
-        call.task = call.admit(self._twin.model)
-        journal = call.journal
-        step.repeatable &= journal is None
-        if self.compiler.route not in self.record.paces or (self._pace.is_of_a_call_out and journal is None):
-            self.record.paces[self.compiler.route] = SlowdownCheck(self._host.cache, self.compiler.route.name, call)
-        if not call.part.in_place:  # A whole model keeps buffers and graphs.
-            self._host.recording.end_early()
-        derived, graph = self._fit(call, step)
-        proof, check = (self.compiler.route, derived, call.task), None
-        if proof not in self.record.checked and call.rehearsal is not None:
-            self._call(replace(call, inputs=call.rehearsal(), rehearsal=None), step)
-        size = call.task if call.part.in_place else size_of(call)
-        can_time = call.rehearsal is None and not self._must_page and journal is None
-        is_paced = can_time and self._pace.wants_the_hosts_time(call)
-        if proof not in self.record.checked or is_paced:
-            check = self._plain_reference(call, derived, can_time, step)
-            if is_paced:
-                self._pace.set_the_hosts_time(check.seconds)
-            if can_time:
-                _remember(self.record.plain_seconds, size, check.warm_seconds)
-        if journal is not None:
-            journal.script = journal.learn() if check else self.record.checked[proof]
-        self._borrow(call, derived, step)
-        if graph and self.binder.why_no_graph:
-            self._replays.refuse(self.binder.why_no_graph, step)
-            graph = False
-        if call.part.in_place:
-            saved = check.inputs if check else None if step.repeatable else SavedInputs(call.inputs)
-            step.restore_inputs = saved.restore if saved else None
-        if check is not None or call.patches is None:
-            forward = self._exported or partial(call.on_twin, self._twin.model)
-            result, route = self._run(forward, call, step, graph and call.patches is None)
-        if check is not None:
-            step.status.checks += 1
-            if wrong := (None if journal is None else journal.fault()) or check.fault_in(result, self._twin.tolerance):
-                raise BackendError(f"the {route.name} back end gave {wrong} in its self-check, and is off")
-            _remember(self.record.checked, proof, () if journal is None else journal.script)
-        if call.patches is not None:
-            result, route = self._run(partial(call.patches.on_twin, self._twin.model), call, step, graph)
-            if self.compiler.whole_model:
-                step.status.note(f"patches cannot run inside {route.name}")
-                route = Backend.route
-        if self._twin.block is not None and self._twin.block.has_graph_breaks:
-            step.status.note("a block could not be traced whole, so it gains less and has no CUDA graph")
-        for note in self.kit.notes:
-            step.status.note(note)
-        is_like_the_check = can_time and call.patches is None
-        step.add_region(call, size, self.record.plain_seconds.get(size) if is_like_the_check else None)
-        return result, route
+    def _slowdown(self, call: Call[Model, Inputs]) -> SlowdownCheck:
+        slowdowns, route = self.kind.slowdowns, self.backend.route
+        if route not in slowdowns:
+            slowdowns[route] = SlowdownCheck(self._host.cache, route.name, call)
+        return slowdowns[route]
 
-    def _fit(self, call: Call, step: Step) -> tuple[bool, bool]:
-        """Whether to keep derived weights, and whether to use graphs."""
-        best, self._tier = self._pace.best, Tier.KERNELS
-        if best is Tier.PLAIN:
-            raise Unsupported(
-                f"{self.compiler.route.label} measured slower than plain {step.status.host_name} on this card"
+    def _plan(self, call: Call[Model, Inputs], size: Hashable, step: Step) -> Plan:
+        binder, is_streaming = self.weights.binder, self.weights.is_streaming
+        fits = self._budget.tier(call.working_bytes, size, lambda: binder.spare_bytes(call) + self.held_bytes)
+        plan = choose_plan(
+            Facts(
+                fits=fits,
+                fits_all_sizes=self._budget.lowest_tier,
+                fastest=self._slowdown(call).best,
+                is_streaming=is_streaming,
+                wants_graph=call.runs_at_each_step and step.settings.cuda_graphs and can_replay(call.device),
+                why_no_graph=self._host.why_no_graph() or call.why_no_graph(),
+                names=(self.backend.route.label, step.status.host_name),
             )
-        if self._must_page:
-            step.status.note(
-                "the model does not fit in free memory, so its layers are loaded as they run", Cause.MEMORY
-            )
-            return False, False
-        tier = self._budget.tier(call, lambda: self.binder.spare_bytes(call) + self.held_bytes)
-        if tier is Tier.PLAIN:
-            raise DoesNotFit
-        if best < tier:
-            step.status.note(f"{_GIVEN_UP[best]}, since more measured slower on this card")
-        elif tier in _GIVEN_UP:
-            step.status.note(f"memory is short, so {_GIVEN_UP[tier]}", Cause.MEMORY)
-        self._tier = tier = min(tier, best)
-        if tier < Tier.GRAPHS:
-            self._replays.clear()
-        graph = call.part.replays and step.settings.cuda_graphs and can_replay(call.device)
-        if graph and (obstacle := self._host.why_no_graph() or call.why_no_graph):
-            self._replays.refuse(obstacle, step)
-            graph = False
-        derived = min(self._budget.tiers.values(), default=Tier.GRAPHS) is best is Tier.DERIVED_WEIGHTS
-        return derived, graph and tier >= Tier.GRAPHS
+        )
+        for note in plan.notes:
+            step.status.note(*note)
+        if plan.tier < Tier.GRAPHS:
+            self._drop_graphs()
+        return plan
 
-    def _plain_reference(self, call: Call, derived: bool, is_timed: bool, step: Step) -> SelfCheck:
-        self._host.recording.end_early()
-        self._borrow(call, derived, step)
-        self.binder.preload(call)
-        self.binder.unbind()
-        with step.status.working(f"Checking against plain {step.status.host_name}"):
-            check = SelfCheck(call, is_timed)
-        self._watch.has_changed(call.module)  # What the host's own forward leaves on its modules is no change.
-        return check
+    def _wants_the_hosts_time(self, call: Call[Model, Inputs], plan: Plan, key: Hashable, size: Hashable) -> bool:
+        """Only a call that is its own sample can be timed: one that is whole, and runs no patch."""
+        wants = self.kind.checked[key] and not plan.streams and self._slowdown(call).wants_the_hosts_time(size)
+        return wants and call.sample_for_check() is call
 
-    def _borrow(self, call: Call, derived: bool, step: Step) -> None:
-        binder, buffers = self.binder, self.kit.buffers
-        if buffers.derived != derived:
-            if buffers.derived is not None:
-                self._replays.clear()
-            binder.reset()
-            buffers.allocate(derived)
+    def _check(self, call: Call[Model, Inputs], plan: Plan, key: Hashable, step: Step) -> None:
+        """Sets the twin against the host's own forward. Raises `BackendError` if they differ."""
+        sample, binder = call.sample_for_check(), self.weights.binder
+        self._host.end_recording()
+        self.weights.bind(call, plan.derived)
+        binder.preload(call)
+        binder.unbind()
+        backup = InputBackup(sample.inputs if sample.is_a_block else (), CPU)
         try:
-            if changed := binder.bind(call):
-                buffers.refresh(changed)
-                self.compiler.weights_changed(binder.version)
-        except BaseException:
-            binder.reset()
-            raise
-        if binder.moved:
-            self._replays.weights_moved(step)
-        binder.moved = False
+            seconds = self._compare(sample, backup, plan, key, step)
+        except NotWhole:  # Each piece will be set against its own traced graph, which has our layers in it.
+            self._compare(call.layers_for_check(self.twin.model), InputBackup(()), plan, key, step)
+            self.kind.checked[key] = False
+            return
+        self.kind.checked[key] = True
+        if sample is call and not plan.streams:
+            if not self._slowdown(call).has_begun:  # Speed is judged at the size of the first call that can be timed.
+                del self.kind.slowdowns[self.backend.route]
+            self._time_the_host(call, backup, seconds, step)
 
-    def _run(self, function: Function, call: Call, step: Step, graph: bool) -> tuple[Any, Route]:
-        """The weights are present by now, as they were when the host was timed."""
-        run = partial(self._replay_or_launch, function, call, step, graph)
-        if self._must_page or not self._pace.wants_our_time(call):
+    def _compare(
+        self, sample: Call[Model, Inputs], backup: InputBackup, plan: Plan, key: Hashable, step: Step
+    ) -> float:
+        """Returns the seconds that the host took."""
+        status, seconds = step.status, 0.0
+
+        def ours() -> object:
+            self.weights.bind(sample, plan.derived)
+            try:
+                with WholeAttempt(self._built, sample, step) as attempt:
+                    return self._launch(sample, key, attempt if sample.is_a_block else Pieces(), step, sample.inputs)
+            finally:
+                self.weights.binder.unbind()
+
+        def reference() -> object:
+            nonlocal seconds
+            expected, seconds = _timed_reference(sample, status)
+            return expected
+
+        with sample.without_coarse_rounding(self.twin.model):
+            verdict = compare(
+                ours, reference, backup, Limits(sample.dtype, self.twin.tolerance, sample.least_magnitude)
+            )
+        if verdict.is_blind:
+            raise Unchecked
+        status.checks += 1
+        if verdict.fault:
+            name = self.backend.route.name
+            raise BackendError(f"the {name} back end gave {verdict.fault} in its self-check, and is off")
+        return seconds
+
+    def _time_the_host(self, call: Call[Model, Inputs], backup: InputBackup, seconds: float, step: Step) -> None:
+        """The check's call, which took `seconds`, has loaded weights and planned kernels. This call is a warm one."""
+        size, slowdown = shapes_in(call.inputs), self._slowdown(call)
+        if seconds < (_LONGEST_REPEAT_SECONDS if call.runs_at_each_step else _LONGEST_REPEAT_OF_A_LONE_CALL):
+            try:
+                seconds = _timed_reference(call, step.status)[1]
+            finally:
+                backup.restore()
+            self.kind.plain_seconds[size] = seconds
+        if slowdown.wants_the_hosts_time(size):
+            slowdown.set_the_hosts_time(seconds)
+
+    def _bind_and_run(
+        self, call: Call[Model, Inputs], plan: Plan, key: Hashable, size: Hashable, step: Step
+    ) -> tuple[object, Route]:
+        binding = self.weights.bind(call, plan.derived)
+        self._follow_addresses(call, step)
+        why_no_graph = plan.why_no_graph
+        if plan.use_graph:
+            why_no_graph = binding.why_no_graph or (None if self.backend.whole_model else self.backend.why_no_graph())
+        if why_no_graph and not call.is_a_block:  # Most cards need no graphs for blocks.
+            step.status.note(f"no CUDA graph: {why_no_graph}")
+        run = partial(self._run, call, key, step, plan.use_graph and not why_no_graph)
+        slowdown = self._slowdown(call)
+        if plan.streams or not self.kind.checked.get(key) or call.patch_names() or not slowdown.wants_our_time(size):
             return run()
-        preparing = step.status.seconds
-        (result, route), seconds = timed(run, call.device)
-        if step.status.seconds == preparing:
-            self._pace.add_our_time(seconds, self._tier)
-        return result, route
+        preparations = step.status.preparations
+        outcome, timing = timed(run, call.device)
+        if step.status.preparations == preparations:
+            slowdown.add_our_time(timing.seconds, plan.tier)
+        return outcome
 
-    def _replay_or_launch(self, function: Function, call: Call, step: Step, graph: bool) -> tuple[Any, Route]:
-        launch = partial(self._launch, function, call, step)
-        return self._replays.run(function, launch, call, step) if graph else (launch(), self.compiler.route)
+    def _follow_addresses(self, call: Call[Model, Inputs], step: Step) -> None:
+        """A block's old graphs are merely never found again, since the other blocks' graphs stay valid."""
+        before, self._addresses = self._addresses, self.weights.addresses
+        if before != self._addresses and not call.is_a_block and len(self._graphs) + len(self.kind.graphs):
+            step.status.note(f"captured again because {step.status.host_name} moved the weights")
+            self._drop_graphs()
 
-    def _launch(self, function: Function, call: Call, step: Step) -> Any:
-        step.enter(self.compiler)
-        inputs = call.inputs if call.part.in_place else fresh_containers(call.inputs)
-        size = (self.compiler.route, call.task, *(each.shape for each in tensors_in(inputs)))
-        if size in self.record.sizes:
-            return function(inputs)
-        self._host.recording.end_early()
-        if not self.record.sizes:
-            step.first_run.add(id(self.record))
-        step.is_new_size |= id(self.record) not in step.first_run
-        _remember(self.record.sizes, size, None)
-        with step.status.working(self.compiler.first_call_activity):
-            return function(inputs)
+    def _run(self, call: Call[Model, Inputs], key: Hashable, step: Step, use_graph: bool) -> tuple[object, Route]:
+        backend, patches, is_replay = self.backend, call.patch_names(), False
+        graph_name = (self._identity, self._addresses) if use_graph and not backend.whole_model else None
+        with Attempt(self._built, call, step, graph_name) as attempt:
+            self._attempt, launch = attempt, partial(self._launch, call, key, attempt, step)
+            if patches and use_graph:
+                step.status.note(f"no graph of the whole model: patches run on every step ({', '.join(patches)})")
+            if patches and backend.whole_model:
+                step.status.note(f"patches cannot run inside {backend.route.name}")
+                return launch(call.inputs), TORCH
+            if not use_graph or patches or call.is_a_block:
+                result = launch(call.inputs)
+            elif backend.whole_model:
+                with backend.own_graphs():
+                    result, is_replay = launch(call.inputs), backend.has_replayed
+            else:
+                result, is_replay = self._graphs.run(None, launch, call.inputs, step)
+        if is_replay or len(self.kind.graphs):
+            self._graph_bytes = max(self._graph_bytes, _graph_bytes(call))
+        return result, backend.route._replace(graph=is_replay)
+
+    def _launch(self, call: Call[Model, Inputs], key: Hashable, pieces: Pieces, step: Step, inputs: Inputs) -> object:
+        """One call of the twin, without a graph of the whole model."""
+        forward = partial(call.run_twin, self.twin.model, pieces=pieces)
+        with self._preparing((key, shapes_in(inputs), type(pieces) is WholeAttempt), step):
+            if call.is_a_block:
+                return forward(inputs)
+            if call.patch_names():
+                return forward(fresh_containers(inputs))
+            return self.backend.run_model(forward, self.twin.layers, fresh_containers(inputs))
+
+    def _preparing(self, size: Hashable, step: Step) -> AbstractContextManager[None]:
+        if self.kind.has_run_at(size):
+            return nullcontext()
+        self._host.end_recording()
+        if self.kind.add_size(size, step.number):
+            step.note_new_size()
+        return step.status.working(self.backend.first_call_activity)
 
 
-def _remember(known: dict[Hashable, Any], new: Hashable, value: Any) -> None:
-    if len(known) >= _MOST_REMEMBERED:
-        known.clear()
-    known[new] = value
+def _timed_reference(call: Call[Model, Inputs], status: Status) -> tuple[object, float]:
+    with status.working(f"Checking against plain {status.host_name}"):
+        result, timing = timed(partial(call.run_reference, fresh_containers(call.inputs)), call.device)
+    return result, timing.seconds
+
+
+def _graph_bytes(call: Call[Model, Inputs]) -> int:
+    """For a block, roughly its share of the buffers and the pool."""
+    if call.is_a_block:
+        return max(each.nbytes for each in tensors_in(call.inputs)) // 2
+    return int(call.working_bytes or 0)

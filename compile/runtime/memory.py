@@ -4,9 +4,6 @@ import enum
 from collections import Counter
 from collections.abc import Callable, Hashable
 
-from ..utils.nested import tensors_in
-from .call import Call
-
 _CAUTION_KEPT = 0.9
 _RUNS_TO_FORGET = 100
 
@@ -36,33 +33,37 @@ class Budget:
     def __init__(self, required: int, derived: int) -> None:
         """The bytes of the twin's own copies, without and with derived weights."""
         self.sizes = (required, derived)
-        self.tiers: dict[float, Tier] = {}
+        self._tiers: dict[float, Tier] = {}
         self._caution = 1.0
         """Multiplies the estimate of a call's memory. Grows when that proves too low, and fades run by run."""
         self._shortfalls: Counter[Hashable] = Counter()
         """Where there is no estimate: how often memory ran out at each size."""
         self._runs_since_a_shortfall = 0
 
-    def tier(self, call: Call, spare_bytes: Callable[[], float]) -> Tier:
-        if (working := call.working_bytes) is None:
-            return (Tier.DERIVED_WEIGHTS, Tier.KERNELS, Tier.PLAIN)[min(2, self._shortfalls[_size(call)])]
-        if working not in self.tiers:
-            self.tiers[working] = best_tier(spare_bytes(), working * self._caution, *self.sizes)
-        return self.tiers[working]
+    def tier(self, working: float | None, size: Hashable, spare_bytes: Callable[[], float]) -> Tier:
+        if working is None:
+            return (Tier.DERIVED_WEIGHTS, Tier.KERNELS, Tier.PLAIN)[min(2, self._shortfalls[size])]
+        if working not in self._tiers:
+            self._tiers[working] = best_tier(spare_bytes(), working * self._caution, *self.sizes)
+        return self._tiers[working]
 
-    def ran_short(self, call: Call, by_our_estimate: bool) -> None:
+    @property
+    def lowest_tier(self) -> Tier:
+        """Of the sizes in this run. Without an estimate no derived weights are risked."""
+        return min(self._tiers.values(), default=Tier.GRAPHS)
+
+    def measure_again(self) -> None:
+        self._tiers.clear()
+
+    def ran_short(self, working: float | None, size: Hashable, by_our_estimate: bool) -> None:
         self._caution *= 2 if by_our_estimate else 1
-        self._shortfalls[_size(call)] += call.working_bytes is None
+        self._shortfalls[size] += working is None
         self._runs_since_a_shortfall = 0
-        self.tiers.clear()
+        self._tiers.clear()
 
     def end_run(self) -> None:
         self._caution = max(1.0, self._caution * _CAUTION_KEPT)
         self._runs_since_a_shortfall += 1
         if self._runs_since_a_shortfall > _RUNS_TO_FORGET:
             self._shortfalls.clear()
-        self.tiers.clear()
-
-
-def _size(call: Call) -> Hashable:
-    return tuple(tensor.shape for tensor in tensors_in(call.inputs))
+        self._tiers.clear()

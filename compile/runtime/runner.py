@@ -1,60 +1,53 @@
-"""The one policy: each region of a model takes the best route that works, down to the host's own forward."""
+"""Gives each region of a model the best route that works, down to the host's own forward.
+
+All work on a call lies inside one error boundary, in `Runner._run_region`. `recovery.py` says what follows a failure.
+"""
 
 import logging
 import threading
-from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch import nn
 
 from ..config.settings import Settings
-from ..config.target import Target
-from ..status.status import summary
 from ..utils.outcome import (
-    PLAIN,
     BackendError,
     Cause,
-    Diverged,
     DoesNotFit,
+    PageFaultRefused,
     Reason,
     StaleTwin,
-    Unchecked,
     Unsupported,
     is_out_of_memory,
 )
-from .call import Call, Host
-from .fast_path import FastPath, SharedKindState
+from .call import Call
+from .fast_path import FastPath
 from .guards import ModuleGuards
-from .run import NodeState, Run, Step
-from .slowdown import Stopwatch
+from .host import Host
+from .recovery import Action, Failure, Progress, Scope, choose_action, choose_scope
+from .region import Kinds, Region
+from .run import NodeState, Run, fault_from, logging_errors
+from .step import Step
+
+Result = TypeVar("Result")
+AnyCall = Call[Any, Any]
+RunRegion = Callable[[AnyCall], object]
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-_MOST_CHANGES = 3
 _OUT_OF_MEMORY = Reason("memory ran out, so this run went on without the speed-up", Cause.MEMORY)
 
 logger = logging.getLogger(__name__)
 
-RunRegion = Callable[[Call], Any]
 
+class _RepeatStep(BaseException):
+    """Not an `Exception`, so that no handler in the model's forward swallows it."""
 
-@dataclass
-class _Region:
-    watch: ModuleGuards
-    path: FastPath | None = None
-    unsupported: Reason | None = None
-    """Why it has no path, until it changes."""
-    given_up: Reason | None = None
-    """Why it stays plain for the rest of this run."""
-    changes: int = 0
-    """In this run."""
-
-
-class _InputsSpoiled(BaseException):
-    """Ends a step that must be repeated. Not an `Exception`, so that no handler in the model's forward swallows it."""
+    def __init__(self, region: Region, failure: Failure) -> None:
+        self.region, self.failure = region, failure
 
 
 class Runner:
@@ -62,61 +55,67 @@ class Runner:
 
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._regions: dict[str, _Region] = {}
-        self._purpose: Hashable = None
-        self._records: dict[Hashable, dict[Hashable, SharedKindState]] = defaultdict(
-            lambda: defaultdict(SharedKindState)
-        )
-        """By purpose, and by kind of region."""
+        self._regions: dict[str, Region] = {}
+        self._outer_guards: ModuleGuards | None = None
+        self._kinds: dict[Hashable, Kinds] = {}
+        self._settings: tuple[Settings, torch.dtype, bool] | None = None
+        """What the regions were built for."""
         self._given_up: Reason | None = None
         """Why all regions stay plain for the rest of this run."""
         self._lock = threading.Lock()
         """Held while a twin is in use."""
-        self._at_work: tuple[int, FastPath, Call] | None = None
 
-    def __call__(self, call: Call, node: NodeState) -> Any:
+    def run(self, call: AnyCall, node: NodeState) -> object:
         """Makes the call of a model that is one region."""
         return self.step(lambda run_region: run_region(call), node)
 
-    def step(self, model: Callable[[RunRegion], Any], node: NodeState, repeatable: bool = False) -> Any:
+    def step(self, model: Callable[[RunRegion], Result], node: NodeState, is_repeatable: bool = False) -> Result:
         """`model` makes one call of the whole model, and hands each region's call to the function that it is given."""
-        step, record_failure = Step(node, repeatable), None
-        preparing = step.status.seconds
         with Run() if node.run is None else nullcontext(node.run) as run:
-            run.participants[self] = None
+            run.join(self)
+            step, repeat = Step(node, run, is_repeatable), None
+            preparations = step.status.preparations
             try:
                 result = model(partial(self._run_region, step))
-            except _InputsSpoiled as spoiled:
-                (record_failure,) = spoiled.args
+            except _RepeatStep as asked:
+                repeat = asked.region, asked.failure
             except BaseException:
-                if step.status.seconds > preparing or not step.status.routes:
+                if step.status.preparations > preparations or not step.status.routes:
                     step.status.stop()
                 raise
             finally:
-                step.leave_compilers()
-            self._host.recording.after_step()
-            if record_failure is not None:
-                step.routes = Counter([PLAIN])
-                result = model(lambda call: call.fall_back())
-                record_failure()
-        step.status.held_bytes = self.held_bytes
-        step.finish()
+                with logging_errors():
+                    step.leave_backends()
+                    self._host.after_step()
+            if repeat is not None:
+                step.start_over()
+                step.add_plain()
+                result = model(lambda call: call.run_host())
+                self._switch_off(*repeat, step)
+        with logging_errors():
+            step.finish(self.held_bytes)
         return result
+
+    def finds_foreign_code_around(self, model: nn.Module, regions: tuple[nn.Module, ...]) -> bool:
+        """Whether the rest of `model` runs any, so that a step must not be repeated."""
+        if self._outer_guards is None or self._outer_guards.skipped != regions:
+            self._outer_guards = ModuleGuards(self._host.rules, skipped=regions)
+        return self._outer_guards.finds_foreign_code(model)
 
     def release_weights(self) -> None:
         with self._idle_paths() as paths:
             for path in paths:
-                path.binder.release_weights()
+                path.weights.binder.release_weights()
 
     def end_run(self) -> None:
         with self._idle_paths() as paths:
             self._given_up = None
             for region in self._regions.values():
-                region.given_up, region.changes = None, 0
+                region.end_run()
             for path in paths:
                 path.end_run()
         if paths:
-            self._host.keep(self.held_bytes)
+            self._host.report_held(self.held_bytes)
 
     def release(self) -> None:
         """Free all GPU memory. The next call takes it again."""
@@ -126,19 +125,19 @@ class Runner:
 
     def close(self) -> None:
         self.release()
-        self._regions = {}
+        self._regions, self._outer_guards = {}, None
 
     def is_ready_for(self, settings: Settings) -> bool:
-        has_checked = any(region.path and region.path.record.checked for region in list(self._regions.values()))
-        return has_checked and isinstance(self._purpose, tuple) and self._purpose[0] == settings
+        has_checked = any(region.path and region.path.kind.checked for region in list(self._regions.values()))
+        return has_checked and self._settings is not None and self._settings[0] == settings
 
     @property
     def held_bytes(self) -> int:
         return sum(region.path.held_bytes for region in self._regions.values() if region.path)
 
     @contextmanager
-    def _idle_paths(self) -> Iterator[list[FastPath]]:
-        """None while one is in use."""
+    def _idle_paths(self) -> Iterator[list[FastPath[Any, Any]]]:
+        """There are none while one is in use."""
         is_idle = self._lock.acquire(blocking=False)
         try:
             yield [region.path for region in self._regions.values() if region.path and is_idle]
@@ -146,189 +145,123 @@ class Runner:
             if is_idle:
                 self._lock.release()
 
-    def _run_region(self, step: Step, call: Call) -> Any:
+    def _run_region(self, step: Step, call: AnyCall) -> object:
         self._host.poll_cancel()
-        if not self._lock.acquire(blocking=False):
-            return self._beside_the_twin(step, call)
-        failure: Reason | None = None
+        if not self._lock.acquire(blocking=False):  # A patch or another thread calls the model while it is at work.
+            step.status.note("the model is called again while it runs, and that call is plain", Cause.FOREIGN_CODE)
+            step.add_plain()
+            return call.run_host()
         try:
-            if (region := self._regions.get(call.place)) is None:
-                region = self._regions[call.place] = _Region(
-                    ModuleGuards(self._host.rules, call.part.functions, call.part.calls_out)
-                )
-            try:
-                return self._fast(step, call, region)
-            except Unsupported as obstacle:
-                step.status.note(*obstacle.reason)
-                to_release = [region] if isinstance(obstacle, DoesNotFit) else []
-                if isinstance(obstacle, DoesNotFit | Unchecked) or call.journal is not None:
-                    region.given_up = obstacle.reason
-                if isinstance(obstacle, Diverged) and step.restore_inputs is not None:
-                    step.restore_inputs()
-                step.repeatable &= obstacle.reason.cause is not Cause.FOREIGN_CODE
-            except self._host.cancellations:
-                raise
-            except Exception as error:
-                self._host.recording.end_early()  # While its tensors live. A shortage may have broken it too.
-                failure = self._diagnose(error, call, region)
-                to_release = list(self._regions.values()) if failure.cause is Cause.MEMORY else [region]
-            # Outside the handler, so that the failed attempt's tensors are freed first.
-            for path in filter(None, (each.path for each in to_release)):
-                path.release()
-            if region.path is not None:
-                region.path.binder.release_weights()
+            if call.place not in self._regions:
+                self._regions[call.place] = Region(self._host)
+            region, action, was_rebuilt = self._regions[call.place], Action.RETRY, False
+            while action in (Action.RETRY, Action.STREAM, Action.REBUILD):
+                try:
+                    return self._run_fast(step, call, region)
+                except Exception as error:
+                    failure = self._describe(error, region, was_rebuilt)
+                    if (action := choose_action(failure)) is Action.RAISE:
+                        self._prepare_for(action, failure, step, call, region)
+                        self._switch_off(region, failure, step)
+                        raise
+                # Outside the handler, so that the failed attempt's tensors are freed first.
+                self._prepare_for(action, failure, step, call, region)
+                was_rebuilt |= action is Action.REBUILD
         finally:
-            self._at_work = None
             self._lock.release()
-        return self._plain(step, call) if failure is None else self._after_a_failure(step, call, region, failure)
-
-    def _plain(self, step: Step, call: Call) -> Any:
-        step.routes[PLAIN] += 1
-        return call.fall_back()
-
-    def _beside_the_twin(self, step: Step, call: Call) -> Any:
-        """A patch or another thread calls the model while its twin is at work."""
-        step.status.note("the model is called again while it runs, and that call is plain", Cause.FOREIGN_CODE)
-        result = self._plain(step, call)
-        if (at_work := self._at_work) is not None and at_work[0] == threading.get_ident():
-            try:
-                at_work[1].binder.bind(at_work[2])  # In older hosts a pin is a flag, which that call has cleared.
-            except DoesNotFit as error:
-                raise torch.OutOfMemoryError from error
+        if action is Action.REPEAT_STEP_ON_HOST:
+            raise _RepeatStep(region, failure)
+        step.add_plain()
+        if issubclass(failure.kind, Unsupported):
+            self._switch_off(region, failure, step)
+            return call.run_host()
+        result = call.run_host()
+        self._switch_off(region, failure, step)  # Had the host failed too, the input would be at fault.
         return result
 
-    def _after_a_failure(self, step: Step, call: Call, region: _Region, failure: Reason) -> Any:
-        """Had the host failed too, the input would be at fault. So nothing is dropped before it has succeeded."""
-
-        def record() -> None:
-            step.status.note(*failure)
-            if call.patches is not None:
-                step.status.note("patches may have run twice in one step; queue again if one of them counts its calls")
-            if failure.cause is not Cause.FAULT:
-                self._given_up = failure
-            elif region.path is None:
-                region.unsupported = failure
-            else:
-                region.path.record.dropped[region.path.compiler.route] = failure
-
-        step.leave_compilers()
-        if step.restore_inputs is None:
-            if region.path is not None:
-                region.path.binder.abandon_step()
-            raise _InputsSpoiled(record)
-        step.restore_inputs()
-        result = self._plain(step, call)
-        record()
-        return result
-
-    def _fast(self, step: Step, call: Call, region: _Region) -> Any:
-        step.restore_inputs = _leave_inputs
-        if reason := self._given_up or region.given_up or _unusual_mode(call):
+    def _run_fast(self, step: Step, call: AnyCall, region: Region) -> object:
+        if reason := self._given_up or _unusual_mode(call):
             raise Unsupported(*reason)
-        step.stopwatch = step.stopwatch or Stopwatch(call.device)
-        self._look(step, call, region)
-        try:
-            result, route = self._path(step, call, region)(call, step)
-        except StaleTwin as outdated:
-            self._discard(region, step, str(outdated) or "a weight's shape or format changed")
-            result, route = self._path(step, call, region)(call, step)
-        step.restore_inputs = _leave_inputs
-        step.routes[route] += 1
-        return result
-
-    def _look(self, step: Step, call: Call, region: _Region) -> None:
-        purpose = (step.settings, call.dtype, torch.is_inference_mode_enabled())
-        if purpose != self._purpose:
+        step.start_clock(call.device)
+        settings = (step.settings, call.dtype, torch.is_inference_mode_enabled())
+        if settings != self._settings:
             for each in self._regions.values():
-                self._discard(each, step, "the settings changed")
-            self._purpose = purpose
-        if region.watch.has_changed(call.module) and (region.path or region.unsupported):
-            self._discard(region, step, "the model's layers changed")
-            for record in self._records[purpose].values():  # What failed before may work now.
-                record.dropped.clear()
-            region.changes += 1
-            if region.changes > _MOST_CHANGES:
-                region.given_up = Reason("another node changes the model's settings at every step", Cause.FOREIGN_CODE)
-                raise Unsupported(*region.given_up)
+                each.discard(step, "the settings changed")
+            self._settings = settings
+        if settings not in self._kinds:
+            self._kinds[settings] = Kinds(call.device, call.dtype, self._host)
+        outcome = region.run(call, step, self._kinds[settings])
+        step.add(outcome)
+        if region.path is not None and (error := region.path.finish()) is not None:
+            failure = self._describe(error, region, was_rebuilt=True)  # A piece's fallback has got over it.
+            self._prepare_for(Action.RUN_ON_HOST, failure, step, call, region)
+            self._switch_off(region, failure, step)
+        return outcome.result
 
-    def _path(self, step: Step, call: Call, region: _Region) -> FastPath:
-        records = self._records[self._purpose]
-        if region.path is not None and region.path.compiler.route in region.path.record.dropped:
-            region.path.release()
-            region.path = None
-        if region.path is None and region.unsupported is None:
-            try:
-                region.path = self._first_that_builds(step, call, region.watch, records)
-            except Unsupported as obstacle:
-                region.unsupported = obstacle.reason
-        for record in records.values():
-            for reason in record.dropped.values():
-                step.status.note(*reason)
-        if region.path is None:
-            assert region.unsupported is not None
-            raise Unsupported(*region.unsupported)
-        step.introduce(region.path.compiler)
-        self._at_work = (threading.get_ident(), region.path, call)
-        return region.path
+    def _describe(self, error: Exception, region: Region, was_rebuilt: bool) -> Failure:
+        path = region.path
+        progress = Progress.NOTHING if path is None else path.undo()
+        refusals = region.count_refusal() if isinstance(error, PageFaultRefused) else 0
+        reason = error.reason if isinstance(error, Unsupported) else self._reason_for(error, progress, path)
+        return Failure(type(error), reason, progress, refusals, path is not None and path.can_stream, was_rebuilt)
 
-    def _first_that_builds(
-        self, step: Step, call: Call, watch: ModuleGuards, records: dict[Hashable, SharedKindState]
-    ) -> FastPath:
-        host = self._host
-        host.recording.end_early()
-        target = Target(
-            step.settings,
-            call.dtype,
-            call.device,
-            host.cache,
-            host.poll_cancel,
-            host.cancellations,
-            before_build=host.recording.end_early,
-        )
-        reason = Reason("no back end can run here")
-        for compiler in call.part.compilers(step.settings, call.device):
-            dropped = records[None].dropped
-            try:
-                if compiler.route not in dropped:
-                    path = FastPath(compiler(target), call, host, watch, records.__getitem__)
-                    if compiler.route not in (dropped := path.record.dropped):
-                        path.kit.ops.build(step.status)
-                        return path
-            except BackendError as error:
-                logger.warning("Quickstep: %s", error, exc_info=error.__cause__)
-                dropped[compiler.route] = Reason(str(error), Cause.FAULT)
-            reason = dropped[compiler.route]
-        raise Unsupported(*reason)
-
-    def _discard(self, region: _Region, step: Step, why: str) -> None:
-        if region.path is not None:
-            region.path.release()
-            if id(region.path.record) not in step.checked_anew:  # Once for all the blocks of a kind.
-                step.checked_anew.add(id(region.path.record))
-                region.path.record.checked.clear()
-            step.status.note(f"rebuilt because {why}")
-        region.path = region.unsupported = None
-
-    def _diagnose(self, error: Exception, call: Call, region: _Region) -> Reason:
+    def _reason_for(self, error: Exception, progress: Progress, path: FastPath[Any, Any] | None) -> Reason:
+        with logging_errors():
+            self._host.end_recording()  # While the failed attempt's tensors live. A shortage may have broken it too.
         if is_out_of_memory(error):
-            if region.path is not None:
-                region.path.ran_short(call, by_our_estimate=True)
             return _OUT_OF_MEMORY
+        if isinstance(error, StaleTwin):
+            return Reason(str(error) or "a weight's shape or format changed", Cause.FAULT)
+        if progress is Progress.FOREIGN_CODE_RAN:  # The host reports the error.
+            return fault_from(error)
         logger.warning("Quickstep: the fast path failed, so the plain one runs.", exc_info=error)
         if self._host.cache.could_not_take(error):
             return Reason("a build could not be written, as on a full disk; the next run tries again")
-        known = str(error) if isinstance(error, BackendError) else region.path and region.path.compiler.explain(error)
-        if not known and call.patches is not None:
-            return Reason(f"a patch failed on the fast path ({summary(error)})", Cause.FOREIGN_CODE)
-        return Reason(
-            known or f"a fast path failed and is off ({summary(error)}); the console has details", Cause.FAULT
-        )
+        known = str(error) if isinstance(error, BackendError) else path and path.backend.explain(error)
+        return Reason(known, Cause.FAULT) if known else fault_from(error)
+
+    def _prepare_for(self, action: Action, failure: Failure, step: Step, call: AnyCall, region: Region) -> None:
+        """Frees what is in the way of `action`."""
+        with logging_errors():
+            if action is Action.REBUILD:
+                region.discard(step, failure.reason.words)
+            if failure.reason.cause is Cause.FOREIGN_CODE:
+                step.note_foreign_code()
+            if (path := region.path) is None:
+                return
+            if failure.refusals or failure.reason is _OUT_OF_MEMORY:
+                # The first refusal may be another program's brief need, so memory is only measured again.
+                path.ran_short(call, by_our_estimate=failure.refusals in (0, 2))
+            if action is Action.STREAM:
+                path.start_streaming()
+            elif action is not Action.RETRY:
+                self._make_way_for_the_host(failure, step, path)
+            if action is Action.REPEAT_STEP_ON_HOST:
+                path.weights.binder.abandon_step()
+
+    def _make_way_for_the_host(self, failure: Failure, step: Step, path: FastPath[Any, Any]) -> None:
+        if failure.reason is _OUT_OF_MEMORY:
+            for each in filter(None, (region.path for region in self._regions.values())):
+                each.release()
+        elif issubclass(failure.kind, DoesNotFit) or not issubclass(failure.kind, Unsupported):
+            path.release()
+        if not issubclass(failure.kind, Unsupported):
+            step.leave_backends()
+        path.weights.binder.release_weights()
+
+    def _switch_off(self, region: Region, failure: Failure, step: Step) -> None:
+        scope = choose_scope(failure)
+        if scope is not Scope.CALL or failure.progress is not Progress.FOREIGN_CODE_RAN:
+            step.status.note(*failure.reason)
+        if scope is Scope.MODEL_FOR_THE_RUN:
+            self._given_up = failure.reason
+        elif scope is Scope.REGION_FOR_THE_RUN:
+            region.give_up_for_the_run(failure.reason)
+        elif scope is Scope.BACKEND:
+            region.drop_backend(failure.reason)
 
 
-def _leave_inputs() -> None: ...
-
-
-def _unusual_mode(call: Call) -> Reason | None:
+def _unusual_mode(call: AnyCall) -> Reason | None:
     if call.device.type not in ("cuda", "cpu") or call.dtype not in _DTYPES:
         return Reason(f"there is no speed-up for {call.dtype} on {call.device.type} devices")
     if torch.is_grad_enabled() or torch.is_autocast_enabled(call.device.type):

@@ -1,60 +1,66 @@
-"""Compares one call of a twin with the host's own."""
+"""Compares our result with a reference, on the same inputs."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
 from ..utils.comparing import comparable, disagreement
-from ..utils.nested import fresh_containers, is_broadcast, map_tensors, mutable_containers, tensors_in
-from ..utils.outcome import Unchecked
-from .call import Call
-from .slowdown import timed
+from ..utils.nested import is_broadcast, items_of, map_tensors, mutable_containers, set_item, tensors_in
 
-_LONGEST_REPEAT_SECONDS = 10.0
-_LONGEST_REPEAT_OF_A_LONE_CALL = 2.0
+CPU = torch.device("cpu")
 
 
-class SavedInputs:
-    """Copies of a call's tensors and containers, which can be written back."""
+class InputBackup:
+    """Copies of some tensors and of what their containers hold, which can be written back."""
 
-    def __init__(self, inputs: Any, device: torch.device | None = None) -> None:
+    def __init__(self, inputs: object, device: torch.device | None = None) -> None:
         # A broadcast tensor cannot be written to, by the call either.
         self._tensors = [each for each in tensors_in(inputs) if not is_broadcast(each)]
         self.copies = [each.to(device or each.device, copy=True) for each in self._tensors]
-        self._containers = [(each, each.copy()) for each in mutable_containers(inputs)]
+        self._containers = [(each, list(items_of(each) or ())) for each in mutable_containers(inputs)]
 
     def restore(self) -> None:
         for container, items in self._containers:
-            container.clear()
-            (container.update if isinstance(container, dict) else container.extend)(items)
+            if isinstance(container, list):
+                container[:] = [item for _, item in items]
+                continue
+            if isinstance(container, dict):
+                container.clear()
+            for key, item in items:
+                set_item(container, key, item)
         for tensor, saved in zip(self._tensors, self.copies, strict=True):
             tensor.copy_(saved)
 
 
-class SelfCheck:
-    def __init__(self, call: Call, is_timed: bool = False) -> None:
-        """Makes the host's call. A block's tensors wait on the CPU, since a video's are large."""
-        cpu = torch.device("cpu")
-        self._call, self.inputs = call, SavedInputs(call.inputs if call.part.in_place else (), cpu)
-        self.warm_seconds: float | None = None
-        patience = _LONGEST_REPEAT_SECONDS if call.part.replays else _LONGEST_REPEAT_OF_A_LONE_CALL
-        try:
-            expected, self.seconds = timed(self._plain, call.device) if is_timed else (self._plain(), 0.0)
-            is_blind = not comparable(expected)
-            self._expected = (
-                map_tensors(lambda each: each.to(cpu, copy=True), expected) if self.inputs.copies else expected
-            )
-            if is_timed and self.seconds < patience:  # The first call loads weights and plans kernels.
-                self.inputs.restore()
-                self.seconds = self.warm_seconds = timed(self._plain, call.device)[1]
-        finally:
-            self.inputs.restore()
-        if is_blind:
-            raise Unchecked
+class Limits(NamedTuple):
+    dtype: torch.dtype
+    tolerance: float = 0.0
+    least_magnitude: float = 0.0
 
-    def _plain(self) -> Any:
-        return self._call.on_plain(fresh_containers(self._call.inputs))
 
-    def fault_in(self, result: Any, tolerance: float) -> str | None:
-        call = self._call
-        return disagreement(result, self._expected, call.dtype, call.least_magnitude, tolerance, self.inputs.copies)
+class Verdict(NamedTuple):
+    is_blind: bool
+    """Whether the reference is empty or not finite, so that a wrong result would not show."""
+    fault: str | None = None
+
+
+def compare(
+    ours: Callable[[], object], reference: Callable[[], object], backup: InputBackup, limits: Limits
+) -> Verdict:
+    """Both may change what `backup` holds, which is as before afterwards.
+
+    Our result may be such a tensor. It then waits on the CPU, since a video's tensors are large.
+    """
+    try:
+        actual = ours()
+        if backup.copies:
+            actual = map_tensors(lambda each: each.to(CPU, copy=True), actual)
+        backup.restore()
+        expected = reference()
+        if not comparable(expected):
+            return Verdict(is_blind=True)
+        dtype, tolerance, least_magnitude = limits
+        return Verdict(False, disagreement(actual, expected, dtype, least_magnitude, tolerance, backup.copies))
+    finally:
+        backup.restore()

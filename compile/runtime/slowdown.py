@@ -4,16 +4,14 @@ Windows moves allocations to system memory instead of failing them, and some car
 """
 
 import datetime
-import time
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Hashable
 
 import torch
 
 from ..cache.store import Cache
 from ..ops.tuning import size_class
-from ..utils.nested import tensors_in
-from .call import Call
+from ..utils.nested import shapes_in, tensors_in
+from .call import Call, Inputs, Model
 from .memory import Tier
 
 SHORTEST_JUDGED_SECONDS = 0.005
@@ -23,40 +21,6 @@ _FINDINGS_NEEDED = 2
 """Each with a new time for the host, since another program may have had the card for a while."""
 
 
-def timed(work: Callable[[], Any], device: torch.device) -> tuple[Any, float]:
-    wait = torch.cuda.synchronize if device.type == "cuda" else lambda _: None
-    wait(device)
-    began = time.perf_counter()
-    result = work()
-    wait(device)
-    return result, time.perf_counter() - began
-
-
-class Stopwatch:
-    """On a GPU its marks are events in the queue, so nothing waits."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._began = self._ended = self._mark()
-
-    def stop(self) -> None:
-        self._ended = self._mark()
-
-    def milliseconds(self, wait: bool) -> float | None:
-        if self._device.type != "cuda":
-            return float(self._ended - self._began) * 1000
-        if wait:
-            self._ended.synchronize()
-        return float(self._began.elapsed_time(self._ended)) if self._ended.query() else None
-
-    def _mark(self) -> Any:
-        if self._device.type != "cuda":
-            return time.perf_counter()
-        event = torch.cuda.Event(enable_timing=True)
-        event.record(torch.cuda.current_stream(self._device))
-        return event
-
-
 def is_judged(device: torch.device) -> bool:
     return device.type == "cuda"
 
@@ -64,10 +28,8 @@ def is_judged(device: torch.device) -> bool:
 class SlowdownCheck:
     """Of one kind of region on one route, at the size of its first self-check."""
 
-    def __init__(self, cache: Cache, route: str, call: Call) -> None:
-        self._cache, self._size = cache, size_of(call)
-        self.is_of_a_call_out = call.journal is not None
-        """Such a call cannot be timed, and its size may never come with one that can."""
+    def __init__(self, cache: Cache, route: str, call: Call[Model, Inputs]) -> None:
+        self._cache, self._size = cache, shapes_in(call.inputs)
         card = torch.cuda.get_device_name(call.device) if call.device.type == "cuda" else "CPU"
         region = (type(call.module).__name__, sum(1 for _ in call.module.modules()), call.dtype)
         elements = size_class(sum(each.numel() for each in tensors_in(call.inputs)))
@@ -77,20 +39,20 @@ class SlowdownCheck:
         self.best = known or max(Tier)
         """The highest tier that is not known to be slower than the host."""
         self.is_open = known is None and is_judged(call.device)
+        self.has_begun = not self.is_open
         self._host_seconds: float | None = None
         self._trials: list[float] = []
         self._findings = 0
 
-    def wants_the_hosts_time(self, call: Call) -> bool:
-        return self.is_open and self._host_seconds is None and size_of(call) == self._size
+    def wants_the_hosts_time(self, size: Hashable) -> bool:
+        return self.is_open and self._host_seconds is None and size == self._size
 
     def set_the_hosts_time(self, seconds: float) -> None:
-        self._host_seconds, self._trials = seconds, []
+        self._host_seconds, self._trials, self.has_begun = seconds, [], True
         self.is_open = seconds >= SHORTEST_JUDGED_SECONDS
 
-    def wants_our_time(self, call: Call) -> bool:
-        is_unpatched = call.journal is None and call.patches is None
-        return self.is_open and self._host_seconds is not None and is_unpatched and size_of(call) == self._size
+    def wants_our_time(self, size: Hashable) -> bool:
+        return self.is_open and self._host_seconds is not None and size == self._size
 
     def add_our_time(self, seconds: float, tier: Tier) -> None:
         self._trials.append(seconds)
@@ -106,7 +68,3 @@ class SlowdownCheck:
     def _close(self) -> None:
         self.is_open = False
         self._cache.remember(self._question, self.best.name)
-
-
-def size_of(call: Call) -> Hashable:
-    return tuple(each.shape for each in tensors_in(call.inputs))

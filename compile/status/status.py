@@ -41,6 +41,8 @@ class Status:
     """Replays of small graphs: of blocks, or between patches."""
     seconds: float = 0.0
     """Time spent getting ready: building, checking and capturing."""
+    preparations: int = 0
+    """How often that was done. A call in which this grows is not timed."""
     held_bytes: int = 0
     activity: str = ""
     host_name: str = "ComfyUI"
@@ -143,6 +145,7 @@ class Status:
             clock.join()
             self.activity = ""
             self.seconds += time.perf_counter() - self._activity_began
+            self.preparations += 1
             self.times.spoil_step()
             self.publish()
 

@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,20 +16,20 @@ _ELEMENTS_AT_ONCE = 2**22
 logger = logging.getLogger(__name__)
 
 
-def comparable(expected: Any) -> bool:
+def comparable(expected: object) -> bool:
     """Whether a wrong result could be told from it: nothing is hidden, most is finite, and not all is zero."""
     try:
         layout_of(expected)
     except TypeError:
         return False
     parts = [part for tensor in tensors_in(expected) for part in _slices(tensor)]
-    finite = sum(int(part.isfinite().sum()) for part in parts)
-    return 2 * finite > sum(part.numel() for part in parts) and any(bool(part.any()) for part in parts)
+    finite = sum(int(part.float().isfinite().sum()) for part in parts)
+    return 2 * finite > sum(part.numel() for part in parts) and any(bool(part.float().any()) for part in parts)
 
 
 def disagreement(
-    actual: Any,
-    expected: Any,
+    actual: object,
+    expected: object,
     dtype: torch.dtype,
     least_magnitude: float = 0.0,
     least_tolerance: float = 0.0,
@@ -68,8 +67,10 @@ def _slices(tensor: Tensor) -> Sequence[Tensor]:
 def _norms(got: Tensor, wanted: Tensor, start: Tensor | None) -> list[float]:
     """Of the difference, and of what `wanted` adds to `start`, where `wanted` is finite."""
 
+    device = wanted.device if got.is_cpu else got.device
+
     def exact(tensor: Tensor) -> Iterator[Tensor]:
-        return (part.to(got.device).float() for part in _slices(tensor))
+        return (part.to(device).float() for part in _slices(tensor))
 
     sums, starts = [], None if start is None else exact(start)
     for ours, theirs in zip(exact(got), exact(wanted), strict=True):

@@ -14,6 +14,7 @@ class Route(NamedTuple):
 
 
 PLAIN = Route("host", "Plain")
+TORCH = Route("torch", "PyTorch kernels")
 
 
 class Cause(enum.Enum):
@@ -53,15 +54,12 @@ class Unchecked(Unsupported):
         super().__init__("the plain result is empty or not finite, so the fast one cannot be checked")
 
 
-class Diverged(Unsupported):
-    def __init__(self) -> None:
-        super().__init__(
-            "a patch changes the shape of its results or the options, so its block runs plain", Cause.FOREIGN_CODE
-        )
-
-
 class StaleTwin(Exception):
     """A weight has another shape or format than the twin was built for, or the message names another cause."""
+
+
+class NotWhole(Exception):
+    """A block cannot run as one graph, as when it calls foreign code. Nothing of the block has run."""
 
 
 class BackendError(Exception):

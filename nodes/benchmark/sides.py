@@ -94,8 +94,8 @@ def route_of(pipeline: Pipeline) -> Route:
 def _statuses(pipeline: Pipeline) -> dict[str, list[Status]]:
     parts = {
         "model": [_node_state(pipeline.model)],
-        "vae": [_compiled(pipeline.vae, "first_stage_model")],
-        "controlnet": [_compiled(control, "control_model") for control in _controlnets(pipeline)],
+        "vae": [_node_state_on(pipeline.vae)],
+        "controlnet": [_node_state_on(control) for control in _controlnets(pipeline)],
     }
     return {name: [compiled.status for compiled in dict.fromkeys(each) if compiled] for name, each in parts.items()}
 
@@ -114,8 +114,9 @@ def _node_state(model: Any) -> "NodeState | None":
     return node_state_of(model)
 
 
-def _compiled(owner: Any, module: str) -> Any:
-    return getattr(getattr(owner, module, None), "quickstep", None)
+def _node_state_on(owner: object) -> "NodeState | None":
+    """Of a VAE or a ControlNet that has come through a Compile node."""
+    return getattr(getattr(owner, "quickstep", None), "node", None)
 
 
 def _controlnets(pipeline: Pipeline) -> Iterator[Any]:

@@ -48,7 +48,7 @@ def fast(control):
 
 
 def status_of(control):
-    return control.control_model.quickstep.status
+    return control.quickstep.node.status
 
 
 def assert_same(setup, fast, control, other, path=FASTEST, apply=apply_control):
@@ -125,6 +125,8 @@ def test_a_chain_adds_the_low_rank_weights_once_in_a_run(control, fast, monkeypa
 
     module, filled = loaded("compile.comfyui.models.controlnet.control_lora"), []
     fill, plain = module._fill, plain_setup().compiled()
+    if not ON_GPU:  # As under Dynamic VRAM.
+        monkeypatch.setattr(module, "_lends_its_tensors", lambda _: False)
     monkeypatch.setattr(module, "_fill", lambda layer, host: filled.append(layer) or fill(layer, host))
     assert_same(plain, fast, control, apply_control(plain, control, 0.9).sample(), apply=chain)
     assert len(filled) == len(set(filled)) > 0

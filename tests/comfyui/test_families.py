@@ -19,8 +19,8 @@ PLAIN = {"SeedVR2": "a block is given a Cache"}
 ROUTED = ("Hunyuan3D 2.1",)
 # The graphs beyond one for each kind of block, at the first size and at the two later ones.
 FURTHER_GRAPHS = {
-    "Qwen-Image 2.1": (1, 0, 0),  # The pass over the prompt.
-    "HiDream-O1": (1, 1, 0),  # The same.
+    "Qwen-Image 2.1": (2, 0, 0),  # The pass over the prompt, in a piece on each side of the closure that caches.
+    "HiDream-O1": (1, 1, 0),  # The pass over the prompt.
     "MiniMax H3": (1, 0, 0),  # Its first step has a single timestep, and Dynamo builds apart for a size of 1.
     "Z-Image with references": (1, 1, 1),  # Its blocks are given lists of numbers, which may be written to.
     # The first block's inputs have other strides.
@@ -69,7 +69,7 @@ def failed_guards():
 
 def kinds_of_block(setup):
     (runner,) = loaded("compile.comfyui.host")._runners[setup.model.model.diffusion_model].values()
-    return len({region.path._twin.kind for region in runner._regions.values()})
+    return len({region.path.twin.kind for region in runner._regions.values()})
 
 
 def is_a_unet(kind):
@@ -113,7 +113,7 @@ def test_a_family_matches_by_its_path(name):
 
 
 def table():
-    rows = {"NodeState": [name for name in FAMILIES if name not in PLAIN]}
+    rows = {"Compiled": [name for name in FAMILIES if name not in PLAIN]}
     for name, reason in PLAIN.items():
         rows.setdefault(f"Plain ComfyUI: {reason}", []).append(name)
     for name, reason in NOT_BUILT.items():

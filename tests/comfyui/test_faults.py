@@ -135,7 +135,9 @@ def test_the_driver_running_out_of_memory_in_a_capture_does_not_end_graphs(plain
     fast = plain.compiled()
     with monkeypatch.context() as patch:
         patch.setattr(
-            loaded("compile.runtime.graphs").Graphs, "replay", raises(RuntimeError("CUDA error: out of memory"))
+            loaded("compile.runtime.cuda_graphs.graphs").Graphs,
+            "replay",
+            raises(RuntimeError("CUDA error: out of memory")),
         )
         assert_matches(fast, plain, ["host"])
         assert "memory ran out" in fast.status.line()

@@ -195,5 +195,5 @@ def test_a_wrapper_puts_a_module_of_its_own_around_a_block():
 
     plain = plain_setup("flux")
     block = plain.model.model.diffusion_model.single_blocks[0]
-    assert_follows(change, compiled(plain), plain, ["inductor", "host"], ["inductor"], BLOCK_TOLERANCE)
+    assert_follows(change, compiled(plain), plain, ["inductor"], ["inductor"], BLOCK_TOLERANCE)
     assert plain.model.model.diffusion_model.single_blocks[0] is block

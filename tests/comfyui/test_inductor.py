@@ -2,12 +2,13 @@
 
 import json
 import os
-import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 from changes import image_adapter, lora
 from hosting import FASTEST, ON_GPU, QUICK, Setup, assert_matches, load_unet, loaded
+from torch.torch_version import TorchVersion
 
 INDUCTOR = "inductor+graph" if ON_GPU else "inductor"
 
@@ -43,7 +44,8 @@ def test_dynamic_on_compiles_once_for_all_sizes():
 
 
 def test_on_the_torch_that_nexfort_needs_inductor_falls_back_and_says_so(monkeypatch):
-    monkeypatch.setitem(sys.modules, "torch._inductor.custom_graph_pass", None)
+    old = SimpleNamespace(__version__=TorchVersion("2.4.0"))
+    monkeypatch.setattr(loaded("compile.backends.inductor.platform"), "torch", old)
     has_kernels = loaded("compile.ops.fused").why_no_kernels(torch.device("cuda:0" if ON_GPU else "cpu")) is None
     plain = Setup.of(load_unet())
     fast = plain.compiled(backend="inductor")

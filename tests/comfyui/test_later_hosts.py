@@ -40,10 +40,8 @@ def unet(monkeypatch):
     plain = Setup.of(load_unet(), steps=2)
     before = plain.sample()
     monkeypatch.setattr(attention.CrossAttention, "forward", later.cross_attention)
-    words = loaded("compile.comfyui.models.unet")._words_the_host_reads
-    words.cache_clear()
-    yield plain, before
-    words.cache_clear()
+    monkeypatch.setattr(loaded("compile.comfyui.models.unet.options"), "_asked", set())
+    return plain, before
 
 
 def modules_of(setup, kind):
@@ -172,7 +170,9 @@ def test_a_closure_for_each_block_that_keeps_values_from_step_to_step(flux):
         error(assert_matches(fast, with_closures(flux), ["inductor"], BLOCK_TOLERANCE), flux.sample())
         > 10 * BLOCK_TOLERANCE
     )
-    assert fast.status.checks == 2 and fast.status.builds + fast.status.cache_loads <= 2
+    assert fast.status.checks == 2 and fast.status.builds + fast.status.cache_loads <= 3, (
+        "two are the single block's pieces"
+    )
 
 
 def test_the_hosts_int8_attention_is_an_override_like_any_other(flux):

@@ -164,7 +164,7 @@ def test_a_unet_with_a_lora_keeps_its_kernels_without_any_page():
 
 
 def test_a_short_run_captures_nothing_until_its_size_has_come_often_enough(monkeypatch, preparations):
-    monkeypatch.setattr(loaded("compile.runtime.replays"), "CALLS_THAT_REPAY_A_CAPTURE", 6)
+    monkeypatch.setattr(loaded("compile.runtime.cuda_graphs.cache"), "CALLS_THAT_REPAY_A_CAPTURE", 6)
     plain = Setup.of(load_unet(), steps=3)
     fast = plain.compiled()
     assert_matches(fast, plain, ["fused"])
@@ -211,7 +211,7 @@ def test_dropping_a_model_needs_no_garbage_collection_and_leaves_the_hosts_list_
         fast = Setup.of(load_unet()).compiled()
         fast.sample()
         module = weakref.ref(fast.model.model.diffusion_model)
-        claim, kept = weakref.ref(runner_of(module())._host.keep.__self__), [fast]
+        claim, kept = weakref.ref(runner_of(module())._host._buffers), [fast]
         del fast
         in_prompt(kept.clear)
         forget_results()

@@ -97,7 +97,7 @@ def test_a_controlnet_takes_one_hint_for_a_whole_batch(load):
     plain, control = small(), load()
     fast = node("QuickstepCompileControlNet", control_net=control, config="", **DEFAULTS | {"backend": "onnxruntime"})
     result, expected = (apply_control(plain, each).sample() for each in (fast, control))
-    status = fast.control_model.quickstep.status
+    status = fast.quickstep.node.status
     assert list(status.calls) == ONNX, status.line()
     assert error(result, expected) < 0.05 * error(plain.sample(), expected)
 
@@ -174,7 +174,7 @@ def test_sdxl_and_the_vae_export_too():
     fast = node("QuickstepCompileVAE", vae=vae, config="", **{**DEFAULTS, "backend": "onnxruntime"})
     for shape in ((1, 4, 9, 9), (1, 4, 10, 11)):
         pictures = [node("VAEDecode", vae=each, samples={"samples": noise(*shape)}) for each in (fast, vae)]
-        status = fast.first_stage_model.quickstep.status
+        status = fast.quickstep.node.status
         assert list(status.calls) == ONNX and error(*pictures) < 1e-4, status.line()
 
 

@@ -5,7 +5,16 @@ import time
 
 import folder_paths
 import pytest
-from hosting import TOLERANCE, Setup, assert_matches, error, load_unet, loaded
+from hosting import (
+    TOLERANCE,
+    Setup,
+    after_each_piece,
+    assert_matches,
+    error,
+    load_unet,
+    loaded,
+    take_for_the_hosts_time,
+)
 from transformer_setups import TOLERANCE as BLOCK_TOLERANCE
 from transformer_setups import compiled, plain_setup, prepare
 
@@ -21,9 +30,17 @@ def _judged(monkeypatch):
 
 def with_times(monkeypatch, ours):
     """The host takes a second, and `ours` is given our path."""
-    fast_path, usual = loaded("compile.runtime.fast_path"), loaded("compile.runtime.slowdown").timed
-    monkeypatch.setattr(loaded("compile.runtime.self_check"), "timed", lambda *call: (usual(*call)[0], 1.0))
-    monkeypatch.setattr(fast_path, "timed", lambda work, device: (usual(work, device)[0], ours(work.func.__self__)))
+
+    def timed(work, device):
+        result, timing = usual(work, device)
+        return result, timing._replace(
+            queueing=0, waiting=ours(work.func.__self__)
+        ) if work.func.__name__ == "_run" else timing
+
+    fast_path = loaded("compile.runtime.fast_path")
+    usual = fast_path.timed
+    take_for_the_hosts_time(monkeypatch, 1.0)
+    monkeypatch.setattr(fast_path, "timed", timed)
 
 
 def test_copies_that_spill_are_given_up_and_that_is_remembered(monkeypatch):
@@ -47,12 +64,10 @@ def test_one_slow_spell_gives_up_nothing(monkeypatch):
 
 def test_blocks_that_really_take_longer_end_on_the_host(models, monkeypatch):
     prepare(models)
-    twin = loaded("compile.comfyui.models.transformer.twin").BlockTwin
-    usual = twin.__call__
-    monkeypatch.setattr(twin, "__call__", lambda *call: time.sleep(0.08) or usual(*call))
-    monkeypatch.setattr(loaded("compile.runtime.self_check"), "timed", lambda work, _: (work(), 0.04))
+    after_each_piece(monkeypatch, lambda _: time.sleep(0.08))
+    take_for_the_hosts_time(monkeypatch, 0.04)
     plain = plain_setup("wan").but(steps=16)
-    fast = compiled(plain, build=False, cuda_graphs=False)  # A replay would skip the sleep.
+    fast = compiled(plain, build=False, cuda_graphs=False)
     assert error(fast.sample(), plain.sample()) < 2 * BLOCK_TOLERANCE and fast.paths == {"inductor", "host"}
     assert_matches(fast.but(steps=1), plain.but(steps=1), ["host"], 1e-6)
     assert "measured slower than plain ComfyUI on this card" in fast.status.line()

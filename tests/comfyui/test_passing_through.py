@@ -96,7 +96,7 @@ def test_the_benchmark_measures_a_model_whose_part_does_not_load(monkeypatch):
     ("module", "renamed", "broken", "sound"),
     [
         ("comfy.text_encoders.llama", "Llama2_", "compile CLIP", ["compile", "compile ControlNet"]),
-        ("comfy.controlnet", "ControlLoraOps", "compile ControlNet", ["compile CLIP"]),
+        ("comfy.controlnet", "ControlLora", "compile ControlNet", ["compile", "compile CLIP"]),
     ],
 )
 def test_a_renamed_class_of_the_host_costs_only_its_part(module, renamed, broken, sound, host_folder, models, tmp_path):

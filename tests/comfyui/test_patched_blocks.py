@@ -41,7 +41,7 @@ def test_any_mix_of_blocks(plain, blocks):
 @pytest.mark.gpu
 @pytest.mark.parametrize("python_is_the_wait", [True, False])
 def test_graphs_replay_between_the_patches_where_that_pays(monkeypatch, python_is_the_wait):
-    monkeypatch.setattr(loaded("compile.runtime.pieces"), "waits_for_python", lambda *_: python_is_the_wait)
+    monkeypatch.setattr(loaded("compile.runtime.cuda_graphs.cache"), "waits_for_python", lambda *_: python_is_the_wait)
     plain, both, kept = Setup.of(load_unet("small-sdxl"), 2048), ("attn2", "attn2"), []
     fast = plain.compiled()
     for gain, strength in ((3.0, 0.0), (-2.0, 0.0), (3.0, 1.0)):

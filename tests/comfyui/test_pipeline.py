@@ -114,7 +114,7 @@ def test_another_packs_vae_passes_through():
 
 
 def control_status(control):
-    return control.control_model.quickstep.status
+    return control.quickstep.node.status
 
 
 @pytest.mark.parametrize("compile_the_unet", [True, False])
@@ -126,13 +126,11 @@ def test_a_chain_of_controlnets_with_strengths_and_ranges(compile_the_unet):
     fast_control = compile_part("ControlNet", control_net=control)
     fast = chain(plain.compiled() if compile_the_unet else plain, fast_control)
     fast.sample()
-    widths, convolve = [], torch.nn.functional.conv2d
+    hints, part = [], loaded("compile.comfyui.models.controlnet")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            "torch.nn.functional.conv2d", lambda image, *rest: widths.append(image.shape[1]) or convolve(image, *rest)
-        )
+        patch.setattr(part, "encode_hint", lambda *call, usual=part.encode_hint: hints.append(None) or usual(*call))
         result = fast.sample()
-    assert widths.count(3) == 2, "each hint is encoded once in a run"
+    assert len(hints) == 2 and not control_status(fast_control).checks, "each hint is encoded once in a run"
     assert control_status(fast_control).calls == {FASTEST: 5}, control_status(fast_control).line()
     expected = chain(plain, control).sample()
     assert error(result, expected) < 0.05 * error(plain.sample(), expected)
@@ -203,7 +201,7 @@ def assert_same_conditioning(fast, plain, text, encoders=1):
     (ours, our_extras), _, (theirs, their_extras) = (
         node("CLIPTextEncode", clip=clip, text=text)[0] for clip in (fast, plain, plain)
     )
-    status = fast.cond_stage_model.quickstep.status
+    status = fast.quickstep.node.status
     assert status.calls == {CLIP_PATH: encoders}, status.line()
     assert error(ours, theirs) < 1e-5 and error(our_extras["pooled_output"], their_extras["pooled_output"]) < 1e-5
     return ours

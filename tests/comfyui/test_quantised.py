@@ -1,5 +1,6 @@
 """The quantised files that people download run through compiled blocks, with the host's arithmetic."""
 
+import functools
 import json
 from collections import Counter
 from types import SimpleNamespace
@@ -45,8 +46,7 @@ def _a_card_that_multiplies_in_fp8(monkeypatch, fp8_matmuls):
 def linear_layers(setup):
     """Those of the twins."""
     (runner,) = loaded("compile.comfyui.host")._runners[setup.model.model.diffusion_model].values()
-    layers = [layer for region in runner._regions.values() for _, layer in region.path._twin.model.pairs]
-    return [layer for layer in layers if hasattr(layer, "tolerance")]
+    return [layer for region in runner._regions.values() for layer in region.path.twin.model._weights]
 
 
 def formats_in(setup):
@@ -122,14 +122,14 @@ def test_each_layer_does_the_hosts_arithmetic(name):
         (runner,) = loaded("compile.comfyui.host")._runners[fast.model.model.diffusion_model].values()
         path = runner._regions["single_blocks.0"].path
         result = executor(*args, **kwargs)
-        dtype, device = path.compiler.target.dtype, path.compiler.target.device
-        with path.compiler.running(fast.status):
-            path.binder.bind(SimpleNamespace(dtype=dtype, device=device, patcher=fast.model))
-            for host, ours in path._twin.model.pairs:
+        dtype, device = path.backend.target.dtype, path.backend.target.device
+        with path.backend.running(fast.status):
+            path.twin.binder.bind(SimpleNamespace(dtype=dtype, device=device, patcher=fast.model))
+            for host, ours in path.twin.model._pairs:
                 if hasattr(ours, "tolerance"):
                     tokens = noise(2, 35, ours.in_features).pow(3).to(device, dtype)
                     errors.append(error(ours(tokens), host(tokens)))
-            path.binder.unbind()
+            path.twin.binder.unbind()
         return result
 
     extras = {"input_scale": torch.tensor(2.0**-6)} if " " in name else {}
@@ -247,33 +247,53 @@ def heavy_tailed(key, weight):
     return weight * 0.6 / noise(3, *weight.shape, seed=seed).square().mean(0).sqrt()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", DESCRIPTIONS)
-def test_with_outliers_in_bf16_a_right_block_passes_its_check_and_a_faulty_one_fails(name, monkeypatch):
-    twin = loaded("compile.comfyui.models.transformer.twin").BlockTwin
-    monkeypatch.setattr(loaded("compile.comfyui.models.transformer.twin"), "attention_is_replaceable", lambda _: True)
-    for fault, paths in ((1.0, ["inductor"]), (2.5 if "4" in name else 1.4, ["host"])):
+@pytest.mark.parametrize(
+    ("name", "build"),
+    [("w4a4", False), ("fp8", False), *(pytest.param(name, True, marks=pytest.mark.slow) for name in DESCRIPTIONS)],
+)
+@pytest.mark.parametrize("is_patched", [False, True], ids=["whole", "in pieces"])
+def test_with_outliers_in_bf16_a_right_block_passes_and_one_that_is_a_tenth_off_fails(
+    name, build, is_patched, monkeypatch
+):
+    def override(usual, *args, **kwargs):
+        return usual(*args, **kwargs)
+
+    tracing = loaded("compile.comfyui.models.transformer.tracing")
+    monkeypatch.setattr(tracing, "attention_is_replaceable", lambda _: True)
+    for fault in (1.0, 1.1):
         plain = quantised_flux(lambda _: DESCRIPTIONS[name], heavy_tailed, dtype=torch.bfloat16)
+        if is_patched:
+            plain.model.model_options["transformer_options"]["optimized_attention_override"] = override
         with monkeypatch.context() as patch:
-            patch.setattr(twin, "__call__", planted(twin.__call__, fault))
-            fast = compiled(plain, build=True)
+            (plant_in_the_builds if is_patched else plant_in_the_twins)(patch, fault)
+            fast = compiled(plain, build=build or ON_GPU)
             fast.sample()
-        assert fast.paths == set(paths), fast.status.line()
+        assert ("inductor" in fast.paths) == (fault == 1) and ("host" in fast.paths) <= (fault != 1), fast.status.line()
         assert ("off in its self-check" in fast.status.line()) == (fault != 1)
 
 
-def planted(call, fault):
+def plant_in_the_twins(monkeypatch, fault):
     """Scales what each block adds to its streams by `fault`."""
 
-    def faulty(twin, args, kwargs, options):
-        names = [name for name in ("img", "txt") if name in kwargs]
-        before = [kwargs[name].clone() for name in names] or [args[0].clone()]
-        result = call(twin, args, kwargs, options)
+    def faulty(compiled_block, block, call):
+        names = [name for name in ("img", "txt") if name in call.kwargs]
+        before = [call.kwargs[name].clone() for name in names] or [call.args[0].clone()]
+        result = usual(compiled_block, block, call)
         after = result if isinstance(result, tuple) else (result,)
         scaled = [(old + (new.float() - old) * fault).to(new.dtype) for old, new in zip(before, after, strict=True)]
         return tuple(scaled) if isinstance(result, tuple) else scaled[0]
 
-    return faulty
+    kind = loaded("compile.backends.inductor.builds").CompiledWholeBlock
+    usual = kind.__call__
+    monkeypatch.setattr(kind, "__call__", faulty)
+
+
+def plant_in_the_builds(monkeypatch, fault):
+    """Scales the results of each compiled piece by `fault`. Its traced graph stays right."""
+    scale = functools.partial(loaded("compile.utils.nested").map_tensors, lambda each: each * fault)
+    kind = loaded("compile.backends.inductor.builds")._Build
+    usual = kind.__call__
+    monkeypatch.setattr(kind, "__call__", lambda *call: scale(usual(*call)))
 
 
 @pytest.mark.usefixtures("dynamic_vram")

@@ -10,7 +10,7 @@ from comfy.ldm.minimax import model as h3
 from comfy.nested_tensor import NestedTensor
 from comfyui_quickstep.bench.prompts import MODELS
 from families import family_setup, resized, streams_of
-from hosting import ON_GPU, Setup, conditioning, error, in_prompt, load_unet, loaded, unload_models
+from hosting import ON_GPU, Setup, after_each_piece, conditioning, error, in_prompt, load_unet, loaded, unload_models
 from transformer_setups import TOLERANCE, compiled, with_lora
 
 pytestmark = pytest.mark.usefixtures("dynamic_vram", "todays_fused_layers")
@@ -45,14 +45,14 @@ def test_only_a_step_that_prepares_leaves_the_recording(name, recorder, monkeypa
 
     seen, twin = set(), loaded("compile.comfyui.models.transformer.twin").BlockTwin
     spy(twin, "__init__")
-    spy(loaded("compile.runtime.self_check").SelfCheck, "__init__")
+    spy(loaded("compile.runtime.fast_path").FastPath, "_compare")
     plain = with_lora(family_setup(name), 0.5).but(steps=3)
     fast = compiled(plain, cuda_graphs=False)
     for size, is_new in (({}, True), ({}, False), ({"width": 14}, True)):
         expected = sampled(resized(plain, name, **size), recorder)
         assert error(sampled(resized(fast, name, **size), recorder), expected) < TOLERANCE
         assert fast.paths == {"inductor"} and recorder.finished[::2] == [not is_new, True], fast.status.line()
-    assert seen == {("BlockTwin", False), ("SelfCheck", False)} and recorder.rogues == 0
+    assert seen == {("BlockTwin", False), ("FastPath", False)} and recorder.rogues == 0
 
 
 @pytest.mark.slow
@@ -82,19 +82,16 @@ def test_the_hosts_pause_lasts_through_our_call(recorder, monkeypatch):
 def plant_a_shortage(monkeypatch, recorder, model):
     """In the second block of the third step from now, after that block has written into its inputs."""
 
-    def run_then_fail(*call):
-        result = usual(*call)
+    def fail(_):
         if next(calls) == 2 * len(model.model.diffusion_model.blocks) + 2:
             assert recorder.is_recording
             if ON_GPU:
                 torch.empty(2 * torch.cuda.mem_get_info()[1], dtype=torch.uint8, device="cuda")
             recorder.graph.has_failed = True
             raise torch.OutOfMemoryError("out of memory")
-        return result
 
-    twin, calls = loaded("compile.comfyui.models.transformer.twin").BlockTwin, itertools.count(1)
-    usual = twin.__call__
-    monkeypatch.setattr(twin, "__call__", run_then_fail)
+    calls = itertools.count(1)
+    after_each_piece(monkeypatch, fail)
 
 
 @pytest.mark.fills_the_gpu
@@ -147,12 +144,12 @@ def test_a_full_size_job_needs_about_the_memory_of_plain_comfyui(recorder, monke
 
 
 def test_block_graphs_are_captured_outside_it_and_replayed_inside(recorder, monkeypatch, graphs_on_any_device):
-    monkeypatch.setattr(loaded("compile.runtime.pieces"), "waits_for_python", lambda _: True)
-    graphs, seen = loaded("compile.runtime.graphs").Graphs, set()
+    monkeypatch.setattr(loaded("compile.runtime.cuda_graphs.cache"), "waits_for_python", lambda _: True)
+    graphs, seen = loaded("compile.runtime.cuda_graphs.graphs").Graphs, set()
     usual = graphs._capture
     monkeypatch.setattr(graphs, "_capture", lambda *call: seen.add(recorder.is_open) or usual(*call))
     plain = family_setup("Qwen-Image 2.1").but(steps=6)
     fast, expected = compiled(plain), sampled(plain, recorder)
     for _ in range(2):
         assert error(sampled(fast, recorder), expected) < TOLERANCE and fast.paths == {"inductor"}
-    assert (seen, fast.status.piece_replays) == ({False}, 5 * 2) and all(recorder.finished), fast.status.line()
+    assert (seen, fast.status.piece_replays) == ({False}, 6 * 3) and all(recorder.finished), fast.status.line()

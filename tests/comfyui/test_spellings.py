@@ -13,7 +13,7 @@ def respelled(function, tokens, dynamic=False):
     torchs_own, left = (F.gelu, F.silu, F.layer_norm, torch.layer_norm, F.rms_norm, torch.rms_norm), []
 
     def backend(graph, inputs):
-        loaded("compile.comfyui.models.transformer.graph_edits").edit_graph(graph, (), True)
+        loaded("compile.comfyui.models.transformer.graph_edits").decompose_for_inductor(graph)
         left.extend(node for node in graph.graph.nodes if node.target in torchs_own)
         return graph.forward
 

@@ -5,7 +5,17 @@ import time
 import comfy.model_management
 import pytest
 import torch
-from hosting import Setup, compile_part, load_unet, loaded, model_file, node, status_of, vae_status
+from hosting import (
+    Setup,
+    compile_part,
+    load_unet,
+    loaded,
+    model_file,
+    node,
+    status_of,
+    take_for_the_hosts_time,
+    vae_status,
+)
 from transformer_setups import compiled, plain_setup, prepare
 
 
@@ -13,11 +23,22 @@ def shown(status):
     return loaded("compile.status.headline").as_shown(status, False)
 
 
+def before_the_hosts_call(monkeypatch, work):
+    """In each self-check, and in the warm call after it."""
+
+    def timed(call, device):
+        is_the_hosts = call.func.__name__ == "run_reference"
+        return usual(lambda: (work(), call())[1], device) if is_the_hosts else usual(call, device)
+
+    fast_path = loaded("compile.runtime.fast_path")
+    usual = fast_path.timed
+    monkeypatch.setattr(fast_path, "timed", timed)
+
+
 def test_a_unets_gain_is_measured_at_the_size_of_its_check_alone(monkeypatch):
     setup = Setup.of(load_unet(), size=32, steps=4).compiled(cuda_graphs=False)
-    check = loaded("compile.runtime.self_check").SelfCheck
-    usual, delays = check._plain, iter([1.5, 0.5])
-    monkeypatch.setattr(check, "_plain", lambda self: time.sleep(next(delays)) or usual(self))
+    delays = iter([1.5, 0.5])
+    before_the_hosts_call(monkeypatch, lambda: time.sleep(next(delays, 0)))
     began = time.perf_counter()
     setup.sample()
     gain = setup.status.gain
@@ -32,7 +53,7 @@ def test_a_unets_gain_is_measured_at_the_size_of_its_check_alone(monkeypatch):
 
 def test_a_transformers_gain_is_worked_out_from_its_blocks(models, monkeypatch):
     prepare(models)
-    monkeypatch.setattr(loaded("compile.runtime.self_check"), "timed", lambda work, _: (work(), 0.5))
+    take_for_the_hosts_time(monkeypatch, 0.5)
     setup = compiled(plain_setup("wan").but(steps=3, cfg=1.0), build=False)
     assert "A build comes first" in setup.status.line()
     setup.sample()
@@ -63,11 +84,7 @@ def test_the_forecast_comes_with_the_model_and_holds(name, settings, headline, w
 def test_a_cancel_while_getting_ready_is_told_and_forgotten(monkeypatch):
     setup = Setup.of(load_unet(), size=32, steps=1).compiled()
     with monkeypatch.context() as patch, pytest.raises(comfy.model_management.InterruptProcessingException):
-        check = loaded("compile.runtime.self_check").SelfCheck
-        usual = check._plain
-        patch.setattr(
-            check, "_plain", lambda self: comfy.model_management.interrupt_current_processing() or usual(self)
-        )
+        before_the_hosts_call(patch, comfy.model_management.interrupt_current_processing)
         setup.sample()
     assert shown(setup.status)["headline"] == "Stopped before it was ready"
     setup.sample()
@@ -76,11 +93,7 @@ def test_a_cancel_while_getting_ready_is_told_and_forgotten(monkeypatch):
 
 def test_a_cancelled_decode_is_told_too(monkeypatch):
     vae = compile_part("VAE", vae=node("VAELoader", vae_name=model_file("vae/sd15")))
-    check = loaded("compile.runtime.self_check").SelfCheck
-    usual = check._plain
-    monkeypatch.setattr(
-        check, "_plain", lambda self: comfy.model_management.interrupt_current_processing() or usual(self)
-    )
+    before_the_hosts_call(monkeypatch, comfy.model_management.interrupt_current_processing)
     with pytest.raises(comfy.model_management.InterruptProcessingException):
         node("VAEDecode", vae=vae, samples={"samples": torch.zeros(1, 4, 4, 4)})
     assert shown(vae_status(vae))["headline"] == "Stopped before it was ready"

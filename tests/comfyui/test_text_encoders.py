@@ -48,7 +48,7 @@ class Pair:
 
     @property
     def status(self):
-        return self.fast.cond_stage_model.quickstep.status
+        return self.fast.quickstep.node.status
 
     @property
     def stack(self):
@@ -104,7 +104,7 @@ def lending(monkeypatch):
     twin, seen = loaded("compile.comfyui.models.text.twin").StackTwin, []
     usual = twin.forward
     monkeypatch.setattr(
-        twin, "forward", lambda self, **given: seen.append(self.loans.is_lending) or usual(self, **given)
+        twin, "forward", lambda self, **given: seen.append(self.binder.binds_all) or usual(self, **given)
     )
     return seen
 
@@ -325,7 +325,7 @@ def test_clip_beside_t5_through_the_text_node():
     (ours, our_extras), (theirs, their_extras) = (
         node("CLIPTextEncode", clip=clip, text=PROMPT)[0] for clip in (fast, plain)
     )
-    status = fast.cond_stage_model.quickstep.status
+    status = fast.quickstep.node.status
     assert status.calls == ({"torch": 1, "torch+graph": 1} if ON_GPU else {"torch": 2}), status.line()
     assert error(ours, theirs) < EXACT and error(our_extras["pooled_output"], their_extras["pooled_output"]) < EXACT
 

@@ -4,9 +4,8 @@ import itertools
 
 import comfy.ops
 import pytest
-import torch
 from families import family_setup, resized, streams_of
-from hosting import ON_GPU, assert_matches, error, load_unet, loaded, node, unload_models
+from hosting import ON_GPU, assert_matches, error, fail_after_piece, load_unet, node, unload_models
 from transformer_setups import MODELS, TOLERANCE, compiled, plain_setup, prepare, sized, with_lora
 
 
@@ -80,14 +79,6 @@ def test_a_patch_around_a_block_runs_with_compiled_blocks():
 @pytest.mark.parametrize("with_a_patch", [True, False])
 @pytest.mark.parametrize("failing_call", [1, 6])
 def test_a_block_that_fails_half_way_spoils_nothing_and_runs_no_patch_twice(monkeypatch, with_a_patch, failing_call):
-    calls = itertools.count(1)
-
-    def run_then_fail(block, *inputs, **named):
-        result = block(*inputs, **named)
-        if next(calls) == failing_call:
-            raise torch.OutOfMemoryError("out of memory")
-        return result
-
     def patched(setup):
         def counting(inputs, host):
             return {**host["original_block"](inputs), "txt": inputs["txt"] * next(counted)}
@@ -97,7 +88,7 @@ def test_a_block_that_fails_half_way_spoils_nothing_and_runs_no_patch_twice(monk
             model.set_model_patch_replace(counting, "dit", "double_block", 0)
         return setup.but(model=model)
 
-    monkeypatch.setattr(loaded("compile.backends.inductor"), "_for_all_sizes", lambda *_: run_then_fail)
+    fail_after_piece(monkeypatch, failing_call)
     plain = plain_setup("flux")
     fast = patched(compiled(plain))
     assert_matches(fast, patched(plain), ["host"] if failing_call == 1 else ["inductor", "host"], TOLERANCE)
@@ -142,15 +133,12 @@ def test_the_fused_back_end_says_that_it_is_for_unets():
 
 
 @pytest.mark.parametrize(("name", "kinds"), [("wan", 1), ("krea2", 1), ("flux", 2)])
-def test_each_kind_of_block_is_built_once(name, kinds, monkeypatch):
+def test_each_kind_of_block_is_built_once(name, kinds):
     """Wan's first block is given other strides, and Krea 2's are told their number."""
-    twin, seen = loaded("compile.comfyui.models.transformer.twin").BlockTwin, set()
-    usual = twin.__call__
-    monkeypatch.setattr(twin, "__call__", lambda *call: seen.add(repr(call[-1])) or usual(*call))
     plain = plain_setup(name)
     fast = compiled(plain, dynamic="off", channels_last=False)  # Settings that no other test has built for.
     assert_matches(fast, plain, ["inductor"], TOLERANCE)
-    assert (fast.status.builds + fast.status.cache_loads, len(seen)) == (kinds, 1)
+    assert fast.status.builds + fast.status.cache_loads == kinds
 
 
 @pytest.mark.usefixtures("lagging_card", "fp8_matmuls")

@@ -17,11 +17,11 @@ from transformer_setups import compiled, plain_setup, prepare, with_lora
 def test_traced_blocks_match_and_follow_a_lora(file, models, monkeypatch):
     prepare(models)
     calls, compilers = loaded("compile.comfyui.models.transformer.block_call"), loaded("compile.backends")
-    monkeypatch.setattr(loaded("compile.runtime.pieces"), "waits_for_python", lambda _: True)
+    monkeypatch.setattr(loaded("compile.runtime.cuda_graphs.cache"), "waits_for_python", lambda _: True)
     if ON_GPU:
         monkeypatch.setattr(loaded("compile.ops.triton_support"), "_OLDEST", (99, 0))
     else:
-        monkeypatch.setattr(calls, "_BLOCK", dataclasses.replace(calls._BLOCK, compilers=lambda *_: [compilers.Traced]))
+        monkeypatch.setattr(calls.BlockCall, "backends", lambda *_: [compilers.Traced])
     plain, tolerance = plain_setup("flux", load_unet(f"small-{file}")), 8e-2 if "." in file else BLOCK_TOLERANCE
     plain = plain.but(steps=8 if ON_GPU else 2)
     fast = compiled(plain, build=True)

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.gpu
 @pytest.fixture(autouse=True)
 def _python_is_the_wait(models, monkeypatch):
     prepare(models)
-    monkeypatch.setattr(loaded("compile.runtime.pieces"), "waits_for_python", lambda _: True)
+    monkeypatch.setattr(loaded("compile.runtime.cuda_graphs.cache"), "waits_for_python", lambda _: True)
 
 
 def replayed(fast, plain, tolerance=TOLERANCE):

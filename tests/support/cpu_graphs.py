@@ -18,7 +18,7 @@ def note_that_memory_moved():
 def replay_on_the_cpu(monkeypatch, package):
     """`package` is the name under which the pack was imported."""
     graphs, fast_path = (
-        importlib.import_module(f"{package}.compile.runtime.{name}") for name in ("graphs", "fast_path")
+        importlib.import_module(f"{package}.compile.runtime.{name}") for name in ("cuda_graphs.graphs", "fast_path")
     )
     made = []
 
@@ -32,6 +32,10 @@ def replay_on_the_cpu(monkeypatch, package):
         assert moves == len(_moves), "a graph is replayed over weights that have moved"
         return function(graphs.fresh_containers(inputs))
 
+    def warm_up(self, function, new_inputs):
+        inputs = new_inputs()
+        return inputs, function(inputs)
+
     def clear(self):
         self._recordings.clear()
         self._in_use.clear()
@@ -39,7 +43,7 @@ def replay_on_the_cpu(monkeypatch, package):
     monkeypatch.setattr(fast_path, "can_replay", lambda _: True)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda *_: None)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda *_: (2**40, 2**40))
-    members = {"_capture": capture, "replay": replay, "clear": clear, "warm_up": lambda _, run, inputs: run(inputs)}
+    members = {"_capture": capture, "replay": replay, "clear": clear, "warm_up": warm_up}
     for name, member in members.items():
         monkeypatch.setattr(graphs.Graphs, name, member)
     yield
@@ -50,7 +54,7 @@ def replay_on_the_cpu(monkeypatch, package):
 @contextmanager
 def replay_through_shared_tensors(monkeypatch, package):
     """As on a GPU, a replay first copies its inputs to tensors that all replays share, and takes a while."""
-    graphs, slots = importlib.import_module(f"{package}.compile.runtime.graphs"), {}
+    graphs, slots = importlib.import_module(f"{package}.compile.runtime.cuda_graphs.graphs"), {}
 
     def replay(self, key, inputs):
         shared = slots.setdefault(key, graphs.same_strides(inputs))

@@ -16,7 +16,7 @@ import comfy_aimdo.host_buffer
 import comfy_aimdo.torch
 import cpu_graphs
 import torch
-from hosting import forget_results, in_prompt, unload_models
+from hosting import forget_results, in_prompt, not_foreign, unload_models
 
 PAGE = 2**20
 _NAN = 0xFF
@@ -161,7 +161,7 @@ def paging_on_the_cpu(monkeypatch):
     for owner, name, value in (
         (Pages, "__init__", new_pages),
         (comfy.model_patcher, "CoreModelPatcher", Patcher),
-        (comfy.ops, "materialize_meta_param", lambda *_: None),
+        (comfy.ops, "materialize_meta_param", not_foreign(lambda *_: None)),
         (management, "is_device_cpu", lambda _: False),
         (management, "NUM_STREAMS", 2),
         (management, "get_offload_stream", lambda _: next(streams).begin_turn()),

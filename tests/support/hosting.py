@@ -1,11 +1,13 @@
 """Runs nodes in the ComfyUI that `conftest` started, each as a real prompt on its worker thread."""
 
 import importlib
+import itertools
 import sys
 import time
 import uuid
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from types import FunctionType, ModuleType
 from typing import Any
 
 import comfy.model_management
@@ -36,6 +38,7 @@ DEFAULTS = {"backend": "auto", "mode": "default", "channels_last": True, "cuda_g
 
 # Dynamic VRAM is not thread-safe, so models must be freed on the worker thread, not by a test's return.
 RESULTS = []
+_homes = itertools.count()
 
 
 def forget_results():
@@ -46,6 +49,48 @@ def loaded(name):
     """A module of the pack as ComfyUI loaded it, such as "compile.host.runner"."""
     root = nodes.NODE_CLASS_MAPPINGS["QuickstepCompileUNet"].__module__.partition(".")[0]
     return importlib.import_module(f"{root}.{name}")
+
+
+def not_foreign(function):
+    """A copy of a test's `function` that does not count as foreign code."""
+    home = ModuleType(f"torch.test_{next(_homes)}")
+    vars(home).update({name: each for name, each in function.__globals__.items() if name != "__name__"})
+    sys.modules[home.__name__] = home
+    return FunctionType(function.__code__, vars(home), None, function.__defaults__, function.__closure__)
+
+
+def after_each_piece(monkeypatch, work):
+    """Calls `work(attempt)` when a piece has done its work on the fast path, as if it were the piece's last part."""
+    kind = loaded("compile.runtime.attempt").Attempt
+    run, run_built = kind.run, kind._run_built
+
+    def then(attempt, result):
+        if type(attempt) is kind and not attempt.has_failed:  # Not in a self-check, nor in the fallback.
+            work(attempt)
+        return result
+
+    def run_then(attempt, piece, *details, **named):
+        return run(attempt, lambda inputs: then(attempt, piece(inputs)), *details, **named)
+
+    monkeypatch.setattr(kind, "run", run_then)
+    monkeypatch.setattr(kind, "_run_built", lambda attempt, *call: then(attempt, run_built(attempt, *call)))
+
+
+def take_for_the_hosts_time(monkeypatch, seconds):
+    fast_path = loaded("compile.runtime.fast_path")
+    usual = fast_path._timed_reference
+    monkeypatch.setattr(fast_path, "_timed_reference", lambda *call: (usual(*call)[0], seconds))
+
+
+def fail_after_piece(monkeypatch, number, error=None):
+    """The piece of that number, from 1, runs out of memory or raises `error` once it has written its results."""
+    counted = itertools.count(1)
+
+    def fail(_):
+        if next(counted) == number:
+            raise error or torch.OutOfMemoryError("out of memory")
+
+    after_each_piece(monkeypatch, fail)
 
 
 def in_prompt(function):
@@ -178,4 +223,4 @@ def fp32_vae(models, name="sd"):
 
 
 def vae_status(vae):
-    return vae.first_stage_model.quickstep.status
+    return vae.quickstep.node.status

@@ -9,7 +9,7 @@ import comfy.model_management as management
 import pytest
 import torch
 from changes import CHANGES, CLASHES, lora
-from hosting import ON_GPU, SIZE, TOLERANCE, Setup, conditioning, load_unet, loaded, model_file, node
+from hosting import ON_GPU, SIZE, TOLERANCE, Setup, after_each_piece, conditioning, load_unet, loaded, model_file, node
 from transformer_setups import TOLERANCE as BLOCK_TOLERANCE
 from transformer_setups import compiled, plain_setup, sized, with_lora
 
@@ -117,18 +117,26 @@ _FAILURES = {
 def troubled(prompt):
     """A failure comes after the call's work, so that whatever the call has spoiled must be put right."""
     path, calls, happened = loaded("compile.runtime.fast_path").FastPath, itertools.count(), []
-    usual = path._call
+    usual, failures = path._run, []
 
     def call(*inputs):
         is_time = next(calls) == prompt.moment
         if is_time and prompt.trouble == "cancel":
             happened.append(management.interrupt_current_processing())
-        result = usual(*inputs)
         if is_time and prompt.trouble in _FAILURES:
+            failures.append(_FAILURES[prompt.trouble]())
             happened.append(None)
-            raise _FAILURES[prompt.trouble]()
+        result = usual(*inputs)
+        if failures and inputs[0]._attempt.progress.name != "FOREIGN_CODE_RAN":
+            raise failures.pop()
+        failures.clear()
         return result
 
+    def after_a_piece(attempt):
+        if failures and attempt.progress.name == "FOREIGN_CODE_RAN":
+            raise failures.pop()
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(path, "_call", call)
+        patch.setattr(path, "_run", call)
+        after_each_piece(patch, after_a_piece)
         yield happened

@@ -99,9 +99,9 @@ def without_room(setup):
 
 # Inductor's C++ takes a CPU a quarter of a minute for each block. Blocks with this option are traced, and left at that.
 _TRACE_ONLY = "benchmark_epilogue_fusion"
-_inductor = loaded("compile.backends.inductor")
-_build = _inductor._build
-_inductor._build = lambda graph, *rest: graph.forward if not rest[-1].get(_TRACE_ONLY, True) else _build(graph, *rest)
+_builds = loaded("compile.backends.inductor.builds")
+_build = _builds.build
+_builds.build = lambda graph, *rest: graph.forward if not rest[-1].get(_TRACE_ONLY, True) else _build(graph, *rest)
 
 
 def compiled(setup, build=ON_GPU, fullgraph=True, **settings):

@@ -250,7 +250,8 @@ def test_a_failed_build_is_deleted_and_what_its_step_built_before_is_kept(tmp_pa
     status = Status()
     target = Target(Settings(), torch.float32, torch.device("cpu"), Cache(tmp_path), lambda: None)
     with counting_builds(target, status):
-        write(tmp_path, {CUBIN: "machine code"})
+        with one_build():
+            write(tmp_path, {CUBIN: "machine code"})
         with pytest.raises(RuntimeError), one_build():
             write(tmp_path, {LIBRARY: "half a lib"})
             raise RuntimeError("the linker was killed")

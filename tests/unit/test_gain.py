@@ -69,7 +69,7 @@ def test_a_benchmark_holds_for_later_runs_of_its_size_alone():
 
 
 def test_a_cancelled_build_says_so_while_it_ends_and_after(monkeypatch):
-    monkeypatch.setattr("comfyui_quickstep.compile.core.status.time", SimpleNamespace(perf_counter=lambda: 0.0))
+    monkeypatch.setattr("comfyui_quickstep.compile.status.status.time", SimpleNamespace(perf_counter=lambda: 0.0))
     status = Status()
     with status.working("Building"):
         assert [as_shown(status, each)["headline"] for each in (False, True)] == ["Building… 0 s", "Stopping…"]

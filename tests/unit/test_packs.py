@@ -29,7 +29,7 @@ def buffers():
 def lend(buffers, layers, weights):
     for layer, weight in zip(layers, weights, strict=True):
         layer.bind(weight, None)
-    buffers.refresh(layers)
+    buffers.rejoin(layers)
 
 
 def matmuls_of(pack):

@@ -1,7 +1,6 @@
 """Windows, its portable Python and its builds of torch, as far as any system can act them."""
 
 import gc
-import importlib
 import io
 import logging
 import os
@@ -18,7 +17,7 @@ from comfyui_quickstep.cli import demo, environment
 from comfyui_quickstep.compile.backends.inductor import platform
 from comfyui_quickstep.compile.cache import store as cache
 from comfyui_quickstep.compile.ops import attention
-from comfyui_quickstep.compile.runtime import graphs
+from comfyui_quickstep.compile.runtime.cuda_graphs import graphs
 from comfyui_quickstep.compile.utils.console import escape_log_of
 from torch.nn.attention import SDPBackend
 
@@ -175,15 +174,3 @@ def test_a_failed_capture_leaves_its_pool_by_either_name(monkeypatch, name):
     )
     graphs._leave_pool(torch.device("cuda", 1), (0, 7))
     assert calls == [(1, (0, 7))]
-
-
-@pytest.mark.parametrize("name", ["recompile_limit", "cache_size_limit"])
-def test_dynamos_limit_has_either_name_and_outlasts_the_first_of_two_cards(monkeypatch, name):
-    config = SimpleNamespace(**{name: 8})
-    monkeypatch.setattr(importlib.import_module("torch._dynamo"), "config", config)
-    first = platform.shape_limit(64)
-    first.__enter__()
-    with platform.shape_limit(64):
-        first.__exit__(None, None, None)
-        assert vars(config) == {name: 64}
-    assert vars(config) == {name: 8}

@@ -2,23 +2,25 @@
 
 import copy
 import threading
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, field
 
+import cpu_graphs
 import pytest
 import torch
 from comfyui_quickstep.compile.backends import Backend
 from comfyui_quickstep.compile.cache.store import Cache
 from comfyui_quickstep.compile.config.settings import Settings
-from comfyui_quickstep.compile.modeling.repeated_blocks import WholeBlock
-from comfyui_quickstep.compile.runtime import graphs, pieces
-from comfyui_quickstep.compile.runtime.call import Call, Host, Part, Patches, Twin, WeightBinder
-from comfyui_quickstep.compile.runtime.guards import GuardRules
+from comfyui_quickstep.compile.modeling.pieces import TracedPiece
+from comfyui_quickstep.compile.runtime.binder import Binding, WeightBinder
+from comfyui_quickstep.compile.runtime.call import Call, Twin
+from comfyui_quickstep.compile.runtime.cuda_graphs import cache as pieces
+from comfyui_quickstep.compile.runtime.cuda_graphs import graphs
+from comfyui_quickstep.compile.runtime.foreign_code import GuardRules
+from comfyui_quickstep.compile.runtime.host import Host
 from comfyui_quickstep.compile.runtime.run import NodeState, Run
 from comfyui_quickstep.compile.runtime.runner import Runner
 from comfyui_quickstep.compile.status.status import Status
 from comfyui_quickstep.compile.utils.outcome import Cause, DoesNotFit, PageFaultRefused, Route, StaleTwin, Unsupported
-from cpu_graphs import replay_on_the_cpu
 from torch import nn
 
 CPU = torch.device("cpu")
@@ -45,17 +47,19 @@ class Block(nn.Module):
 
 
 @dataclass
-class StreamingBinder(WeightBinder):
+class Pager(WeightBinder):
     refusals: list = field(default_factory=list)
     spare: float = 1e9
     held: bool = False
     lifted: int = 0
+    moves: int = 0
+    why_no_graph: str | None = None
 
     def bind(self, call):
         if self.refusals:
             raise self.refusals.pop(0)
         self.held = True
-        return ()
+        return Binding(address_epoch=self.moves, why_no_graph=self.why_no_graph)
 
     def unbind(self):
         self.held = False
@@ -67,41 +71,84 @@ class StreamingBinder(WeightBinder):
         return self.spare
 
 
+class ToyHost(Host):
+    def __init__(self, folder):
+        super().__init__(Cache(folder), GuardRules((f"{__name__}.",)))
+        self.kept = []
+
+    def report_held(self, held_bytes):
+        self.kept.append(held_bytes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WholeCall(Call):
+    owner: "Model"
+    patch: object = None
+
+    def backends(self, settings):
+        return [Best, Backend]
+
+    def build_twin(self, kit):
+        self.owner.twins += 1
+        if self.owner.refusal:
+            raise Unsupported(self.owner.refusal)
+        return Twin(copy.deepcopy(self.module), self.owner.pager, kind="block" if self.is_a_block else None)
+
+    def patch_names(self):
+        return ["patch"] * (self.patch is not None)
+
+    def sample_for_check(self):
+        return self if self.patch is None else WholeCall(**{**vars(self), "patch": None})
+
+    def run_twin(self, model, inputs, pieces):
+        if self.patch is not None:
+            pieces.before_foreign_code()
+            self.patch(inputs)
+        return self.owner.with_faults(model, inputs.clone())
+
+    def run_reference(self, inputs):
+        return self.module(inputs if self.is_a_block else inputs.clone())
+
+    def run_host(self):
+        return self.run_reference(self.inputs)
+
+
+class BlockCall(WholeCall):
+    is_a_block = True
+
+    def run_twin(self, model, inputs, pieces):
+        def run(tokens):
+            return [self.owner.with_faults(model, tokens)]
+
+        piece = vars(model).setdefault("pieces", {}).setdefault(self.owner.code, TracedPiece(run, run, False, (0,)))
+        return pieces.run_traced(piece, [inputs])[0]
+
+
 class Model:
     """Blocks in a row, as one region or as one region each. `faults` take the place of the next results."""
 
     def __init__(self, folder, by_block):
         self.module, self.by_block = nn.Sequential(*(Block() for _ in range(4))), by_block
-        self.pager, self.faults, self.twins, self.kept, self.patch, self.code = (
-            StreamingBinder(),
-            [],
-            0,
-            [],
-            None,
-            "first build",
-        )
-        self.runner = Runner(Host(Cache(folder), GuardRules((f"{__name__}.",)), keep=self.kept.append))
+        self.pager, self.faults, self.twins, self.code = Pager(), [], 0, "first build"
+        self.patch, self.refusal, self.working_bytes = None, None, 100
+        self.host = ToyHost(folder)
+        self.runner = Runner(self.host)
         self.compiled = NodeState(Settings(), Status())
         self.status = self.compiled.status
-        self.part = Part(self.twin, lambda *_: [Best, Backend], in_place=by_block)
 
-    def twin(self, call, kit):
-        self.twins += 1
-        block = WholeBlock(kit, "block", copy.deepcopy(call.module))
-        return Twin(block, self.pager, kind="block", block=block) if self.by_block else Twin(block, self.pager)
-
-    def on_twin(self, block, tokens):
+    def with_faults(self, twin, tokens):
         assert self.pager.held
-        result, block.build = block.module(tokens if self.by_block else tokens.clone()), self.code
+        result = twin(tokens)
         fault = self.faults.pop(0) if self.faults else None
         if isinstance(fault, Exception):
             raise fault
         return result if fault is None else fault(result)
 
     def call(self, module, tokens, place=""):
-        plain = module if self.by_block else lambda tokens: module(tokens.clone())
-        call = Call(module, self.part, torch.float32, CPU, tokens, plain, self.on_twin, partial(plain, tokens))
-        return replace(call, place=place, working_bytes=100, patches=self.patch and Patches(["patch"], self.patch))
+        fields = {"dtype": torch.float32, "device": CPU, "working_bytes": self.working_bytes, "patch": self.patch}
+        return (BlockCall if self.by_block else WholeCall)(
+            module=module, inputs=tokens, place=place, owner=self, **fields
+        )
 
     def forward(self, tokens, repeatable=True):
         def blocks(run_region):
@@ -112,7 +159,7 @@ class Model:
 
         if self.by_block:
             return self.runner.step(blocks, self.compiled, repeatable)
-        return self.runner(self.call(self.module, tokens), self.compiled)
+        return self.runner.run(self.call(self.module, tokens), self.compiled)
 
     def run(self, steps=3, sizes=(2,), between=lambda step: None, **options):
         """The calls by route. Every result is the plain one."""
@@ -133,7 +180,7 @@ class Model:
 
 @pytest.fixture(autouse=True)
 def _graphs(monkeypatch):
-    with replay_on_the_cpu(monkeypatch, "comfyui_quickstep"):
+    with cpu_graphs.replay_on_the_cpu(monkeypatch, "comfyui_quickstep"):
         yield
 
 
@@ -158,7 +205,7 @@ def either(request):
 def test_each_size_is_captured_once_and_checked_never_again(whole):
     assert whole.run(sizes=(2, 3)) == {GRAPH: 6} and (whole.status.captures, whole.status.checks) == (2, 1)
     assert whole.run(sizes=(3, 2)) == {GRAPH: 6} and (whole.status.captures, whole.status.checks) == (0, 0)
-    assert whole.twins == 1 and whole.kept == [100, 100]
+    assert whole.twins == 1 and whole.host.kept == [100, 100]
 
 
 def test_a_run_with_too_many_sizes_captures_no_more(whole):
@@ -166,17 +213,17 @@ def test_a_run_with_too_many_sizes_captures_no_more(whole):
 
 
 def test_moved_weights_are_captured_again(whole):
-    whole.run(between=lambda step: setattr(whole.pager, "moved", step == 1))
+    whole.run(between=lambda step: setattr(whole.pager, "moves", step > 0))
     assert whole.status.captures == 2 and "moved the weights" in whole.status.line()
 
 
 def test_a_replay_that_differs_ends_graphs_and_nothing_else(whole):
-    whole.faults = [None, torch.neg]
+    whole.faults = [None, None, torch.neg]
     assert whole.run() == whole.run() == {KERNELS: 3} and "its replay gave" in whole.status.line()
 
 
 def test_no_graph_holds_a_patch(whole):
-    whole.patch = whole.on_twin
+    whole.patch = len
     assert whole.run() == {KERNELS: 3} and whole.status.captures == 0
 
 
@@ -229,11 +276,7 @@ def test_a_resized_weight_rebuilds_the_twin_within_the_call(whole):
 
 
 def test_a_refusal_is_decided_once(either):
-    def refuse(call, kit):
-        either.twins += 1
-        raise Unsupported("unknown layer")
-
-    either.part = replace(either.part, twin=refuse)
+    either.refusal = "unknown layer"
     assert either.run() == either.run() == {PLAIN: 3} and either.twins == (4 if either.by_block else 1)
 
 
@@ -257,7 +300,7 @@ CHANGES = {
         block, "__class__", type("Loud", (Block,), {"branch": foreign("lambda self, tokens: tokens * 3")})
     ),
     "method": lambda block, patch: patch.setattr(block, "branch", foreign("lambda tokens: tokens * 3"), raising=False),
-    "hook": lambda block, patch: patch.setitem(block.linear._forward_hooks, 0, lambda *seen: -seen[2]),
+    "hook": lambda block, patch: patch.setitem(block._forward_hooks, 0, lambda *seen: -seen[2]),
 }
 
 
@@ -282,11 +325,10 @@ def test_a_second_call_never_shares_the_twin(whole, in_a_thread):
         with torch.no_grad():
             whole.forward(torch.ones(5, 4))
 
-    def patch(block, tokens):
+    def patch(tokens):
         entries.append(len(tokens))
         other = threading.Thread(target=again)
         (other.start(), other.join()) if in_a_thread else again()
-        return whole.on_twin(block, tokens)
 
     whole.patch, entries = patch, []
     assert whole.run() == {KERNELS: 3, PLAIN: 3} and entries == [2] * 3
@@ -313,29 +355,16 @@ def replaying(blocks, monkeypatch):
     return lambda **options: blocks.run(**options) and blocks.status.piece_replays
 
 
-def test_the_first_block_runs_under_its_guards_and_the_others_replay(blocks, replaying):
-    assert replaying() == 3 * 3
+def test_each_block_replays_the_piece_that_its_guards_have_chosen(blocks, replaying):
+    assert replaying() == 3 * 4
     blocks.code = "another build"
-    assert replaying() == 2 * 3, "the first step captures"
-    blocks.code = None
-    assert replaying() == 0
+    assert replaying() == 2 * 4, "the first step captures"
 
 
-def test_blocks_replay_neither_among_patches_nor_over_unsteady_weights(blocks, replaying):
-    assert replaying(repeatable=False) == 0
+def test_blocks_do_not_replay_over_unsteady_weights(blocks, replaying):
+    assert replaying(repeatable=False) == 3 * 4
     blocks.pager.why_no_graph = "the weights move"
     assert replaying() == 0
-
-
-def test_blocks_that_are_given_a_cache_never_replay(blocks, monkeypatch):
-    def with_a_cache(module, tokens, place):
-        call = Model.call(blocks, module, tokens, place)
-        on_twin, on_plain = (lambda twin, each: call.on_twin(twin, each[0])), (lambda each: call.on_plain(each[0]))
-        return replace(call, inputs=(tokens, {"cache": {}}), on_twin=on_twin, on_plain=on_plain)
-
-    monkeypatch.setattr(pieces, "waits_for_python", lambda _: True)
-    blocks.call = with_a_cache
-    assert blocks.run(8) == {KERNELS: 8} and not blocks.status.piece_replays
 
 
 def test_block_graphs_need_room_and_all_go_when_memory_runs_out(blocks, replaying, monkeypatch):
@@ -347,7 +376,7 @@ def test_block_graphs_need_room_and_all_go_when_memory_runs_out(blocks, replayin
 
 
 def test_without_an_estimate_a_size_that_ran_out_is_tried_again_later(whole):
-    whole.call = lambda *details: replace(Model.call(whole, *details), working_bytes=None)
+    whole.working_bytes = None
     whole.faults = [DRIVER_FULL] * 2
     routes = [next(iter(whole.run(1))) for _ in range(104)]
     assert set(routes[:100]) == {PLAIN} and routes[-1] == GRAPH

@@ -2,21 +2,24 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 
+from ...cache.store import Cache
 from ...config.target import Target
 from ...status.status import Status
 
 
-@dataclass
 class _Use:
-    target: Target
-    status: Status
-    until_the_end: ExitStack = field(default_factory=ExitStack)
-    began: float = field(default_factory=time.time)
-    is_checked: bool = False
+    def __init__(self, target: Target, status: Status) -> None:
+        self.target, self._status = target, status
+        self.until_the_end = ExitStack()
+        self._checked: Cache | None = None
+
+    def in_checked_cache(self) -> AbstractContextManager[None]:
+        if self._checked is None:
+            self._checked = self.until_the_end.enter_context(self.target.cache.checked(self._status))
+        return self._checked.in_use()
 
 
 _use: ContextVar[_Use] = ContextVar("cache_use")
@@ -24,34 +27,32 @@ _use: ContextVar[_Use] = ContextVar("cache_use")
 
 @contextmanager
 def counting_builds(target: Target, status: Status) -> Iterator[None]:
-    """Keeps what torch.compile builds in the target's cache, and tells `status` of it."""
+    """Surrounds a step, and tells `status` what torch.compile has built in it."""
     from torch._dynamo.utils import counters
 
     graphs, hits = counters["stats"]["unique_graphs"], counters["inductor"]["fxgraph_cache_hit"]
-    use, cache = _Use(target, status), target.cache
-    with cache.in_use(), use.until_the_end:
+    use = _Use(target, status)
+    with use.until_the_end:
         use.until_the_end.callback(_use.reset, _use.set(use))
         yield
     loads = counters["inductor"]["fxgraph_cache_hit"] - hits
     status.cache_loads += loads
     if (builds := counters["stats"]["unique_graphs"] - graphs - loads) > 0:
         status.builds += builds
-        cache.trim()
+        target.cache.trim()
 
 
 @contextmanager
 def one_build() -> Iterator[None]:
-    """Within `counting_builds`. Kernels are tuned when they first run, so the cache stays open until its end."""
+    """Within `counting_builds`. It surrounds a build, and also that build's first run, which tunes its kernels."""
     use = _use.get()
     cache = use.target.cache
     use.target.before_build()
-    if not use.is_checked:
-        cache.record(use.began)  # Kernels that this step has built so far
-        use.until_the_end.enter_context(cache.building(use.status))
-        use.is_checked = True
-    began = time.time()
+    in_cache, began = use.in_checked_cache(), time.time()
     try:
-        yield
+        with in_cache:
+            yield
+        cache.record(began)
     except Exception as error:
         cache.discard(began)
         if cache.could_not_take(error):

@@ -73,9 +73,6 @@ class OnnxRuntime(Backend):
         self._kinds.append(block.kind)
         return block
 
-    def compile_model(self, forward: Forward, layers: Sequence[Layer]) -> Forward:
-        return partial(self._run, forward, layers)
-
     def weights_changed(self, version: Hashable) -> None:
         if version != self._version:
             self._version, self._digest = version, None
@@ -104,7 +101,7 @@ class OnnxRuntime(Backend):
         finally:
             self._wants_a_graph = False
 
-    def _run(self, forward: Forward, layers: Sequence[Layer], inputs: object) -> object:
+    def run_model(self, forward: Forward, layers: Sequence[Layer], inputs: object) -> object:
         form = onnx_export.form_of(inputs)
         if self._provider == "tensorrt" and form in self._exports and not self._exports[form].profile.holds(inputs):
             del self._exports[form]

@@ -5,24 +5,21 @@ capture or keep anything, we end the recording for the rest of the step, and the
 We never pause it: the pause is a flag that cannot be read, so we could not put back the state that we found.
 """
 
-import sys
 import threading
 
 import torch
+from comfy import model_prefetch
 
-from ...runtime.call import Recording
 
-
-class _ComfyCompiler(Recording, threading.local):
+class Recording(threading.local):
     """The host keeps one recording for each thread."""
 
     _was_ended = False
 
     def end_early(self) -> None:
         """Tensors that the recording has handed out stay valid."""
-        prefetch = sys.modules.get("comfy.model_prefetch")
-        if prefetch is not None and threading.get_ident() in getattr(prefetch, "MALLOC_GRAPHS", ()):
-            prefetch.cleanup_malloc_graph()
+        if threading.get_ident() in getattr(model_prefetch, "MALLOC_GRAPHS", ()):
+            model_prefetch.cleanup_malloc_graph()
             self._was_ended = True
 
     def after_step(self) -> None:
@@ -32,4 +29,4 @@ class _ComfyCompiler(Recording, threading.local):
             torch.cuda.empty_cache()
 
 
-RECORDING = _ComfyCompiler()
+RECORDING = Recording()

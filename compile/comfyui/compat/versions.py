@@ -2,9 +2,6 @@
 
 import re
 
-import comfyui_version
-import torch
-
 _OLDEST_COMFYUI = (0, 30)
 _OLDEST_TORCH = (2, 8)
 _NEXFORT_TORCH = (2, 4)
@@ -12,15 +9,21 @@ _NEXFORT_TORCH = (2, 4)
 
 def why_too_old(backend: str) -> str | None:
     """What the user has to update before a node with this `backend` can speed anything up."""
-    outdated = {}
-    if _release(comfyui_version.__version__) < _OLDEST_COMFYUI:
-        outdated[f"ComfyUI {comfyui_version.__version__}"] = _OLDEST_COMFYUI
-    torch_release = _release(torch.__version__)
-    suits_nexfort = backend == "nexfort" and torch_release == _NEXFORT_TORCH
-    if torch_release < _OLDEST_TORCH and not suits_nexfort:
-        outdated[f"PyTorch {torch.__version__}"] = _OLDEST_TORCH
-    steps = [f"{found} is too old; update to {major}.{minor} or later" for found, (major, minor) in outdated.items()]
-    return " · ".join(steps) or None
+    import comfyui_version
+    import torch
+
+    suits_nexfort = backend == "nexfort" and _release(torch.__version__) == _NEXFORT_TORCH
+    of_torch = None if suits_nexfort else _advice("PyTorch", torch.__version__, _OLDEST_TORCH)
+    return " · ".join(filter(None, (why_host_is_too_old(comfyui_version.__version__), of_torch))) or None
+
+
+def why_host_is_too_old(version: str) -> str | None:
+    return _advice("ComfyUI", version, _OLDEST_COMFYUI)
+
+
+def _advice(name: str, version: str, oldest: tuple[int, int]) -> str | None:
+    is_too_old = _release(version) < oldest
+    return f"{name} {version} is too old; update to {oldest[0]}.{oldest[1]} or later" if is_too_old else None
 
 
 def _release(version: str) -> tuple[int, ...]:

@@ -1,26 +1,30 @@
 """Attaches Quickstep to a MODEL, through keyed wrappers on a clone of its patcher."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 from comfy.conds import CONDCrossAttn, CONDRegular
-from comfy.patcher_extension import WrapperExecutor, WrappersMP
+from comfy.patcher_extension import WrappersMP
 from torch import Tensor, nn
 
 from ...config.settings import Settings
 from ...ops.preload import preload
-from ...runtime.run import NodeState, Run
+from ...runtime.run import NodeState, Run, logging_errors
 from ...status.status import Forecast
+from ...utils.nested import leaves_of
 from ...utils.outcome import Cause, Reason, Unsupported
+from ...utils.scoped import Interceptor
 from ...utils.stack import on_a_roomy_stack
-from ..host import make_call
+from ..protocols import BaseModel, Executor, Options
 from ..twin import require_plain_layers
 from ..ui.forecast import forecast
-from .controlnet import compiled_links, drop_endless_range
-from .transformer import call_transformer, transformer_obstacle, why_never_fast
-from .unet import is_unet, patches_in, unet_call
+from .control_chain import compiled_links, drop_endless_range
+from .transformer import call_by_blocks, why_never_fast
+from .unet import is_unet, run_unet
+from .unet.options import patches_in
 
 KEY = "quickstep"
 _OTHER_COMPILERS_KEY = "torch.compile"
@@ -81,42 +85,49 @@ def _other_runner(module: Any, wrappers: Any) -> Reason | None:
     return None
 
 
-def _sample(node: NodeState, executor: Any, *args: Any, **kwargs: Any) -> Any:
-    node.status.begin()
+def _sample(node: NodeState, executor: Executor, *args: object, **kwargs: object) -> object:
+    status = node.status
+    status.begin()
     try:
         with Run() as run, node.within(run):
             result = on_a_roomy_stack(partial(executor, *args, **kwargs))
-        if not node.status.routes:
-            node.stay_plain("another node runs the model in its own way", Cause.FOREIGN_CODE)
-        node.status.reckon_gain(wait=True)
+        with logging_errors():
+            if not status.routes:
+                node.stay_plain("another node runs the model in its own way", Cause.FOREIGN_CODE)
+            status.reckon_gain(wait=True)
         return result
     finally:
-        node.status.is_stopped |= not node.status.routes
-        node.status.publish()
+        with logging_errors():
+            status.is_stopped |= not status.routes
+            status.publish()
 
 
-def _without_waits(node: NodeState, executor: Any, guider: Any, *args: Any, **kwargs: Any) -> Any:
+def _without_waits(node: NodeState, executor: Executor, guider: Any, *args: Any, **kwargs: object) -> object:
     """Removes two usual reasons for the host to wait for the GPU at every step, so that Python can work ahead."""
-    conds = [cond for each in guider.conds.values() for cond in each or ()]
-    _upload_prompts([cond["model_conds"] for cond in conds if "model_conds" in cond], guider.model_patcher.load_device)
     with ExitStack() as joined:
-        for control in (link for cond in conds for link in compiled_links(cond.get("control"))):
-            drop_endless_range(control)
-            if node.run is not None:  # Its weights then stay borrowed from step to step.
-                joined.enter_context(control.control_model.quickstep.within(node.run))
-        return executor(guider, *_counting_steps(node, args), **kwargs)
+        with logging_errors():
+            conds = [cond for each in guider.conds.values() for cond in each or ()]
+            tables = [cond["model_conds"] for cond in conds if "model_conds" in cond]
+            _upload_prompts(tables, guider.model_patcher.load_device)
+            for control in (link for cond in conds for link in compiled_links(cond.get("control"))):
+                drop_endless_range(control)
+                if node.run is not None:  # The ControlNet's weights then stay bound from step to step.
+                    joined.enter_context(control.quickstep.node.within(node.run))
+            args = _counting_steps(node, args)
+        return executor(guider, *args, **kwargs)
 
 
-def _counting_steps(node: NodeState, args: Any) -> Any:
+def _counting_steps(node: NodeState, args: tuple[Any, ...]) -> tuple[Any, ...]:
     """A sampler's arguments, with a callback that tells us of each step's end."""
     if (run := node.run) is None or len(args) < 3:
         return args
     sigmas, extras, callback, *rest = args
-    run.steps_left = len(sigmas) - 1
+    run.expect_steps(len(sigmas) - 1)
 
-    def after_a_step(index: int, *details: Any) -> Any:
-        run.steps_left = len(sigmas) - 2 - index
-        node.status.end_step()
+    def after_a_step(index: int, *details: object) -> object:
+        with logging_errors():
+            run.expect_steps(len(sigmas) - 2 - index)
+            node.status.end_step()
         return None if callback is None else callback(index, *details)
 
     return sigmas, extras, after_a_step, *rest
@@ -134,50 +145,36 @@ def _is_plain_prompt(prompt: Any) -> bool:
     return type(prompt) in (CONDRegular, CONDCrossAttn) and type(prompt.cond) is Tensor
 
 
-def _apply_model(node: NodeState, executor: Any, *args: Any, **kwargs: Any) -> Any:
-    base_model = executor.class_obj
-    module = getattr(base_model, "diffusion_model", None)
-    by_position = len(args) > _OPTIONS_POSITION
-    options = args[_OPTIONS_POSITION] if by_position else kwargs.get("transformer_options", {})
-    wrappers = options.get("wrappers", {})
-    if node.run is None or base_model.current_patcher is None:
-        node.stay_plain("the model is called outside a sampler")
-    elif reason := _other_runner(module, wrappers):
-        node.stay_plain(*reason)
-    elif is_unet(module):
-        # Ours is the innermost DIFFUSION_MODEL wrapper, so that other packs' wrappers stay outside graphs.
-        innermost = [partial(_diffusion_model, node, base_model)]
-        around_model = {**wrappers.get(WrappersMP.DIFFUSION_MODEL, {}), KEY: innermost}
-        options = {**options, "wrappers": {**wrappers, WrappersMP.DIFFUSION_MODEL: around_model}}
-        if by_position:
-            return executor(*args[:_OPTIONS_POSITION], options, *args[_OPTIONS_POSITION + 1 :], **kwargs)
-        return executor(*args, **{**kwargs, "transformer_options": options})
-    elif reason := transformer_obstacle(node, base_model, args[0].device):
-        node.stay_plain(*reason)
-    else:
-        return _apply_transformer(node, executor, args, kwargs, options)
-    return executor(*args, **kwargs)
+def _apply_model(node: NodeState, executor: Executor, *args: Any, **kwargs: Any) -> object:
+    """Is called for each call of the model."""
+    call = partial(executor, *args, **kwargs)
+    with node.error_boundary():
+        base_model: BaseModel = executor.class_obj
+        by_position = len(args) > _OPTIONS_POSITION
+        options = args[_OPTIONS_POSITION] if by_position else kwargs.get("transformer_options", {})
+        module, wrappers = base_model.diffusion_model, options.get("wrappers", {})
+        if node.run is None or base_model.current_patcher is None:
+            raise Unsupported("the model is called outside a sampler")
+        if reason := _other_runner(module, wrappers):
+            raise Unsupported(*reason)
+        if is_unet(module):
+            call = partial(_apply_unet, node, base_model, call)
+        else:
+            dtype, has_patches = base_model.manual_cast_dtype or base_model.get_dtype(), _has_patches(executor, options)
+            patcher, device = base_model.current_patcher, args[0].device
+            call = partial(call_by_blocks, node, module, patcher, dtype, device, call, has_patches)
+    return call()
 
 
-def _apply_transformer(node: NodeState, executor: Any, args: Any, kwargs: Any, options: Any) -> Any:
-    """Not every transformer runs DIFFUSION_MODEL wrappers, so the rest of the call is made on a view."""
-
-    def call(model: Any) -> Any:
-        rest = WrapperExecutor.new_class_executor(model._apply_model, model, executor.wrappers, executor.idx + 1)
-        return rest.execute(*args, **kwargs)
-
+def _has_patches(executor: Executor, options: Options) -> bool:
+    """Whether the host will call another node's code in the rest of this call."""
     inner = executor.wrappers[executor.idx + 1 :] or options.get("wrappers", {}).get(WrappersMP.DIFFUSION_MODEL)
-    is_patched = inner or options.get("patches") or options.get("patches_replace")
-    return call_transformer(node, executor.class_obj, call, args[0].device, repeatable=not is_patched)
+    others = [value for name, value in options.items() if name not in ("wrappers", "callbacks")]
+    return bool(inner) or any(map(callable, leaves_of(others)))
 
 
-def _diffusion_model(node: NodeState, base_model: Any, executor: Any, *args: Any, **kwargs: Any) -> Any:
-    try:
-        if executor.idx + 1 < len(executor.wrappers) or not is_unet(executor.class_obj):
-            raise Unsupported("another node wraps the model's forward on every step", Cause.FOREIGN_CODE)
-        call = unet_call(base_model, executor.class_obj, partial(executor, *args, **kwargs), *args, **kwargs)
-    except Unsupported as obstacle:
-        node.stay_plain(*obstacle.reason)
-    else:
-        return make_call(call, node)
-    return executor(*args, **kwargs)
+def _apply_unet(node: NodeState, base_model: BaseModel, call: Callable[[], object]) -> object:
+    """A UNet's `forward` runs other nodes' wrappers around its `_forward`, so those stay outside our graphs."""
+    unet = base_model.diffusion_model
+    with Interceptor(unet, "_forward", partial(run_unet, node, base_model, unet)):
+        return call()

@@ -4,8 +4,8 @@ The model runs its own code on its own weights, wherever they lie at the time, s
 """
 
 import copy
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,13 +13,18 @@ import comfy.model_management as management
 from comfy_execution.utils import get_executing_context
 from torch import Tensor, nn
 
-from ...backends import Fused
+from ...backends import Backend, Fused
+from ...config.settings import Settings
 from ...modeling.deferred import is_deferred, run_deferred
+from ...modeling.pieces import Pieces
 from ...modeling.toolkit import Toolkit
+from ...ops.operations import Operations
 from ...ops.triton_support import interpreting
-from ...runtime.call import Call, Part, Twin, WeightBinder
+from ...runtime.binder import WeightBinder
+from ...runtime.call import Call, Twin
+from ...runtime.guards import Setting
 from ...runtime.run import NodeState
-from ..host import RULES, runner_of
+from ..host import RULES, make_call
 from ..ui.forecast import forecast
 
 _LEAST_SHARE = 3 / 4
@@ -28,10 +33,7 @@ _FEWEST_WEIGHTS = 4_000_000
 """Smaller models, such as Compact and SPAN, save the GPU less time than our Python costs."""
 _DIM_PICTURE = 0.25
 """Beside black, any rounding would look like a fault."""
-# SPAN stores new tensors on its layers in every call. No setting can go stale, since the model reads its own.
-_RULES = replace(RULES, homes=(*RULES.homes, "spandrel.", "spandrel_extra_arches."), is_setting=lambda *_: False)
-
-Upscale = Callable[[nn.Module, Tensor], Tensor]
+_RULES = replace(RULES, homes=(*RULES.homes, "spandrel.", "spandrel_extra_arches."))
 
 
 def compile_upscale_model(descriptor: Any, node: NodeState) -> Any:
@@ -66,30 +68,34 @@ def _upscale(node: NodeState, source: Any, model: nn.Module, image: Tensor) -> A
     node.begin_for(get_executing_context())
     if node.settings.backend not in ("auto", "fused"):
         node.status.note(f"the {node.settings.backend} back end is not for this model, so fused runs")
-    plain = partial(source._call_fn, model)
-    call = Call(
-        module=model,
-        part=_CONVOLUTIONS,
-        dtype=image.dtype,
-        device=image.device,
-        inputs=image,
-        on_plain=lambda image: plain(image.clone()),  # A model may write to its input, as RCAN does.
-        on_twin=lambda twin, image: _laid_out_like(image, twin(source._call_fn, model, image.clone())),
-        fall_back=partial(plain, image),
-        least_magnitude=_DIM_PICTURE,
-    )
-    owner = getattr(source, "patcher", source)  # Older hosts give it no patcher.
-    return runner_of(model, image.device, owner, _RULES)(call, node)
+    details = {"dtype": image.dtype, "device": image.device, "patcher": getattr(source, "patcher", source)}
+    call = _UpscaleCall(module=model, inputs=image, least_magnitude=_DIM_PICTURE, descriptor=source, **details)
+    return make_call(call, node, _RULES)
 
 
-def _laid_out_like(image: Tensor, result: Tensor) -> Tensor:
-    return result.contiguous() if image.is_contiguous() else result
+@dataclass(frozen=True, kw_only=True)
+class _UpscaleCall(Call[Operations, Tensor]):
+    runs_at_each_step = False  # A tile keeps the GPU busy, and a graph would hold gigabytes.
 
+    descriptor: Any
 
-def _with_deferred_convolutions(_: Call, kit: Toolkit) -> Twin:
-    kit.ops.shapes.has_finishes = True
-    return Twin(lambda upscale, model, image: run_deferred(kit.ops, partial(upscale, model), image), WeightBinder())
+    def backends(self, settings: Settings) -> list[type[Backend]]:
+        return [Fused]
 
+    def build_twin(self, kit: Toolkit) -> Twin[Operations]:
+        kit.ops.shapes.has_finishes = True
+        return Twin(kit.ops, WeightBinder())
 
-# A tile keeps the GPU busy, and a graph would hold gigabytes.
-_CONVOLUTIONS = Part(_with_deferred_convolutions, compilers=lambda settings, device: [Fused], replays=False)
+    def run_twin(self, model: Operations, inputs: Tensor, pieces: Pieces) -> Tensor:
+        result: Tensor = run_deferred(model, partial(self.descriptor._call_fn, self.module), inputs.clone())
+        return result.contiguous() if inputs.is_contiguous() else result
+
+    def run_reference(self, inputs: Tensor) -> object:
+        return self.descriptor._call_fn(self.module, inputs.clone())  # A model may write to its input, as RCAN does.
+
+    def run_host(self) -> object:
+        return self.descriptor._call_fn(self.module, self.inputs)
+
+    def follow(self, model: Operations, settings: Sequence[Setting]) -> bool:
+        """The model reads its own attributes. SPAN stores new tensors on its layers in every call."""
+        return True

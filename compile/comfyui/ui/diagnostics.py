@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import runpy
 import shutil
 import sys
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from ...status.status import summary
 from ...utils.outcome import BackendError
-from ..compat.host_source import optimisations_off
+from ..compat.versions import why_host_is_too_old
 
 
 def answer(check: Callable[[], str]) -> str:
@@ -24,9 +25,10 @@ def answer(check: Callable[[], str]) -> str:
 
 
 def host_version(comfy: Path) -> str:
-    if losses := optimisations_off(comfy):
-        raise BackendError(f"its code differs from the versions that Quickstep was tested with, so {'; '.join(losses)}")
-    return "every optimisation is on"
+    version = str(runpy.run_path(str(comfy.parent / "comfyui_version.py"))["__version__"])
+    if advice := why_host_is_too_old(version):
+        raise BackendError(advice)
+    return version
 
 
 def pytorch() -> str:

@@ -4,8 +4,6 @@ import importlib.util
 import sys
 from pathlib import Path
 
-from hosting import loaded
-
 _FOLDER = Path(__file__).parent
 
 
@@ -16,5 +14,4 @@ def _as_the_hosts(name):
     return module
 
 
-loaded("compile.comfyui.models.transformer.graph_edits")._KNOWN_CODE += (str(_FOLDER),)
 blocks, ops, qwen_image, recording = map(_as_the_hosts, ("blocks", "ops", "qwen_image", "recording"))

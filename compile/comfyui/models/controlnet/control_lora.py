@@ -5,76 +5,35 @@ the sums, which are filled once in a run. So the twin and its graphs last, and n
 """
 
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from types import MethodType, SimpleNamespace
+from functools import cached_property
 from typing import Any
 
+import comfy.controlnet
 import comfy.ops
 import torch
-from comfy.controlnet import ControlLoraOps
 from comfy.model_patcher import ModelPatcher
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ....modeling.layers import Conv, GroupNorm, Layer, LayerNorm, Linear
+from ....modeling.copying import copy_module
+from ....modeling.layers import Layer
 from ....modeling.toolkit import Toolkit
-from ....runtime.call import Call, Part, Twin, WeightBinder
+from ....runtime.binder import Binding, WeightBinder, WeightRequest
+from ....runtime.call import Twin
 from ....runtime.guards import ModuleGuards
-from ....runtime.run import NodeState
 from ....utils.outcome import Cause, Unsupported
 from ...host import RULES
-from ...twin import Architecture, bare_copy
+from ...protocols import Patcher
+from ...twin import make_layer
+from ...weights.fingerprint import values_version
+from ..unet.twin import UNetTwin
+from .call import ARCHITECTURE, ControlNetCall
 
-_LAYERS = (
-    *(ControlLoraOps.Linear, ControlLoraOps.Conv2d),
-    *(comfy.ops.disable_weight_init.GroupNorm, comfy.ops.disable_weight_init.LayerNorm),
-    *(comfy.ops.manual_cast.GroupNorm, comfy.ops.manual_cast.LayerNorm),
-)
 _SETTINGS = (bool, int, float, str, tuple, type(None))
-_OUR_ATTRIBUTES = ("copy", "pre_run", "cleanup", "__reduce_ex__", "control_model")
 
 _regions = WeakIdKeyDictionary()
-
-
-def show_each_model(control: Any, node: NodeState, shown: Callable[[Any, Any], Any]) -> None:
-    """From now on `control` and its copies run `shown(model, unet)` in place of each model that they build.
-
-    `control` is a copy of our own. It keeps its class, by which other packs tell how to convert it.
-    """
-    kind, idle = type(control), SimpleNamespace(quickstep=node)
-
-    def copy(self: Any) -> Any:
-        clone = kind.copy(self)
-        show_each_model(clone, node, shown)
-        return clone
-
-    def pre_run(self: Any, unet: Any, *args: Any, **kwargs: Any) -> None:
-        kind.pre_run(self, unet, *args, **kwargs)
-        self.control_model = shown(self.control_model, unet)
-
-    def cleanup(self: Any) -> None:
-        kind.cleanup(self)
-        self.control_model = idle
-
-    def blank() -> Any:
-        clone = object.__new__(kind)
-        show_each_model(clone, node, shown)
-        return clone
-
-    def __reduce_ex__(self: Any, protocol: int) -> Any:
-        """Else `copy.copy` would leave these methods bound to the original."""
-        return blank, (), {name: value for name, value in vars(self).items() if name not in _OUR_ATTRIBUTES}
-
-    methods = {method.__name__: MethodType(method, control) for method in (copy, pre_run, cleanup, __reduce_ex__)}
-    vars(control).update(methods, control_model=idle)
-
-
-def plain_lora(control: Any) -> None:
-    """Undoes `show_each_model`."""
-    for name in _OUR_ATTRIBUTES:
-        vars(control).pop(name, None)
 
 
 class ControlLoraRegion:
@@ -85,7 +44,7 @@ class ControlLoraRegion:
         """The latest model without its weights. The Runner belongs to it."""
         self.patcher: Any = None
         self.models_built = 0
-        self._structure: Any = None
+        self._structure: object = None
 
     @staticmethod
     def of(control: Any) -> "ControlLoraRegion":
@@ -98,7 +57,7 @@ class ControlLoraRegion:
         self.models_built += 1
         return _Model(self, module, weights, unet)
 
-    def follow(self, module: nn.Module) -> tuple[nn.Module, Any]:
+    def follow(self, module: nn.Module) -> tuple[nn.Module, Patcher]:
         """The outline and the patcher for `module`. They stay the same until more than its weights' values differ."""
         structure = [_structure(each) for each in module.modules()]
         if structure != self._structure:
@@ -107,14 +66,14 @@ class ControlLoraRegion:
         return self.outline, self.patcher
 
 
-def _structure(module: nn.Module) -> Any:
+def _structure(module: nn.Module) -> object:
     settings = {name: value for name, value in vars(module).items() if isinstance(value, _SETTINGS)}
     weights = [(name, type(each), getattr(each, "shape", None)) for name, each in module._parameters.items()]
     return type(module), list(module._modules), settings, weights
 
 
 def _outline(module: nn.Module) -> nn.Module:
-    return bare_copy(module, _outline)
+    return copy_module(module, _outline)
 
 
 class _Model:
@@ -125,107 +84,83 @@ class _Model:
         # After a cancel the host leaves this model on its Control-LoRA.
         self._unet_patcher = unet.current_patcher and weakref.ref(unet.current_patcher)
         self._source = (id(weights), id(unet), getattr(unet, "current_weight_patches_uuid", None))
-        self._watch, self._looks = ModuleGuards(RULES, ()), 0
+        self._guards, self._changes = ModuleGuards(RULES), 0
 
     @cached_property
-    def _lasting(self) -> tuple[nn.Module, Any]:
+    def lasting(self) -> tuple[nn.Module, Patcher]:
         """Not worked out before the first call, since the host builds a model for each prompt and uses the last."""
         return self._region.follow(self.module)
-
-    def call(self, admit: Callable[[Any], Hashable], **fields: Any) -> Call:
-        def admit_unless_changed(twin: Any) -> Hashable:
-            self._look()
-            return admit(twin)
-
-        outline, patcher = self._lasting
-        return _LoraCall(module=outline, patcher=patcher, admit=admit_unless_changed, model=self, **fields)
 
     def version(self) -> Hashable:
         """Equal for the links of a chain that share a Control-LoRA, and never for two runs. None is unknown."""
         patcher = None if self._unet_patcher is None else self._unet_patcher()
-        if patcher is None or patcher.hook_patches or patcher.hook_backup:  # Hooks rewrite the UNet's weights in place.
+        if patcher is None or _lends_its_tensors(patcher) or values_version(patcher) is None:
             return None
         return self._region.models_built, self._source
 
-    def _look(self) -> None:
-        """The Runner watches only the outline."""
-        self._looks += self._watch.has_changed(self.module)
-        if self._looks > 1:
+    def require_no_change(self) -> None:
+        """The Runner guards only the outline."""
+        self._changes += self._guards.changes_in(self.module) is not None
+        if self._changes > 1:
             raise Unsupported("another node changes the Control-LoRA while it runs", Cause.FOREIGN_CODE)
 
 
-@dataclass(kw_only=True)
-class _LoraCall(Call):
+def _lends_its_tensors(unet: Patcher) -> bool:
+    """Without Dynamic VRAM a Control-LoRA's model has the very tensors of the UNet, to which other code may write."""
+    return not unet.is_dynamic()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ControlLoraCall(ControlNetCall):
     model: _Model
 
+    def build_twin(self, kit: Toolkit) -> Twin[UNetTwin]:
+        own, usual = comfy.controlnet.ControlLoraOps, (comfy.ops.disable_weight_init, comfy.ops.manual_cast)
+        kinds = (own.Linear, own.Conv2d, *(each.GroupNorm for each in usual), *(each.LayerNorm for each in usual))
+        module, layers = self.model.module, {}
+        paths = {each: path for path, each in module.named_modules()}
+        for each in paths:
+            if type(each) not in kinds and (each._parameters or each._buffers):
+                raise Unsupported(f"the model has a layer that cannot be sped up ({type(each).__qualname__})")
 
-def lora_part(part: Part, architecture: Architecture) -> Part:
-    """`part` and `architecture` are an ordinary ControlNet's."""
-    return replace(part, twin=partial(_twin, architecture))
+        def stand_in(host: nn.Module, _: Toolkit) -> Layer:
+            if host.weight is None or any(type(each) is not nn.Parameter for each in host.parameters()):
+                raise Unsupported("the Control-LoRA or its UNet has quantised or missing weights")
+            layers[paths[host]] = layer = make_layer(host, kit)
+            kit.buffers.require(layer)
+            return layer
 
+        twin = replace(ARCHITECTURE, shared=kinds, stand_in_for_shared=stand_in, pages=False).build_twin(module, kit)
+        return replace(twin, binder=ControlLoraBinder(layers, twin.binder), layers=list(layers.values()))
 
-def _twin(architecture: Architecture, call: Call, kit: Toolkit) -> Twin:
-    assert isinstance(call, _LoraCall)
-    module, layers = call.model.module, {}
-    paths = {each: path for path, each in module.named_modules()}
-    for each in paths:
-        if type(each) not in _LAYERS and (each._parameters or each._buffers):
-            raise Unsupported(f"the model has a layer that cannot be sped up ({type(each).__qualname__})")
-
-    def stand_in(host: Any, _: Toolkit) -> Layer:
-        layers[paths[host]] = layer = _layer(host, kit)
-        kit.buffers.require(layer)
-        return layer
-
-    twin = replace(architecture, shared=_LAYERS, around_shared=stand_in, pages=False)(replace(call, module=module), kit)
-    return twin._replace(binder=ControlLoraBinder(layers, twin.binder), layers=list(layers.values()))
-
-
-def _layer(host: Any, kit: Toolkit) -> Layer:
-    if host.weight is None or any(type(each) is not nn.Parameter for each in host.parameters()):
-        raise Unsupported("the Control-LoRA or its UNet has quantised or missing weights")
-    shape, has_bias, dtype = host.weight.shape, host.bias is not None, kit.buffers.dtype
-    if isinstance(host, nn.GroupNorm):
-        return GroupNorm(shape, dtype, host.eps, host.num_groups)
-    if isinstance(host, nn.LayerNorm):
-        return LayerNorm(shape, dtype, host.eps)
-    if isinstance(host, ControlLoraOps.Linear):
-        return Linear(shape, has_bias, dtype)
-    geometry: Any = {name: _pair(getattr(host, name)) for name in ("stride", "padding", "dilation")}
-    like: Any = SimpleNamespace(**geometry, groups=host.groups)
-    conv = Conv(shape, has_bias, dtype, like)
-    vars(conv)["forward"] = partial(kit.convolve, conv)
-    if kit.channels_last:
-        kit.buffers.channels_last(conv)
-    return conv
-
-
-def _pair(size: Any) -> tuple[int, ...]:
-    return (size, size) if isinstance(size, int) else tuple(size)
+    def check_key(self, model: UNetTwin) -> Hashable:
+        self.model.require_no_change()
+        return super().check_key(model)
 
 
 class ControlLoraBinder(WeightBinder):
     """Fills the twin's buffers from the model of the present run."""
 
     def __init__(self, layers: dict[str, Layer], usual: WeightBinder) -> None:
-        """`usual` lends nothing, and knows the host's memory."""
+        """`usual` binds nothing, and knows the host's memory."""
         self._layers, self._usual = layers, usual
+        self._version: Hashable = None
 
-    def spare_bytes(self, call: Call) -> float:
+    def spare_bytes(self, call: WeightRequest) -> float:
         return self._usual.spare_bytes(call)
 
-    def bind(self, call: Call) -> list[Layer]:
-        assert isinstance(call, _LoraCall)
-        if (version := call.model.version()) is not None and version == self.version:
-            return []
+    def bind(self, call: WeightRequest) -> Binding:
+        assert isinstance(call, ControlLoraCall)
+        if (version := call.model.version()) is not None and version == self._version:
+            return Binding(version=version)
         hosts = dict(call.model.module.named_modules())
         for path, layer in self._layers.items():
             _fill(layer, hosts[path])
-        self.version = version
-        return list(self._layers.values())
+        self._version = version
+        return Binding(list(self._layers.values()), version=version)
 
     def reset(self) -> None:
-        self.version = None
+        self._version = None
 
 
 def _fill(layer: Layer, host: Any) -> None:

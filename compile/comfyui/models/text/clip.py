@@ -1,84 +1,64 @@
-"""Attaches Quickstep to a CLIP. Only the stack of layers is ours: tokens and weights stay the host's."""
+"""Describes a call of a CLIP's stack of layers."""
 
-from functools import partial
-from typing import Any
+from dataclasses import dataclass
 
 from comfy import clip_model
-from comfy_execution.utils import get_executing_context
 from torch import Tensor, nn
 
 from ....backends import Backend
-from ....runtime.call import Call, Part
-from ....runtime.run import NodeState
-from ...host import make_call
+from ....config.settings import Settings
+from ....modeling.pieces import Pieces
+from ....modeling.toolkit import Toolkit
+from ....runtime.call import Call, Twin
+from ...protocols import Patcher
 from ...twin import Architecture
-from ...ui.forecast import forecast
-from ...views import real, view, with_methods
-from .. import text
+
+Inputs = tuple[tuple[object, ...], dict[str, object]]
 
 _ACTIVATIONS_PER_VALUE = 48
 _CLASSES = (clip_model.CLIPEncoder, clip_model.CLIPLayer, clip_model.CLIPAttention, clip_model.CLIPMLP)
-_CLIP = Part(
-    Architecture(_CLASSES, rewrite=lambda twin, kit: twin),
-    # At 77 tokens the wait is all Python, which a graph removes. Kernels would never repay a build.
-    compilers=lambda settings, device: [Backend],
-    functions=((clip_model, "optimized_attention_for_device"),),
-)
+_ARCHITECTURE: Architecture[nn.Module] = Architecture(_CLASSES, rewrite=lambda twin, kit: twin)
 
 
-def compile_clip(clip: Any, node: NodeState) -> Any:
-    clone = clip.clone()
-    model = clone.cond_stage_model = real(clip.cond_stage_model)
-    modules = model.named_modules() if isinstance(model, nn.Module) else ()
-    stacks = {path: module for path, module in modules if _is_clip(module) or type(module) in text.STACKS}
-    if not stacks:
-        node.stay_plain("only CLIP, T5 and language models like Llama gain; this text encoder has none of them")
-        return clone
-    obstacles = [None if _is_clip(stack) else text.why_never_fast(stack) for stack in stacks.values()]
-    if all(obstacles):
-        node.stay_plain(str(obstacles[0]))
-        return clone
-    first = [*stacks.values()][obstacles.index(None)]
-    node.expect(forecast(node.settings, clone.patcher.load_device, first, has_back_ends=False))
-    forwards = {
-        path: partial(_forward if _is_clip(stack) else text.forward, node, model, path, clip.patcher)
-        for path, stack in stacks.items()
-    }
-    encode = partial(_encode, node, model, forwards)
-    clone.cond_stage_model = view(model, quickstep=node, encode_token_weights=encode)
-    return clone
-
-
-def _is_clip(module: nn.Module) -> bool:
+def is_clip(module: nn.Module) -> bool:
     return isinstance(module, clip_model.CLIPEncoder)
 
 
-def _encode(node: NodeState, model: Any, forwards: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-    node.begin_for(get_executing_context())
-    result = with_methods(model, "forward", forwards).encode_token_weights(*args, **kwargs)
-    if not node.status.routes:
-        node.stay_plain("another node runs the text encoder in its own way")
-    return result
+@dataclass(frozen=True, kw_only=True)
+class ClipCall(Call[nn.Module, Inputs]):
+    @classmethod
+    def describe(cls, stack: nn.Module, patcher: Patcher, inputs: Inputs) -> "ClipCall":
+        tokens = inputs[0][0]
+        assert isinstance(tokens, Tensor)
+        working = tokens.nbytes * _ACTIVATIONS_PER_VALUE
+        return cls(
+            module=stack,
+            patcher=patcher,
+            dtype=tokens.dtype,
+            device=tokens.device,
+            working_bytes=working,
+            inputs=inputs,
+        )
+
+    def backends(self, settings: Settings) -> list[type[Backend]]:
+        """At 77 tokens the wait is all Python, which a graph removes. Kernels would never repay a build."""
+        return [Backend]
+
+    def build_twin(self, kit: Toolkit) -> Twin[nn.Module]:
+        return _ARCHITECTURE.build_twin(self.module, kit)
+
+    def run_twin(self, model: nn.Module, inputs: Inputs, pieces: Pieces) -> object:
+        return _on_a_copy(model, inputs)
+
+    def run_reference(self, inputs: Inputs) -> object:
+        return _on_a_copy(self.module, inputs)
+
+    def run_host(self) -> object:
+        return self.module.forward(*self.inputs[0], **self.inputs[1])
 
 
-def _forward(node: NodeState, model: Any, path: str, patcher: Any, tokens: Tensor, *args: Any, **kwargs: Any) -> Any:
-    module = model.get_submodule(path)
-    call = Call(
-        module=module,
-        part=_CLIP,
-        patcher=patcher,
-        dtype=tokens.dtype,
-        device=tokens.device,
-        working_bytes=tokens.nbytes * _ACTIVATIONS_PER_VALUE,
-        inputs=(tokens, args, kwargs),
-        on_plain=partial(_on_a_copy, module),
-        on_twin=_on_a_copy,
-        fall_back=partial(module.forward, tokens, *args, **kwargs),
-    )
-    return make_call(call, node)
-
-
-def _on_a_copy(encoder: Any, inputs: tuple[Tensor, Any, Any]) -> Any:
+def _on_a_copy(encoder: nn.Module, inputs: Inputs) -> object:
     """The layers add to their input in place."""
-    tokens, args, kwargs = inputs
+    (tokens, *args), kwargs = inputs
+    assert isinstance(tokens, Tensor)
     return encoder.forward(tokens.clone(), *args, **kwargs)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ....modeling.layers import Layer
 from ....ops.narrow_matmul import NarrowMatmul
+from ...compat.dynamic_vram import is_paged
 from ...weights.formats.weight import borrowed, is_ordinary, is_patched_on_each_call, quantised_matmul, storage_type
 
 _SCALED_FP8 = ("TensorCoreFP8Layout", "TensorCoreFP8E4M3Layout", "TensorCoreFP8E5M2Layout")
@@ -49,7 +50,7 @@ class NarrowLinear(Layer):
             return self._multiply(tokens, self.stored_weight, self.stored_bias)
         host = vars(self)["_host"]
         # In these cases the host computes the weight, and would round it to the type that is asked for.
-        is_computed = is_patched_on_each_call(host) or (is_device_cpu(tokens.device) and "_v" in vars(host))
+        is_computed = is_patched_on_each_call(host) or (is_device_cpu(tokens.device) and is_paged(host))
         with borrowed(host, tokens.device, self.dtype, as_stored=not is_computed) as (weight, bias):
             return self._multiply(tokens, weight, bias)
 

@@ -13,11 +13,12 @@ from ...host import RULES
 _TOKENS, _MASK = "x", "attention_mask"
 
 
-def unread_tokens(model: nn.Module, path: str, inputs: dict[str, Any]) -> int:
+def unread_tokens(model: nn.Module, path: str, stack: nn.Module, inputs: dict[str, Any]) -> int:
     """How many tokens at the end no other attends to, and nobody reads the result of."""
     names, mask = path.split("."), inputs.get(_MASK)
-    owner, t5, stack = (model.get_submodule(".".join(names[:end])) for end in (-2, -1, None))
+    owner, t5 = (model.get_submodule(".".join(names[:end])) for end in (-2, -1))
     is_usual = type(owner).forward is SDClipModel.forward and type(t5) is T5 and type(stack) is T5Stack
+    is_usual = is_usual and t5.encoder is stack
     if not (is_usual and owner.zero_out_masked) or RULES.runs_other_code(owner) or RULES.runs_other_code(t5):
         return 0
     if mask is None or mask.shape != inputs[_TOKENS].shape[:2]:

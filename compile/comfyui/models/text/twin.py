@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from ....modeling.copying import copy_module
 from ....modeling.layers import Layer
 from ....modeling.toolkit import Toolkit
 from ....ops.narrow_matmul import NarrowMatmul
-from ....runtime.call import Call, Twin
 from ....utils.outcome import Unsupported
-from ...twin import bare_copy
 from ...weights.text_encoder import TextEncoderBinder
 from .linear import NarrowLinear, narrow_type, unpacks_its_weight
 
@@ -44,7 +43,7 @@ class StackTwin:
         ours: dict[Any, Layer] = {
             host: NarrowLinear(host, self._matmul, target.poll_cancel) for host in _linear_layers(stack)
         }
-        self.loans = TextEncoderBinder(list(ours.items()), target.device)
+        self.binder = TextEncoderBinder(list(ours.items()), target.device)
         self._module = _copy(stack, ours)
 
     def forward(self, **inputs: Any) -> Any:
@@ -62,11 +61,4 @@ def _copy(module: nn.Module, ours: dict[Any, Layer]) -> nn.Module:
     """Embeddings load their own weights, and norms move theirs."""
     if hasattr(module, "comfy_cast_weights"):
         return ours.get(module, module)
-    copy = bare_copy(module, lambda child: _copy(child, ours))
-    vars(copy).update(_parameters=module._parameters, _buffers=module._buffers)
-    return copy
-
-
-def stack_twin(call: Call, kit: Toolkit) -> Twin:
-    twin = StackTwin(call.module, kit)
-    return Twin(twin, twin.loans)
+    return copy_module(module, lambda child: _copy(child, ours), shares_weights=True)

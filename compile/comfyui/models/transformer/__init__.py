@@ -1,10 +1,10 @@
 """Runs a transformer's own forward, with each of its repeated blocks as a region."""
 
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
-from types import MethodType
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import nn
@@ -14,26 +14,41 @@ from ....modeling.repeated_blocks import repeated_blocks
 from ....ops.preload import preload
 from ....runtime.run import NodeState
 from ....runtime.runner import RunRegion
-from ....utils.outcome import Reason
-from ...host import RULES, runner_of
-from ...views import view, with_methods
-from .block_call import BlockCall, block_at
+from ....utils.outcome import Reason, Unsupported
+from ....utils.scoped import CALL, Interceptor
+from ...host import runner_of
+from ...protocols import Patcher
+from .block_call import BlockCall
 
-_blocks: "weakref.WeakKeyDictionary[nn.Module, dict[str, Hashable]]" = weakref.WeakKeyDictionary()
-
-
-def transformer_obstacle(node: NodeState, base_model: Any, device: torch.device) -> Reason | None:
-    return why_no_blocks_now(node, base_model.diffusion_model, device)
+Result = TypeVar("Result")
 
 
-def why_no_blocks_now(node: NodeState, module: nn.Module, device: torch.device) -> Reason | None:
-    """Why no block of this model can be compiled now."""
-    if node.settings.backend not in ("auto", "inductor", "fused"):
-        node.status.note(f"the {node.settings.backend} back end is for UNets, so auto runs")
-    reason = why_never_fast(node.settings, module, device)
-    if reason is None and device.type == "cuda" and preload(inductor=True).is_alive():
-        return Reason("steps ran without the speed-up while the compiler was loading")
-    return reason
+class _Blocks:
+    """A model's repeated blocks. They are entered by identity, wherever another node puts them during a call."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self.by_place = {path: weakref.ref(root.get_submodule(path)) for path in repeated_blocks(root)}
+
+    def alive(self) -> dict[str, nn.Module]:
+        return {place: block for place, each in self.by_place.items() if (block := each()) is not None}
+
+    def is_all_in_place(self, root: nn.Module) -> bool:
+        return all(_module_at(root, place) is block() for place, block in self.by_place.items())
+
+
+_blocks: "weakref.WeakKeyDictionary[nn.Module, _Blocks]" = weakref.WeakKeyDictionary()
+
+
+def _blocks_of(root: nn.Module) -> _Blocks:
+    if root not in _blocks:
+        _blocks[root] = _Blocks(root)
+    return _blocks[root]
+
+
+def _module_at(module: nn.Module | None, path: str) -> nn.Module | None:
+    for name in path.split("."):
+        module = getattr(module, "_modules", {}).get(name)
+    return module
 
 
 def why_never_fast(settings: Settings, module: nn.Module, device: torch.device) -> Reason | None:
@@ -41,58 +56,55 @@ def why_never_fast(settings: Settings, module: nn.Module, device: torch.device) 
         return Reason("the fused back end is for UNets; set backend to auto")
     if device.type == "cpu" and not settings.wants_inductor:
         return Reason("on a CPU, compiling a transformer rarely repays the wait; set backend to inductor to try")
-    if module not in _blocks:
-        _blocks[module] = repeated_blocks(module)
-    if not _blocks[module]:
+    if not _blocks_of(module).by_place:
         return Reason(f"this kind of model ({type(module).__name__}) has no repeated blocks to compile")
     return None
 
 
-def call_transformer(
-    node: NodeState, base_model: Any, call: Callable[[Any], Any], device: torch.device, repeatable: bool
-) -> Any:
-    """`call(model)` makes the host's call on `base_model`, or on a view of it."""
-    module, dtype = base_model.diffusion_model, base_model.manual_cast_dtype or base_model.get_dtype()
-
-    def call_on(shown: Any) -> Any:
-        return call(base_model if shown is module else view(base_model, diffusion_model=shown))
-
-    return call_by_blocks(node, module, base_model.current_patcher, dtype, device, call_on, repeatable)
+def _require_blocks(node: NodeState, module: nn.Module, device: torch.device) -> _Blocks:
+    """Raises `Unsupported` if no block of this model can be compiled now."""
+    if node.settings.backend not in ("auto", "inductor", "fused"):
+        node.status.note(f"the {node.settings.backend} back end is for UNets, so auto runs")
+    if reason := why_never_fast(node.settings, module, device):
+        raise Unsupported(*reason)
+    if device.type == "cuda" and preload(inductor=True).is_alive():
+        raise Unsupported("steps ran without the speed-up while the compiler was loading")
+    blocks = _blocks_of(module)
+    if not blocks.is_all_in_place(module) and (found := _Blocks(module)).by_place:
+        blocks = _blocks[module] = found
+    return blocks
 
 
 def call_by_blocks(
     node: NodeState,
     module: nn.Module,
-    patcher: Any,
+    patcher: Patcher,
     dtype: torch.dtype,
     device: torch.device,
-    call: Callable[[Any], Any],
-    repeatable: bool,
-) -> Any:
-    """`call(model)` makes the host's call on `module`, or on a view of it. `why_no_blocks_now` must have found none."""
+    call: Callable[[], Result],
+    has_patches: bool,
+) -> Result:
+    """`call` makes the host's call, in which `module` runs. It `has_patches` if it is known to run foreign code."""
+    is_repeatable = None
+    with node.error_boundary():
+        found = _require_blocks(node, module, device)
+        is_patched = has_patches or any(key.startswith("diffusion_model") for key in patcher.object_patches)
+        blocks = {place: block for place, block in found.alive().items() if CALL not in vars(block)}
+        runner = runner_of(module, device, patcher)
+        is_repeatable = not is_patched and not runner.finds_foreign_code_around(module, tuple(blocks.values()))
+    if is_repeatable is None:
+        return call()
 
-    def model(run_region: RunRegion) -> Any:
-        entered: set[str] = set()
+    def run_block(run_region: RunRegion, place: str, /, *args: object, **kwargs: object) -> object:
+        block, described = blocks[place], None
+        with node.error_boundary():
+            described = BlockCall.describe(block, args, kwargs, dtype, device, patcher, place)
+        return block(*args, **kwargs) if described is None else run_region(described)
 
-        def call_block(path: str, *args: Any, **kwargs: Any) -> Any:
-            if path in entered:  # A wrapper has put a module of its own there, which calls the block in turn.
-                return blocks[path](*args, **kwargs)
-            entered.add(path)
-            try:
-                return run_region(BlockCall(module, path, patcher, dtype, device, args, kwargs))
-            finally:
-                entered.remove(path)
+    def model(run_region: RunRegion) -> Result:
+        with ExitStack() as entered:
+            for place, block in blocks.items():
+                entered.enter_context(Interceptor(block, CALL, partial(run_block, run_region, place)))
+            return call()
 
-        try:
-            blocks = {path: block_at(module, path) for path in _blocks[module]}
-            shown = with_methods(module, "quickstep_call", {path: partial(call_block, path) for path in blocks})
-        except (KeyError, TypeError, AttributeError):
-            del _blocks[module]
-            node.stay_plain("the model's blocks were rearranged")
-            return call(module)
-        return call(shown)
-
-    is_patched = any(key.startswith("diffusion_model") for key in patcher.object_patches) or any(
-        type(each) is MethodType and not RULES.is_stock(each) for each in vars(module).values()
-    )
-    return runner_of(module, device, patcher).step(model, node, repeatable and not is_patched)
+    return runner.step(model, node, is_repeatable)

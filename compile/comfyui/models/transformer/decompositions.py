@@ -3,7 +3,6 @@
 Each is given proxies, and adds its operations to a traced graph.
 """
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -73,7 +72,7 @@ def rms_norm(tokens: Any, normalized_shape: Sequence[int], weight: Any = None, e
     is_a_head = (
         example is not None and example.ndim == 4 and len(normalized_shape) == 1 and normalized_shape[0] in _HEAD_WIDTHS
     )
-    if not is_a_head or (eps is None and not _default_eps_is_that_of_fp32()):
+    if not is_a_head:
         return torch.rms_norm(tokens, normalized_shape, weight, eps).type_as(tokens)
     squares = exact.square().unflatten(-1, (-1, _LONGEST_SHORT_SUM)).sum(-1).sum(-1, keepdim=True)
     normed = exact * torch.rsqrt(
@@ -84,12 +83,6 @@ def rms_norm(tokens: Any, normalized_shape: Sequence[int], weight: Any = None, e
 
 def _last_axes(shape: Sequence[int]) -> list[int]:
     return list(range(-len(shape), 0))
-
-
-@functools.cache
-def _default_eps_is_that_of_fp32() -> bool:
-    """In older torch it is that of the input's type."""
-    return bool(F.rms_norm(torch.full((1,), 2**-7, dtype=torch.bfloat16, device="cpu"), (1,)) > 0.9)
 
 
 _RULES: dict[Any, Callable[..., Any]] = {

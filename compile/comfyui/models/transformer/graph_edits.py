@@ -1,10 +1,6 @@
 """What we change in a block's graph before Inductor compiles it."""
 
-import os
-import sys
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from types import CodeType
+from collections.abc import Callable
 from typing import Any
 
 from torch import fx
@@ -12,25 +8,12 @@ from torch import fx
 from .decompositions import torch_decomposition
 from .kitchen_decompositions import kitchen_decomposition
 
-_STOCK = [sys.modules.get(name) for name in ("comfy.ops", "comfy_kitchen", "einops", "torch")]
-_HOMES = [Path(__file__).parents[3], *(Path(each.__file__).parent for each in _STOCK if each and each.__file__)]
-_KNOWN_CODE = ("<", *(f"{home}{os.sep}" for home in _HOMES))
 
-
-def edit_graph(module: fx.GraphModule, traced: Sequence[CodeType], fuses: bool) -> bool:
-    """Another pack's function may do more than compute, which a replay would leave out."""
-    if fuses:
-        for node in list(module.graph.nodes):
-            if node.op == "call_function" and (
-                decomposition := kitchen_decomposition(node) or torch_decomposition(node)
-            ):
-                _decompose(node, decomposition)
-        module.recompile()
-    return all(map(_is_known, (code.co_filename for code in traced)))
-
-
-def _is_known(file: str) -> bool:
-    return file.startswith(_KNOWN_CODE) or (file.startswith(str(Path(os.__file__).parent)) and "-packages" not in file)
+def decompose_for_inductor(module: fx.GraphModule) -> None:
+    for node in list(module.graph.nodes):
+        if node.op == "call_function" and (rule := kitchen_decomposition(node) or torch_decomposition(node)):
+            _decompose(node, rule)
+    module.recompile()
 
 
 def _decompose(node: fx.Node, decomposition: Callable[..., Any]) -> None:

@@ -1,115 +1,117 @@
-"""Turns a call of ComfyUI's UNet into a `Call`."""
+"""Describes a call of ComfyUI's UNet."""
 
-import functools
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from typing import Any
 
-from comfy.ldm.modules import attention
 from comfy.ldm.modules.diffusionmodules import openaimodel
 from torch import Tensor
 
-from ....runtime.call import Call, Patches
-from ....utils.mirror import Mirrored, mirrored
-from ....utils.nested import fresh_containers, leaves_of
-from ....utils.outcome import Cause, Unsupported
+from ....modeling.copying import copy_attribute
+from ....modeling.pieces import Pieces
+from ....modeling.toolkit import Toolkit
+from ....runtime.call import Call, Twin
+from ....runtime.guards import Setting
+from ....runtime.run import NodeState
+from ....utils.nested import fresh_containers
+from ....utils.outcome import StaleTwin, Unsupported
 from ...attention import why_attention_cannot_replay
+from ...host import make_call
+from ...protocols import BaseModel, Options
 from ...weights.gguf import without_gguf_types
-from .patches import KNOWN_PATCHES, OVERRIDE
-from .twin import UNET, UNetTwin
+from .options import NotingOptions, patches_in, unknown_options, with_stand_ins
+from .twin import ARCHITECTURE, UNetTwin
 
-_KNOWN_OPTIONS = {
-    *("patches", "patches_replace", OVERRIDE, "block", "block_index", "transformer_index"),
-    *("original_shape", "activations_shape", "n_heads", "dim_head", "attn_precision"),
-}
+Keywords = dict[str, Any]
+
+_ARGUMENTS = inspect.getfullargspec(openaimodel.UNetModel._forward).args[1:]
 
 
-def is_unet(module: Any) -> bool:
+def is_unet(module: object) -> bool:
     return type(module) is openaimodel.UNetModel
 
 
-def unet_call(base_model: Any, module: Any, fall_back: Callable[[], Any], *args: Any, **kwargs: Any) -> Call:
-    """`args` and `kwargs` are those of a DIFFUSION_MODEL wrapper. Raises `Unsupported`."""
-    names = _argument_names(type(module)._forward)
-    if len(args) > len(names):
-        raise Unsupported("this ComfyUI calls the UNet in a new way; update Quickstep")
-    inputs = {**dict(zip(names, args, strict=False)), **kwargs}
-    options = inputs.pop("transformer_options", {})
-    inputs = without_gguf_types(inputs)
-    image, context = inputs["x"], inputs.get("context")
-    if type(context) is not Tensor or type(image) is not Tensor or image.ndim != 4:
-        raise Unsupported("the model is called without the usual image and prompt")
-    patches = patches_in(options)
-    options["original_shape"] = list(image.shape)  # As the host's forward leaves it for the wrappers around it.
-
-    def with_patches(twin: UNetTwin, fresh: dict[str, Any]) -> Any:
-        with twin.one_forward(patches) as twin_module, _sigmas_without_waits(options):
-            return twin_module._forward(**fresh, transformer_options=options)
-
-    return Call(
-        module=module,
-        part=UNET,
-        patcher=base_model.current_patcher,
-        dtype=image.dtype,
-        device=image.device,
-        working_bytes=base_model.memory_required(image.shape),
-        inputs=fresh_containers(inputs),
-        on_plain=lambda fresh: without_gguf_types(module._forward(**fresh, transformer_options={})),
-        on_twin=_without_patches,
-        fall_back=fall_back,
-        patches=Patches(patches, with_patches) if patches else None,
-        why_no_graph=why_attention_cannot_replay(),
-    )
+def run_unet(node: NodeState, base_model: BaseModel, unet: Any, /, *args: object, **kwargs: object) -> object:
+    """Takes the place of `unet._forward`."""
+    call = None
+    with node.error_boundary():
+        if len(args) > len(_ARGUMENTS):
+            raise Unsupported("this ComfyUI calls the UNet in a new way; update Quickstep")
+        inputs: Keywords = {**dict(zip(_ARGUMENTS, args, strict=False)), **kwargs}
+        options = inputs.pop("transformer_options", {})
+        inputs = without_gguf_types(inputs)
+        image = inputs["x"]
+        if type(inputs.get("context")) is not Tensor or type(image) is not Tensor or image.ndim != 4:
+            raise Unsupported("the model is called without the usual image and prompt")
+        patches_in(options)
+        options["original_shape"] = list(image.shape)  # As the host's forward leaves it for the wrappers around it.
+        call = UNetCall(
+            module=unet,
+            dtype=image.dtype,
+            device=image.device,
+            inputs=fresh_containers(inputs),
+            patcher=base_model.current_patcher,
+            working_bytes=base_model.memory_required(image.shape),
+            options=options,
+            as_given=(args, kwargs),
+        )
+    return unet._forward(*args, **kwargs) if call is None else make_call(call, node)
 
 
-@contextmanager
-def _sigmas_without_waits(options: dict[str, Any]) -> Iterator[None]:
-    """A patch such as IPAdapter's reads the sigma in every block, which would leave the GPU idle each time."""
-    sigmas = options.get("sigmas")
-    if type(sigmas) is Tensor:
-        options["sigmas"] = mirrored(sigmas)
-    try:
-        yield
-    finally:
-        if isinstance(options.get("sigmas"), Mirrored):
-            options["sigmas"] = sigmas
+@dataclass(frozen=True, kw_only=True)
+class UNetCall(Call[UNetTwin, Keywords]):
+    module: Any
+    options: Options
+    as_given: tuple[tuple[object, ...], dict[str, object]]
+    stands_in_for: Options | None = None
+    """In a self-check with stand-ins for the patches, the real call's options."""
 
+    def build_twin(self, kit: Toolkit) -> Twin[UNetTwin]:
+        twin = ARCHITECTURE.build_twin(self.module, kit)
+        twin.model.note_attribute_reads()
+        return twin
 
-@functools.lru_cache(maxsize=8)
-def _argument_names(forward: Any) -> list[str]:
-    return inspect.getfullargspec(forward).args[1:]
+    def patch_names(self) -> Sequence[str]:
+        return patches_in(self.options)
 
+    def check_key(self, model: UNetTwin) -> Hashable:
+        return tuple(self.patch_names())
 
-def _without_patches(twin: UNetTwin, inputs: dict[str, Any]) -> Any:
-    with twin.one_forward() as module:
-        return module._forward(**inputs, transformer_options=twin.plain_options())
+    def sample_for_check(self) -> "UNetCall":
+        if not self.patch_names():
+            return self
+        return replace(self, options=with_stand_ins(self.options), stands_in_for=self.options)
 
+    def run_twin(self, model: UNetTwin, inputs: Keywords, pieces: Pieces) -> object:
+        if patches := self.patch_names():
+            pieces.before_foreign_code()
+        with model.one_forward(pieces, patches) as module:
+            return module._forward(**inputs, transformer_options=self.options if patches else model.plain_options())
 
-def patches_in(options: dict[str, Any]) -> list[str]:
-    patches = [name for name, each in options.get("patches", {}).items() if each]
-    replaced = [name for name, each in options.get("patches_replace", {}).items() if each]
-    unknown = [name for name in options if name in _words_the_host_reads() and name not in _KNOWN_OPTIONS]
-    # Unknown code may be handed the twin's layers, which are not of the classes that it expects.
-    with_code = (name for name in unknown if any(map(callable, leaves_of(options[name]))))
-    if strange := [*(name for name in patches + replaced if name not in KNOWN_PATCHES), *with_code]:
-        raise Unsupported(f"a node added {strange[0]}, which only ComfyUI's own code can run", Cause.FOREIGN_CODE)
-    return patches + replaced + [OVERRIDE] * (OVERRIDE in options) + unknown
+    def run_reference(self, inputs: Keywords) -> object:
+        real = self.stands_in_for or self.options
+        known, options = unknown_options(real), NotingOptions(self.options if self.stands_in_for else {})
+        result = without_gguf_types(self.module._forward(**inputs, transformer_options=options))
+        if unknown_options(real) != known:
+            raise StaleTwin("this ComfyUI's UNet reads an option that is new to Quickstep")
+        return result
 
+    def run_host(self) -> object:
+        args, kwargs = self.as_given
+        return self.module._forward(*args, **kwargs)
 
-@functools.cache
-def _words_the_host_reads() -> frozenset[str]:
-    """Every text in the code that we replace or replay. A newer host's new options are among them."""
-    functions: tuple[Any, ...] = (
-        openaimodel.UNetModel._forward,
-        openaimodel.forward_timestep_embed,
-        attention.attention_pytorch,
-        *(
-            getattr(each, "forward", None)
-            for home in (attention, openaimodel)
-            for each in vars(home).values()
-            if isinstance(each, type)
-        ),
-    )
-    codes = [function.__code__ for function in functions if hasattr(function, "__code__")]
-    return frozenset(word for code in codes for word in code.co_consts if isinstance(word, str))
+    def why_no_graph(self) -> str | None:
+        return why_attention_cannot_replay()
+
+    def follow(self, model: UNetTwin, settings: Sequence[Setting]) -> bool:
+        """Packs keep their own state on the model. That is no change unless the model's code has read it."""
+        if any(module is not self.module or name in model.attributes_read for module, name in settings):
+            return False
+        for module, name in settings:
+            copy_attribute(module, model.module, name)
+        return True
+
+    def without_compiling(self, model: UNetTwin) -> AbstractContextManager[None]:
+        return model.on_the_hosts_attention()

@@ -1,12 +1,17 @@
 """Runs other nodes' attention patches inside our transformer blocks, as ComfyUI's blocks would."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 from torch import Tensor
 
 from ....modeling.blocks import AttentionLayers, TransformerBlock
+from ....modeling.pieces import Pieces
 from ...attention import host_attention
+from ...protocols import Options
+
+Patch = Callable[..., Tensor]
 
 OVERRIDE = "optimized_attention_override"
 _EARLIER_PATCHES = frozenset(("attn1_patch", "attn1_output_patch", "middle_patch"))
@@ -38,19 +43,19 @@ class Stream(NamedTuple):
 
 
 class PatchedBlock:
-    """One call of one transformer block. `options` is the host's `transformer_options`."""
+    """One call of one transformer block. All that lies between two patches runs as a piece."""
 
-    def __init__(self, block: TransformerBlock, precision: Any, options: dict[str, Any]) -> None:
-        self._block = block
-        self._options = options
-        self._precision = precision
+    def __init__(self, block: TransformerBlock, precision: object, options: Options, pieces: Pieces) -> None:
+        self._block, self._precision, self._options, self._run = block, precision, options, pieces.run
         self._patches = options.get("patches", {})
 
     def is_touched(self) -> bool:
         around_cross_attention = self._replacement("attn2") is not None or not _CROSS_PATCHES.isdisjoint(self._patches)
         return around_cross_attention or self._is_touched_earlier()
 
-    def up_to_feed_forward(self, stream: Stream, context: Tensor, project_context: Callable[[], Any]) -> Stream:
+    def up_to_feed_forward(
+        self, stream: Stream, context: Tensor, project_context: Callable[[], tuple[Tensor, Tensor]]
+    ) -> Stream:
         """The rest is left to the next block, so that all between two patched cross-attentions is one piece."""
         block, own, cross = self._block, self._block.own, self._block.cross
         extra = {name: value for name, value in self._options.items() if name not in ("patches", "patches_replace")}
@@ -62,16 +67,16 @@ class PatchedBlock:
             return tokens, cross.query.forward(normed) if is_bare else normed
 
         if self._is_touched_earlier():
-            tokens, query = with_query(self._attend_to_self(stream.finish(), extra))
+            tokens, query = self._run(with_query, self._attend_to_self(self._run(Stream.finish, stream), extra))
         else:
-            tokens, query = block.kit.run_piece(
-                (*earlier, block, is_bare),
+            tokens, query = self._run(
                 lambda inputs: with_query(block.attend_to_self(Stream(inputs[0], inputs[1], *earlier).finish())),
                 stream[:2],
+                graph_name=(*earlier, block, is_bare),
             )
         if not is_bare:
             return Stream(tokens, self._attend("attn2", cross, query, context, extra), block)
-        key, value = (each.contiguous() for each in project_context())
+        key, value = self._run(lambda _: [each.contiguous() for each in project_context()], None)
         mixed = self._mix((query, key, value), cross.heads, self._replacement("attn2"), extra)
         return Stream(tokens, mixed, block, is_projected=False)
 
@@ -79,32 +84,37 @@ class PatchedBlock:
         replaced = self._replacement("attn1") is not None or OVERRIDE in self._options
         return replaced or not _EARLIER_PATCHES.isdisjoint(self._patches)
 
-    def _attend_to_self(self, tokens: Tensor, extra: Any) -> Tensor:
+    def _attend_to_self(self, tokens: Tensor, extra: Options) -> Tensor:
         own = self._block.own
-        normed = own.norm.forward(tokens)
-        tokens = self._attend("attn1", own, normed, normed, extra) + tokens
+        normed = self._run(own.norm.forward, tokens)
+        tokens = self._run(tokens.add, self._attend("attn1", own, normed, normed, extra))
         for patch in self._patches.get("middle_patch", ()):
             tokens = patch(tokens, extra)
         return tokens
 
-    def _attend(self, name: str, layers: AttentionLayers, normed: Tensor, source: Tensor, extra: Any) -> Tensor:
+    def _attend(self, name: str, layers: AttentionLayers, normed: Tensor, source: Tensor, extra: Options) -> Tensor:
         keys, values = source, source
         for patch in self._patches.get(f"{name}_patch", ()):
             normed, keys, values = patch(normed, keys, values, extra)
         keys = normed if keys is None else keys
-        projected = layers.query(normed), layers.key(keys), layers.value(keys if values is None else values)
-        result: Tensor = layers.output(self._mix(projected, layers.heads, self._replacement(name), extra))
+        values = keys if values is None else values
+        projected = self._run(lambda _: (layers.query(normed), layers.key(keys), layers.value(values)), None)
+        result = self._run(layers.output.forward, self._mix(projected, layers.heads, self._replacement(name), extra))
         for patch in self._patches.get(f"{name}_output_patch", ()):
             result = patch(result, extra)
         return result
 
-    def _mix(self, projected: tuple[Tensor, Tensor, Tensor], heads: int, replacement: Any, extra: Any) -> Any:
+    def _mix(
+        self, projected: tuple[Tensor, Tensor, Tensor], heads: int, replacement: Patch | None, extra: Options
+    ) -> Tensor:
         if replacement is not None:
             return replacement(*projected, extra)
-        return host_attention(*projected, heads, self._precision, self._options)
+        attend = partial(host_attention, *projected, heads, self._precision)
+        return attend(self._options) if OVERRIDE in self._options else self._run(attend, self._options)
 
-    def _replacement(self, name: str) -> Any:
+    def _replacement(self, name: str) -> Patch | None:
         by_place = self._options.get("patches_replace", {}).get(name, {})
         place = self._options.get("block")
         exact = place and (place[0], place[1], self._options["block_index"])
-        return by_place.get(exact, by_place.get(place))
+        patch: Patch | None = by_place.get(exact, by_place.get(place))
+        return patch

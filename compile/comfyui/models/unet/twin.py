@@ -1,7 +1,7 @@
 """Puts our blocks into a twin of ComfyUI's UNet. Its top-level forward stays the host's own."""
 
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,13 +13,14 @@ from torch import Tensor, nn
 
 from ....modeling.blocks import AttentionLayers, ResidualBlock, SharedProjection, TokenBridge, TransformerBlock
 from ....modeling.layers import Conv
+from ....modeling.pieces import Pieces
 from ....modeling.toolkit import Toolkit, as_image, as_pixels
 from ....modeling.upsample import FoldedUpsample
-from ....runtime.call import Part
+from ....ops.attention import Attention
+from ....utils.scoped import attributes
 from ... import attention as attention_policy
-from ...compat.host_source import takes_a_joined_skip
 from ...compat.unknown_modules import has_only, leave_to_the_host, take_over
-from ...host import COMFY
+from ...protocols import Options
 from ...twin import Architecture
 from .patches import BLOCK_PATCHES, KNOWN_PATCHES, PatchedBlock, Stream
 
@@ -28,6 +29,7 @@ _TRANSFORMER_LAYERS = (
     *(f"attn{number}.{name}" for number in (1, 2) for name in ("to_q", "to_k", "to_v", "to_out.0")),
     *("norm1", "norm2", "norm3", "ff.net.0.proj", "ff.net.2"),
 )
+_WITHOUT_PATCHES = (openaimodel.ResBlock, openaimodel.Upsample, openaimodel.Downsample, Conv)
 
 
 class _Handover(nn.Module):
@@ -42,12 +44,15 @@ class _Handover(nn.Module):
 class UNetTwin:
     def __init__(self, module: Any, kit: Toolkit) -> None:
         self.module = module
+        self.attributes_read: set[str] = set()
         self._kit = kit
         self._timesteps = SharedProjection(F.silu)
         self._contexts = SharedProjection()
         self._handover = _Handover()
         self._patched = self._has_unknown_option = False
-        self._attentions: dict[Any, Any] = {}
+        self._pieces = Pieces()
+        self._attentions: dict[object, Attention] = {}
+        self._precisions: dict[TransformerBlock, object] = {}
         for child in list(module.modules()):
             if type(child) is openaimodel.ResBlock:
                 self._rewrite_residual(child)
@@ -61,17 +66,32 @@ class UNetTwin:
         if hasattr(module, "out") and has_only(kit, module.out, "0", "2") and type(module.out[1]) is nn.SiLU:
             norm, _, conv = module.out
             module.out.forward = lambda image: conv(kit.group_norm(norm, image, silu=True)).contiguous()
+        stages = [each for each in module.modules() if isinstance(each, openaimodel.TimestepEmbedSequential)]
+        outer = [getattr(module, name, None) for name in ("time_embed", "label_emb", "out")]
+        for child in filter(None, outer):
+            self._make_a_piece(child)
+        for child in (child for stage in stages for child in stage if isinstance(child, _WITHOUT_PATCHES)):
+            self._make_a_piece(child)
         self._timesteps.pack(kit, kit.fusions.packed_timestep)
         self._contexts.pack(kit, kit.fusions.packed_qkv)
 
-    def plain_options(self) -> dict[str, Any]:
+    def note_attribute_reads(self) -> None:
+        """From now on `attributes_read` has the name of each attribute that is read of the outermost module."""
+        kind, read = type(self.module), self.attributes_read
+
+        def get_attribute(module: nn.Module, name: str) -> object:
+            read.add(name)
+            return object.__getattribute__(module, name)
+
+        self.module.__class__ = type(kind.__name__, (kind,), {"__getattribute__": get_attribute})
+
+    def plain_options(self) -> Options:
         """The `transformer_options` of a forward that no other node has patched."""
         kit = self._kit
-        wanted = kit.channels_last and kit.fusions.skip_concat
-        return {"patches": {"output_block_patch": [_join]}} if wanted and takes_a_joined_skip(COMFY) else {}
+        return {"patches": {"output_block_patch": [_join]}} if kit.channels_last and kit.fusions.skip_concat else {}
 
     @contextmanager
-    def one_forward(self, patches: Collection[str] = ()) -> Iterator[Any]:
+    def one_forward(self, pieces: Pieces, patches: Collection[str] = ()) -> Iterator[Any]:
         """Yields the module, ready for a forward with the named kinds of patch."""
         self._patched = bool(patches)
         self._has_unknown_option = not KNOWN_PATCHES.issuperset(patches)
@@ -82,10 +102,27 @@ class UNetTwin:
         )
         self._timesteps.enabled = self._contexts.enabled = shared
         try:
-            yield self.module
+            with attributes(self, _pieces=pieces):
+                yield self.module
         finally:
             self._timesteps.forget()
             self._contexts.forget()
+
+    @contextmanager
+    def on_the_hosts_attention(self) -> Iterator[None]:
+        with ExitStack() as scope:
+            for block, precision in self._precisions.items():
+                scope.enter_context(attributes(block, attend=partial(attention_policy.plain_attention, precision)))
+            yield
+
+    def _make_a_piece(self, module: nn.Module) -> None:
+        """For a module in which no patch runs. If that module fails, it can be run again."""
+        forward = module.forward
+
+        def as_a_piece(*args: object, **kwargs: object) -> object:
+            return self._pieces.run(lambda _: forward(*args, **kwargs), None)
+
+        vars(module)["forward"] = as_a_piece
 
     def _rewrite_residual(self, host: Any) -> None:
         if host.updown or host.use_scale_shift_norm or host.skip_t_emb or host.exchange_temb_dims:
@@ -113,24 +150,26 @@ class UNetTwin:
             for each in host.transformer_blocks
         ]
 
-        def forward(x: Tensor, context: Tensor, transformer_options: dict[str, Any]) -> Any:
+        def forward(x: Tensor, context: Tensor, transformer_options: Options) -> Any:
             image, options = x, transformer_options
             if self._has_unknown_option:
                 return type(host).forward(host, image, context, options)
             if self._patched:
                 options["activations_shape"] = list(image.shape)
-            image = self._kit.arrange(image)
-            stream = Stream(bridge.to_tokens(image))
+            run = self._pieces.run
+            image = run(self._kit.arrange, image)
+            stream = Stream(run(bridge.to_tokens, image))
             for index, (block, precision, key, value) in enumerate(stages):
+                projected = partial(self._projected, context, key, value)
                 if self._patched:
                     options["block_index"] = index
                 if not isinstance(block, TransformerBlock):
-                    stream = Stream(block(stream.finish(), context=context, transformer_options=options))
-                elif self._patched and (call := PatchedBlock(block, precision, options)).is_touched():
-                    stream = call.up_to_feed_forward(stream, context, partial(self._projected, context, key, value))
+                    stream = Stream(block(run(Stream.finish, stream), context=context, transformer_options=options))
+                elif self._patched and (call := PatchedBlock(block, precision, options, self._pieces)).is_touched():
+                    stream = call.up_to_feed_forward(stream, context, projected)
                 else:
-                    stream = Stream(block.compiled(stream.finish(), *self._projected(context, key, value)))
-            return bridge.to_image(stream.finish(), image)
+                    stream = Stream(run(partial(_whole_block, block, projected), stream))
+            return run(lambda last: bridge.to_image(last.finish(), image), stream)
 
         take_over(self._kit, host, forward)
 
@@ -146,10 +185,17 @@ class UNetTwin:
             for norm, part in ((host.norm1, host.attn1), (host.norm2, host.attn2))
         )
         feed_forward = (host.norm3, host.ff.net[0].proj, host.ff.net[2])
-        return TransformerBlock(self._kit, self._attentions[precision], own, cross, feed_forward)
+        block = TransformerBlock(self._kit, self._attentions[precision], own, cross, feed_forward)
+        self._precisions[block] = precision
+        return block
 
 
-def _join(image: Tensor, skip: Tensor, _: Any) -> tuple[Tensor, None]:
+def _whole_block(block: TransformerBlock, projected: Callable[[], tuple[Tensor, Tensor]], stream: Stream) -> Tensor:
+    tokens: Tensor = block.compiled(stream.finish(), *projected())
+    return tokens
+
+
+def _join(image: Tensor, skip: Tensor, _: Options) -> tuple[Tensor, None]:
     """torch joins along the last axis three times as fast as along the channels of a channels_last image."""
     return as_image(torch.cat((as_pixels(image), as_pixels(skip)), dim=-1)), None
 
@@ -180,5 +226,3 @@ ARCHITECTURE = Architecture(
     pages=True,
     takes_news=True,
 )
-_FUNCTIONS = [(openaimodel, name) for name in ("forward_timestep_embed", "apply_control", "timestep_embedding")]
-UNET = Part(ARCHITECTURE, functions=(*_FUNCTIONS, *attention_policy.FUNCTIONS))

@@ -12,6 +12,7 @@ from ....ops.operators import timings_in, tuned_int8_matmul
 from ....ops.tuning import Autotuner
 from ....status.status import Status
 from ....utils.outcome import StaleTwin
+from ...protocols import HostLayer
 from .weight import Borrow, Weight, borrow_quantised, has_a_known_layout, quantised_matmul, shape_of
 
 _TILE = 256
@@ -38,21 +39,21 @@ def _quantised(rows: Tensor) -> tuple[Tensor, Tensor]:
     return (exact * (1 / scales)[:, None]).round().to(torch.int8).contiguous(), scales
 
 
-def _group(layer: Any) -> int:
+def _group(layer: HostLayer) -> int:
     details = layer.weight._params
     return int(details.convrot_groupsize) if details.convrot else 0
 
 
 class Int8(Weight):
-    tolerance = 0.1
+    tolerance = 0.08
 
-    def __init__(self, layer: Any, target: Target) -> None:
+    def __init__(self, layer: HostLayer, target: Target) -> None:
         super().__init__(layer, target)
         self.group = _group(layer)
         self.rotation = _rotation(self.group, target.dtype, target.device) if self.group else None
 
     @classmethod
-    def reads(cls, layer: Any) -> bool:
+    def reads(cls, layer: HostLayer) -> bool:
         is_int8 = quantised_matmul(layer) == "int8_tensorwise" and has_a_known_layout(layer.weight)
         return is_int8 and all(size % _TILE == 0 for size in shape_of(layer))
 
@@ -62,14 +63,17 @@ class Int8(Weight):
             target.device.type != "cuda" or _beats_the_host(target.dtype, target.device, target.cache)
         )
 
-    def lend(self, layer: Any, borrow: Borrow) -> dict[str, Tensor | None]:
+    def lend(self, layer: HostLayer, borrow: Borrow) -> dict[str, Tensor | None]:
         weight, bias = borrow_quantised(layer, borrow)
         if _group(layer) != self.group:
             raise StaleTwin
         scale = weight._params.scale.float().flatten().expand(self.out_features).contiguous()
         return {"data": weight._qdata.contiguous(), "scale": scale, "bias": bias}
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def originals(self, layer: HostLayer) -> dict[str, Tensor | None]:
+        return {"bias": layer.bias, "scale": layer.weight._params.scale.flatten().expand(self.out_features)}
+
+    def multiply(self, tokens: Tensor) -> Tensor:
         rows = tokens.reshape(-1, tokens.shape[-1])
         rounded, scales = _quantised(rows if self.rotation is None else _rotated(rows, self.rotation))
         product: Tensor = tuned_int8_matmul(rounded, scales, self.data, self.scale, self.bias, tokens.dtype)
@@ -79,13 +83,11 @@ class Int8(Weight):
 class KitchenInt8(Int8):
     """comfy-kitchen's one operation for all of it, where that is faster or there is no compiler."""
 
-    tolerance = 0.15
-
     @classmethod
     def pays(cls, target: Target) -> bool:
         return True
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def multiply(self, tokens: Tensor) -> Tensor:
         how = (_TYPE_CODES.index(tokens.dtype), self.group > 0, self.group or _TILE)
         result: Tensor = torch.ops.comfy_kitchen.int8_linear(tokens, self.data, self.scale, self.bias, *how)
         return result

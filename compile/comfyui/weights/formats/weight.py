@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 import comfy.ops
 import torch
@@ -11,11 +11,18 @@ from torch import Tensor, nn
 
 from ....config.target import Target
 from ....utils.outcome import Unsupported
+from ...compat.dynamic_vram import cast
+from ...protocols import HostLayer
 
 Borrow = Callable[..., tuple[Any, Tensor | None]]
 """Takes the keywords of the host's `cast_bias_weight`, and returns the layer's weight and bias on the device."""
 _BYTE_FORMATS = ("float8_e4m3fn", "float8_e5m2", "int8_tensorwise")
 _KNOWN_LAYOUT_FIELDS = ("scale", "orig_dtype", "orig_shape", "is_weight", "convrot", "convrot_groupsize")
+
+
+class KeywordCalls(Protocol):
+    def on_the_host(self, weight: "Weight", tokens: Tensor, keywords: dict[str, object]) -> Tensor:
+        """Only the host's own layer knows what a keyword means."""
 
 
 class Weight(nn.Module):
@@ -34,14 +41,15 @@ class Weight(nn.Module):
     scale: Tensor
     bias: Tensor | None
 
-    def __init__(self, layer: Any, target: Target) -> None:
+    def __init__(self, layer: HostLayer, target: Target) -> None:
         super().__init__()
+        self.keyword_calls: KeywordCalls | None = None
         self.out_features, self.in_features = shape_of(layer)
         self.weight = nn.Parameter(torch.empty(0, dtype=target.dtype, device=target.device), requires_grad=False)
         """For block code that asks its type. Code that computes with it fails, and its block runs plain."""
 
     @classmethod
-    def reads(cls, layer: Any) -> bool:
+    def reads(cls, layer: HostLayer) -> bool:
         """Whether the host would now run `layer` as this class does."""
         raise NotImplementedError
 
@@ -50,16 +58,30 @@ class Weight(nn.Module):
         """Whether it is faster on this card than the host's own layer."""
         return True
 
-    def is_replayable(self, layer: Any) -> bool:
+    def is_replayable(self, layer: HostLayer) -> bool:
         """Whether a CUDA graph, which skips Python, would now be right."""
         return not self.loads_itself
 
-    def lend(self, layer: Any, borrow: Borrow) -> dict[str, Tensor | None]:
-        """The attributes that `forward` reads."""
+    def lend(self, layer: HostLayer, borrow: Borrow) -> dict[str, Tensor | None]:
+        """The attributes that `multiply` reads."""
         raise NotImplementedError
 
+    def originals(self, layer: HostLayer) -> dict[str, Tensor | None]:
+        """For the attributes that `lend` may have cast, the host's tensors that they were cast from."""
+        return {"bias": layer.bias}
 
-def shape_of(layer: Any) -> tuple[int, int]:
+    def multiply(self, tokens: Tensor) -> Tensor:
+        """The host's arithmetic."""
+        raise NotImplementedError
+
+    def forward(self, tokens: Tensor, **keywords: object) -> Tensor:
+        if keywords:
+            assert self.keyword_calls is not None
+            return self.keyword_calls.on_the_host(self, tokens, keywords)
+        return self.multiply(tokens)
+
+
+def shape_of(layer: HostLayer) -> tuple[int, int]:
     """Its outputs and inputs. The host declares them from a guess at the model, and a quantised file may differ."""
     data = getattr(layer.weight, "_qdata", None)
     is_a_byte_for_each_value = getattr(layer, "quant_format", None) in _BYTE_FORMATS
@@ -74,14 +96,14 @@ def has_a_known_layout(weight: Any) -> bool:
     return not any(isinstance(value := getattr(details, field.name), Tensor) or value for field in others)
 
 
-def is_ordinary(layer: Any) -> bool:
+def is_ordinary(layer: HostLayer) -> bool:
     """Whether it is one of the host's linear layers that only multiply by their weight."""
     kinds = (comfy.ops.disable_weight_init.Linear, comfy.ops.manual_cast.Linear, comfy.ops.fp8_ops.Linear)
     is_mixed = type(layer).__qualname__.endswith("MixedPrecisionOps.Linear")
     return (type(layer) in kinds or is_mixed) and getattr(layer, "pre_quant_scale", None) is None
 
 
-def borrow_quantised(layer: Any, borrow: Borrow) -> tuple[Any, Tensor | None]:
+def borrow_quantised(layer: HostLayer, borrow: Borrow) -> tuple[Any, Tensor | None]:
     """The host may rearrange a weight as it brings it to the card."""
     weight, bias = borrow(dtype=layer.weight.dtype, want_requant=True)
     if not has_a_known_layout(weight):
@@ -89,12 +111,12 @@ def borrow_quantised(layer: Any, borrow: Borrow) -> tuple[Any, Tensor | None]:
     return weight, bias
 
 
-def is_patched_on_each_call(layer: Any) -> bool:
+def is_patched_on_each_call(layer: HostLayer) -> bool:
     """The static loader does that with the LoRAs of a layer that it has left off the card."""
     return bool(getattr(layer, "weight_function", None) or getattr(layer, "bias_function", None))
 
 
-def quantised_matmul(layer: Any) -> str | None:
+def quantised_matmul(layer: HostLayer) -> str | None:
     """The format in which the host multiplies, unless it first unpacks the weight."""
     unpacks = getattr(layer, "_full_precision_mm", True) or getattr(layer, "comfy_force_cast_weights", False)
     is_packed = is_ordinary(layer) and not is_patched_on_each_call(layer) and hasattr(layer.weight, "_qdata")
@@ -107,17 +129,17 @@ def storage_type(weight: Tensor) -> torch.dtype:
 
 
 @contextmanager
-def borrowed(layer: Any, device: torch.device, dtype: torch.dtype, as_stored: bool = True) -> Iterator[Any]:
+def borrowed(layer: HostLayer, device: torch.device, dtype: torch.dtype, as_stored: bool = True) -> Iterator[Any]:
     """The host's weight and bias on `device`, for a layer that computes in `dtype`."""
     types = {"dtype": storage_type(layer.weight) if as_stored else dtype, "bias_dtype": dtype, "compute_dtype": dtype}
-    lent = comfy.ops.cast_bias_weight(layer, device=device, offloadable=True, **types)
+    lent = cast(layer, device, **types)
     try:
-        yield lent[:2]
+        yield lent.weight, lent.bias
     finally:
-        comfy.ops.uncast_bias_weight(layer, *lent)
+        lent.release()
 
 
-def load_once(layer: Any, device: torch.device, dtype: torch.dtype) -> None:
+def load_once(layer: HostLayer, device: torch.device, dtype: torch.dtype) -> None:
     """Has the host load the layer's weight, as a use of that layer would."""
     with borrowed(layer, device, dtype):
         pass

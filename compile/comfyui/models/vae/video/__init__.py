@@ -1,24 +1,30 @@
-"""Turns a call of a video VAE into a `Call`.
+"""Describes a call of a video VAE.
 
 A twin runs the host's own code, with its chunks and its frame caches. It keeps videos channels_last, which spares
 cuDNN two transpositions for each convolution, and fuses the norms.
 """
 
-from functools import partial
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from .....runtime.call import Call
+from .....backends import Backend, Fused, backend_chain
+from .....config.settings import Settings
+from .....modeling.pieces import Pieces
+from .....modeling.toolkit import Toolkit
+from .....runtime.call import Call, Twin
+from ....protocols import Patcher
 from .h3 import H3
 from .hunyuan import HUNYUAN
-from .kind import VideoKind
+from .kind import VideoKind, VideoTwin
 from .ltx import LTX
 from .wan import WAN
 
-Inputs = tuple[str, Tensor, dict[str, Any]]
-"""A method's name, its video and its keywords."""
+Inputs = tuple[Tensor, dict[str, Any]]
+"""A video or its latent, and keywords."""
 
 _OUTPUT_BUFFER = "output_buffer"
 _KNOWN_OPTIONS = {"device", "timestep", _OUTPUT_BUFFER}
@@ -36,32 +42,54 @@ def is_usual_call(kind: VideoKind, args: tuple[Any, ...], options: dict[str, Any
     return known and len(args) == 1 and getattr(args[0], "ndim", 0) in ((4, 5) if kind.takes_images else (5,))
 
 
-def video_call(kind: VideoKind, module: Any, patcher: Any, task: str, video: Tensor, options: dict[str, Any]) -> Call:
-    """`task` is "encode" or "decode". `module` is that half of the VAE, or all of it if `kind` runs whole."""
-    method = kind.method(task)
-    # Were both sides of the self-check to write into one buffer, they could never differ.
-    unbuffered = {name: value for name, value in options.items() if name != _OUTPUT_BUFFER}
-    return Call(
-        module=module,
-        part=kind.part,
-        patcher=patcher,
-        dtype=video.dtype,
-        device=options.get("device") or video.device,
-        inputs=(method, video, options),
-        on_plain=partial(_run, module),
-        on_twin=lambda twin, inputs: _run(twin, inputs).contiguous(),
-        fall_back=partial(_run, module, (method, video, options)),
-        admit=lambda _: (task, video.ndim),
-        rehearsal=lambda: (method, _noise(video, kind.rehearsed[task][2 - video.ndim :]), unbuffered),
-    )
+@dataclass(frozen=True, kw_only=True)
+class VideoCall(Call[VideoTwin, Inputs]):
+    runs_at_each_step = False
+
+    kind: VideoKind
+    task: str
+    """Either "encode" or "decode". The module is that half of the VAE, or all of the VAE if the kind runs whole."""
+
+    @classmethod
+    def describe(
+        cls, kind: VideoKind, module: nn.Module, patcher: Patcher, task: str, video: Tensor, options: dict[str, Any]
+    ) -> "VideoCall":
+        device, inputs = options.get("device") or video.device, (video, options)
+        return cls(
+            module=module, patcher=patcher, dtype=video.dtype, device=device, inputs=inputs, kind=kind, task=task
+        )
+
+    def backends(self, settings: Settings) -> list[type[Backend]]:
+        return [each for each in backend_chain(settings, self.device) if each in (Fused, Backend)]
+
+    def build_twin(self, kit: Toolkit) -> Twin[VideoTwin]:
+        return self.kind.architecture.build_twin(self.module, kit)
+
+    def check_key(self, model: VideoTwin) -> Hashable:
+        return self.task, self.inputs[0].ndim
+
+    def sample_for_check(self) -> "VideoCall":
+        video, options = self.inputs
+        # Were both sides of the self-check to write into one buffer, they could never differ.
+        unbuffered = {name: value for name, value in options.items() if name != _OUTPUT_BUFFER}
+        return replace(self, inputs=(_noise(video, self.kind.check_sizes[self.task][2 - video.ndim :]), unbuffered))
+
+    def run_twin(self, model: VideoTwin, inputs: Inputs, pieces: Pieces) -> object:
+        with model.entered():
+            return self._run(model.module, inputs).contiguous()
+
+    def run_reference(self, inputs: Inputs) -> object:
+        return self._run(self.module, inputs)
+
+    def run_host(self) -> object:
+        return self._run(self.module, self.inputs)
+
+    def _run(self, module: nn.Module, inputs: Inputs) -> Tensor:
+        result: Tensor = (getattr(module, self.task) if self.kind.runs_whole else module)(inputs[0], **inputs[1])
+        return result
 
 
 def _noise(like: Tensor, size: tuple[int, ...]) -> Tensor:
     """A crop may be flat grey, which decodes to values so near zero that rounding looks like an error."""
     noise = torch.randn(1, like.shape[1], *size, generator=torch.Generator().manual_seed(0), device="cpu")
     return noise.clamp(-1, 1).to(like)
-
-
-def _run(module: Any, inputs: Inputs) -> Any:
-    method, video, options = inputs
-    return getattr(module, method)(video, **options)

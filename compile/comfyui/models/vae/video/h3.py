@@ -6,17 +6,16 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-import comfy.ops
 import torch.nn.functional as F
 from torch import Tensor
 
 from .....modeling.toolkit import Toolkit
 from .....utils.outcome import Unsupported
 from ....twin import Architecture
-from ....views import view
+from ....weights.formats.weight import borrowed
 from .frames import joined
-from .kind import HostCode, VideoKind, forward_with, require_channels_last, require_group_norm
-from .layers import around_shared, arranged
+from .kind import HostCode, VideoKind, VideoTwin, forward_with, require_channels_last, require_group_norm
+from .layers import arranged, video_twin
 
 _HOST = HostCode("minimax.vae")
 _CONVOLUTIONS = _HOST.classes("CausalConv3d")
@@ -44,38 +43,34 @@ def _pad(video: Tensor, widths: Sequence[int], mode: str = "constant", value: fl
 _FUNCTIONAL = SimpleNamespace(**{**vars(F), "pad": _pad, "silu": lambda video, inplace=False: video})
 
 
-def _rewrite(twin: Any, kit: Toolkit) -> Any:
+def _rewrite(twin: Any, kit: Toolkit) -> VideoTwin:
     require_channels_last(kit)
     require_group_norm(kit)
     for module in [module for module in twin.modules() if type(module) in _BLOCKS]:
         module.forward = forward_with(module, F=_FUNCTIONAL)
-    return twin
-
-
-def _around_shared(module: Any, kit: Toolkit) -> Any:
-    if type(module) in _NORMS:
-        return view(module, forward=partial(_norm_and_silu, kit, module))
-    if len(inspect.signature(module.forward).parameters) > 1:  # Later hosts hand it the norm and the residual.
-        raise Unsupported("this ComfyUI fuses H3's encoder by itself")
-    return view(module, forward=forward_with(around_shared(module, kit), F=_FUNCTIONAL))
+    entered = video_twin(twin, kit)
+    for module in twin.modules():
+        if type(module) in _NORMS:
+            entered.replace(module, "forward", partial(_norm_and_silu, kit, module))
+        elif type(module) in _CONVOLUTIONS:
+            if len(inspect.signature(module.forward).parameters) > 1:  # Later hosts hand it the norm and the residual.
+                raise Unsupported("this ComfyUI fuses H3's encoder by itself")
+            entered.replace(module, "forward", forward_with(module, F=_FUNCTIONAL))
+    return entered
 
 
 def _norm_and_silu(kit: Toolkit, norm: Any, video: Tensor) -> Tensor:
     """Each frame is a picture of its own."""
     frames = arranged(video).transpose(1, 2)
-    weight, bias, loan = comfy.ops.cast_bias_weight(norm, video, offloadable=True)
-    try:
+    with borrowed(norm, video.device, video.dtype, as_stored=False) as (weight, bias):
         normed = kit.ops.group_norm(frames.flatten(0, 1), norm.num_groups, weight, bias, norm.eps, silu=True)
-    finally:
-        comfy.ops.uncast_bias_weight(norm, weight, bias, loan)
     result: Tensor = normed.unflatten(0, frames.shape[:2]).transpose(1, 2)
     return result
 
 
 H3 = VideoKind(
-    Architecture(classes=_BLOCKS, rewrite=_rewrite, shared=(*_CONVOLUTIONS, *_NORMS), around_shared=_around_shared),
-    functions=(),
+    Architecture(classes=_BLOCKS, rewrite=_rewrite, shared=(*_CONVOLUTIONS, *_NORMS)),
     decoders=_HOST.classes("ViT3DDecoder"),
-    rehearsed={"encode": (5, 64, 64)},
+    check_sizes={"encode": (5, 64, 64)},
     decodes_by_blocks=True,
 )

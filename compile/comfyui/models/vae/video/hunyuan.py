@@ -11,8 +11,8 @@ from .....modeling.layers import GroupNorm
 from .....modeling.toolkit import Toolkit
 from ....twin import Architecture
 from .frames import enlarged, joined
-from .kind import HostCode, VideoKind, forward_with, require_channels_last, require_group_norm
-from .layers import CONVOLUTIONS, RMSNorm, around_shared, arranged, arranging
+from .kind import HostCode, VideoKind, VideoTwin, forward_with, require_channels_last, require_group_norm
+from .layers import CONVOLUTIONS, RMSNorm, arranged, arranging, video_twin
 
 _HOST = HostCode("modules.diffusionmodules.model", "hunyuan_video.vae_refiner")
 _BLOCKS = _HOST.classes("Encoder", "Decoder", "ResnetBlock", "Upsample", "Downsample", "UpSmpl", "DnSmpl")
@@ -20,7 +20,7 @@ _CARRIED = _HOST.classes("CarriedConv3d")
 _CARRIED_FRAMES = 2
 
 
-def _rewrite(twin: Any, kit: Toolkit) -> Any:
+def _rewrite(twin: Any, kit: Toolkit) -> VideoTwin:
     require_channels_last(kit)
     for module in [module for module in twin.modules() if type(module) in _BLOCKS]:
         module.forward = forward_with(module, conv_carry_causal_3d=_convolve_in_turn, interpolate_up=_enlarge)
@@ -29,7 +29,7 @@ def _rewrite(twin: Any, kit: Toolkit) -> Any:
             module.norm1, module.norm2 = (_norm(kit, norm, silu=True) for norm in (module.norm1, module.norm2))
             module.swish = nn.Identity()
     twin.norm_out = _norm(kit, twin.norm_out, silu=False)
-    return twin
+    return video_twin(twin, kit, _HOST.classes("AttnBlock"))
 
 
 def _norm(kit: Toolkit, norm: Any, silu: bool) -> nn.Module:
@@ -79,9 +79,7 @@ HUNYUAN = VideoKind(
             *HostCode("models.autoencoder").classes("DiagonalGaussianRegularizer"),
             *(*CONVOLUTIONS, comfy.ops.disable_weight_init.Linear),
         ),
-        around_shared=around_shared,
     ),
-    functions=_HOST.places("nonlinearity", "conv_carry_causal_3d", "interpolate_up", "torch_cat_if_needed"),
     decoders=_HOST.classes("Decoder"),
-    rehearsed={"encode": (8, 32, 32), "decode": (3, 2, 3)},
+    check_sizes={"encode": (8, 32, 32), "decode": (3, 2, 3)},
 )

@@ -1,7 +1,8 @@
 """What describes one kind of video VAE."""
 
 import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -9,22 +10,38 @@ from typing import Any
 import torch
 from torch import nn
 
-from .....backends import Backend, Fused, backend_chain
-from .....config.settings import Settings
 from .....modeling.toolkit import Toolkit
 from .....ops.fused import FusedOperations
-from .....runtime.call import Part
 from .....utils.outcome import Unsupported
+from .....utils.scoped import Interceptor
 from ....twin import Architecture
+
+
+class VideoTwin:
+    """It holds the host's own convolutions and norms, which load their weights as they always do."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self._replacements: list[tuple[nn.Module, str, Callable[..., object]]] = []
+
+    def replace(self, layer: nn.Module, name: str, method: Callable[..., object]) -> None:
+        """For the length of each call of the twin, `method` takes the place of that method of the host's `layer`."""
+        self._replacements.append((layer, name, method))
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        with ExitStack() as scope:
+            for replacement in self._replacements:
+                scope.enter_context(Interceptor(*replacement))
+            yield
 
 
 @dataclass(frozen=True)
 class VideoKind:
-    architecture: Architecture
-    functions: tuple[tuple[ModuleType, str], ...]
+    architecture: Architecture[VideoTwin]
     decoders: tuple[type, ...]
     """The classes by which it is recognised."""
-    rehearsed: Mapping[str, tuple[int, int, int]]
+    check_sizes: Mapping[str, tuple[int, int, int]]
     """The frames, height and width of the self-check for "encode" and for "decode"."""
     runs_whole: bool = False
     """Whether the loop over frames lies outside the encoder and the decoder."""
@@ -33,13 +50,6 @@ class VideoKind:
     """Whether its decoder is a transformer. All else here then describes its encoder."""
     takes_images: bool = False
     """Whether a VAE of this kind may be one for images, which the host hands it without an axis of frames."""
-
-    @property
-    def part(self) -> Part:
-        return Part(self.architecture, _compilers, self.functions, replays=False)
-
-    def method(self, task: str) -> str:
-        return task if self.runs_whole else "forward"
 
 
 class HostCode:
@@ -53,15 +63,8 @@ class HostCode:
             except ImportError:
                 continue
 
-    def places(self, *names: str) -> tuple[tuple[ModuleType, str], ...]:
-        return tuple((home, name) for home in self._homes for name in names if hasattr(home, name))
-
     def classes(self, *names: str) -> tuple[type, ...]:
-        return tuple(getattr(home, name) for home, name in self.places(*names))
-
-
-def _compilers(settings: Settings, device: torch.device) -> list[type[Backend]]:
-    return [compiler for compiler in backend_chain(settings, device) if compiler in (Fused, Backend)]
+        return tuple(getattr(home, name) for home in self._homes for name in names if hasattr(home, name))
 
 
 def require_channels_last(kit: Toolkit) -> None:

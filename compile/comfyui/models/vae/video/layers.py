@@ -1,6 +1,6 @@
 """What stands in a video VAE's twin for the host's convolutions and norms."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -8,10 +8,11 @@ import comfy.ops
 import torch
 from torch import Tensor, nn
 
+from .....modeling.copying import copy_module
 from .....modeling.toolkit import NARROWEST_FOR_KERNELS, Toolkit
 from .....ops.operations import Operations
-from ....views import view
 from .frames import BORDER_SOURCES, joined
+from .kind import VideoTwin
 
 CONVOLUTIONS = (comfy.ops.disable_weight_init.Conv2d, comfy.ops.disable_weight_init.Conv3d)
 _NORMALIZE_EPS = 1e-24
@@ -28,14 +29,27 @@ def arranging(forward: Callable[..., Any]) -> Callable[..., Any]:
     return lambda video, *args, **kwargs: forward(arranged(video), *args, **kwargs)
 
 
-def around_shared(module: Any, kit: Toolkit) -> Any:
-    """A view of one of the host's own modules, which loads its weights as it always does."""
-    if isinstance(module, CONVOLUTIONS):
-        unpadded = view(module, padding_mode="zeros", padding=(0, 0, 0))
-        return view(module, _conv_forward=partial(_convolve, kit.ops, module, unpadded))
-    if hasattr(module, "optimized_attention"):  # It slices its work when memory runs out, in the host's layout.
-        return view(module, forward=lambda video, *args, **kwargs: module.forward(video.contiguous(), *args, **kwargs))
-    return module
+def video_twin(module: nn.Module, kit: Toolkit, attentions: tuple[type, ...] = ()) -> VideoTwin:
+    """`module` is a twin. `attentions` are the classes of the host's own attention blocks in it."""
+    twin = VideoTwin(module)
+    for layer in _outside(module, attentions):
+        if isinstance(layer, CONVOLUTIONS):
+            unpadded = copy_module(layer, lambda child: child)
+            vars(unpadded).update(padding_mode="zeros", padding=(0, 0, 0))
+            twin.replace(layer, "_conv_forward", partial(_convolve, kit.ops, layer, unpadded))
+        elif isinstance(layer, attentions):  # It slices its work when memory runs out, in the host's layout.
+            twin.replace(layer, "forward", partial(_in_the_hosts_layout, layer))
+    return twin
+
+
+def _outside(module: nn.Module, attentions: tuple[type, ...]) -> Iterator[nn.Module]:
+    yield module
+    for child in () if isinstance(module, attentions) else module.children():
+        yield from _outside(child, attentions)
+
+
+def _in_the_hosts_layout(layer: nn.Module, video: Tensor, *args: object, **kwargs: object) -> object:
+    return layer.forward(video.contiguous(), *args, **kwargs)
 
 
 def _convolve(

@@ -11,8 +11,8 @@ from .....ops.operations import Operations
 from .....utils.outcome import Unsupported
 from ....twin import Architecture
 from .frames import cat
-from .kind import HostCode, VideoKind, forward_with, require_channels_last
-from .layers import CONVOLUTIONS, around_shared, arranging
+from .kind import HostCode, VideoKind, VideoTwin, forward_with, require_channels_last
+from .layers import CONVOLUTIONS, arranging, video_twin
 
 _HOST = HostCode("lightricks.vae.causal_video_autoencoder")
 _TORCH = SimpleNamespace(**{**vars(torch), "cat": cat})
@@ -31,7 +31,7 @@ class _PixelNorm(nn.Module):
         return self._ops.unit_norm(pixels, None, self._scale, self._eps, self._silu).movedim(-1, 1)
 
 
-def _rewrite(twin: Any, kit: Toolkit) -> Any:
+def _rewrite(twin: Any, kit: Toolkit) -> VideoTwin:
     require_channels_last(kit)
     for module in list(twin.modules()):
         if type(module) in _HOST.classes("CausalConv3d"):
@@ -43,7 +43,7 @@ def _rewrite(twin: Any, kit: Toolkit) -> Any:
             widths = {"norm1": module.in_channels, "norm2": module.out_channels}
             _fuse_norms(kit.ops, module, widths, "non_linearity")
     _fuse_norms(kit.ops, twin, {"conv_norm_out": twin.conv_out.in_channels}, "conv_act")
-    return twin
+    return video_twin(twin, kit)
 
 
 def _fuse_norms(ops: Operations, block: Any, widths: dict[str, int], activation: str) -> None:
@@ -66,11 +66,9 @@ LTX = VideoKind(
         ),
         rewrite=_rewrite,
         shared=(*_HOST.classes("PixelNorm", "LayerNorm", "PixArtAlphaCombinedTimestepSizeEmbeddings"), *CONVOLUTIONS),
-        around_shared=around_shared,
         shares_tables=True,
     ),
-    functions=(),
     decoders=_HOST.classes("Decoder"),
-    rehearsed={"encode": (9, 64, 64), "decode": (2, 2, 2)},
+    check_sizes={"encode": (9, 64, 64), "decode": (2, 2, 2)},
     gains_on_one_frame=False,  # The CPU bounds it, and our padding takes more launches.
 )

@@ -9,15 +9,14 @@ from torch import Tensor, nn
 from .....modeling.toolkit import Toolkit
 from .....ops.operations import Operations
 from ....twin import Architecture
-from ....views import view
 from .frames import cat, enlarged
-from .kind import HostCode, VideoKind, forward_with, require_channels_last
-from .layers import CONVOLUTIONS, RMSNorm, around_shared, arranging
+from .kind import HostCode, VideoKind, VideoTwin, forward_with, require_channels_last
+from .layers import CONVOLUTIONS, RMSNorm, arranging, video_twin
 
 _HOST = HostCode("wan.vae", "wan.vae2_2")
 
 
-def _rewrite(twin: Any, kit: Toolkit) -> Any:
+def _rewrite(twin: Any, kit: Toolkit) -> VideoTwin:
     require_channels_last(kit)
     for module in list(twin.modules()):
         if type(module) is nn.Sequential:
@@ -26,7 +25,10 @@ def _rewrite(twin: Any, kit: Toolkit) -> Any:
             module.forward = arranging(module.forward)
         elif type(module) is nn.Upsample and (module.mode, module.scale_factor) == ("nearest-exact", (2, 2)):
             vars(module)["forward"] = arranging(partial(enlarged, factors=(2, 2)))
-    return twin
+    entered = video_twin(twin, kit, _HOST.classes("AttentionBlock"))
+    for conv in (each for each in twin.modules() if type(each) in _HOST.classes("CausalConv3d")):
+        entered.replace(conv, "forward", forward_with(conv, torch_cat_if_needed=_join))
+    return entered
 
 
 def _fuse_norms(layers: nn.Sequential, ops: Operations) -> None:
@@ -34,13 +36,6 @@ def _fuse_norms(layers: nn.Sequential, ops: Operations) -> None:
     for place, (norm, after) in enumerate(zip(list(layers), list(layers)[1:], strict=False)):
         if type(after) is nn.SiLU and type(norm) in norms and norm.channel_first and norm.bias is None:
             layers[place], layers[place + 1] = RMSNorm(ops, norm, silu=True), nn.Identity()
-
-
-def _around_shared(module: Any, kit: Toolkit) -> Any:
-    usual = around_shared(module, kit)
-    if type(module) not in _HOST.classes("CausalConv3d"):
-        return usual
-    return view(module, forward=forward_with(usual, torch_cat_if_needed=_join))
 
 
 def _join(videos: Sequence[Tensor | None], dim: int) -> Tensor:
@@ -58,11 +53,9 @@ WAN = VideoKind(
         ),
         rewrite=_rewrite,
         shared=(*_HOST.classes("CausalConv3d", "RMS_norm", "AttentionBlock"), *CONVOLUTIONS),
-        around_shared=_around_shared,
     ),
-    functions=_HOST.places("torch_cat_if_needed"),
     decoders=_HOST.classes("Decoder3d"),
-    rehearsed={"encode": (5, 64, 64), "decode": (3, 6, 6)},
+    check_sizes={"encode": (5, 64, 64), "decode": (3, 6, 6)},
     runs_whole=True,
     takes_images=True,
 )

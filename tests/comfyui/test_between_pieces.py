@@ -2,17 +2,17 @@
 
 import functools
 import gc
+import sys
 import types
 import weakref
 from unittest import mock
 
 import comfy.samplers
-import comfyui_version
 import nodes
 import pytest
 import torch
 from families import family_setup, streams_of
-from hosting import conditioning, error, loaded, node
+from hosting import ON_GPU, conditioning, error, fail_after_piece, loaded, node, not_foreign
 from transformer_setups import TOLERANCE, compiled, plain_setup, prepare, sized, with_lora, without_room
 
 
@@ -37,11 +37,6 @@ class Pack:
             (f"diffusion_model.{name}.{n}", each)
             for n, each in enumerate(getattr(self.model.model.diffusion_model, name))
         ]
-
-    def _patch_attention_input(self, patch):
-        if comfyui_version.__version__ == "0.16.3":
-            pytest.skip("this ComfyUI's Flux has no attn1_patch")
-        self.model.set_model_attn1_patch(patch)
 
     def attention_override(self):
         @torch.compiler.disable
@@ -71,8 +66,23 @@ class Pack:
             self.gain(options["note"])
             return output if earlier is None else output + earlier
 
-        self._patch_attention_input(before)
+        self.model.set_model_attn1_patch(before)
         self.model.set_model_attn1_output_patch(after)
+
+    def kept_tensors_written_later(self):
+        """The first hook keeps its module's output, and the second scales that output in place."""
+
+        def keeping(module, *args, **kwargs):
+            self.kept = type(module).forward(module, *args, **kwargs)
+            return self.kept
+
+        def scaling(module, *args, **kwargs):
+            self.kept.mul_(self.gain())
+            return type(module).forward(module, *args, **kwargs)
+
+        for path, block in self.blocks("double_blocks"):
+            self.model.add_object_patch(f"{path}.img_attn.qkv.forward", types.MethodType(keeping, block.img_attn.qkv))
+            self.model.add_object_patch(f"{path}.txt_attn.qkv.forward", types.MethodType(scaling, block.txt_attn.qkv))
 
     def other_work_from_the_fourth_call(self):
         def patch(query, key, value, pe, **_):
@@ -81,7 +91,7 @@ class Pack:
             value.mul_(-3)
             return {"k": key, "pe": pe.clone()}
 
-        self._patch_attention_input(patch)
+        self.model.set_model_attn1_patch(patch)
 
     def guided_cross_attention(self):
         def forward(module, *args, **kwargs):
@@ -112,7 +122,7 @@ class Pack:
             self.model.add_object_patch(f"{path}.self_attn.forward", types.MethodType(forward, block.self_attn))
 
     def input_patch(self):
-        self._patch_attention_input(lambda query, key, value, **_: {"v": value * 3 * self.gain()})
+        self.model.set_model_attn1_patch(lambda query, key, value, **_: {"v": value * 3 * self.gain()})
 
     def _skipping(self, module, img, *args, **kwargs):
         if self.gain() and len(self.calls) % 2:
@@ -159,9 +169,9 @@ def sample(setup, *patches):
     return streams_of(setup.but(model=pack.model).sample())[0], pack.calls
 
 
-def assert_same(fast, plain, *patches, paths=("inductor",)):
+def assert_same(fast, plain, *patches, paths=("inductor",), or_also=None):
     (actual, our_calls), (expected, calls) = sample(fast, *patches), sample(plain, *patches)
-    assert fast.paths == set(paths), fast.status.line()
+    assert fast.paths - {or_also} == set(paths), fast.status.line()
     assert our_calls == calls and calls
     assert error(actual, expected) < TOLERANCE
     assert error(expected, streams_of(plain.sample())[0]) > 10 * TOLERANCE, "the patch does nothing"
@@ -194,17 +204,14 @@ def test_inductor_builds_the_pieces_and_only_the_first_change_of_size_compiles(n
         assert turn < 2 or (fast.status.builds, fast.status.cache_loads) == (0, 0)
 
 
-def test_a_patch_whose_result_changes_costs_one_block():
+def test_a_patch_whose_result_changes_keeps_the_compiled_blocks():
     plain = plain_setup("flux").but(steps=3)
-    fast = compiled(plain)
-    assert_same(fast, plain, "other_work_from_the_fourth_call", paths=("inductor", "host"))
-    assert "changes the shape" in fast.status.line() and fast.status.plain_blocks == 2
+    assert_same(compiled(plain), plain, "other_work_from_the_fourth_call")
 
 
-def test_a_patch_that_changes_the_options_sends_its_block_to_the_host():
+def test_a_patch_that_changes_the_options_keeps_the_compiled_blocks():
     plain = plain_setup("wan")
-    fast = compiled(plain)
-    assert_same(fast, plain, "an_override_set_inside_the_block", "chunked_feed_forward", paths=["host"])
+    assert_same(compiled(plain), plain, "an_override_set_inside_the_block", "chunked_feed_forward")
 
 
 def test_one_kind_of_patch_after_another():
@@ -247,33 +254,60 @@ def test_blocks_that_write_to_a_cache(is_patched):
     plain = family_setup("Wan causal")
     fast = compiled(plain, build=False)
     assert error(frame_by_frame(fast), frame_by_frame(plain)) < TOLERANCE
-    assert fast.paths == {"host" if is_patched else "inductor"}, fast.status.line()
+    assert fast.paths == {"inductor"}, fast.status.line()
 
 
-@pytest.mark.parametrize("failing_call", [1, 6])
-def test_a_block_that_fails_after_its_patches_calls_none_twice(monkeypatch, failing_call):
-    def run_then_fail(*call):
-        results.append(usual(*call))
-        if len(results) == failing_call:
-            raise torch.OutOfMemoryError("out of memory")
-        return results[-1]
-
-    twin, results = loaded("compile.comfyui.models.transformer.twin").BlockTwin, []
-    usual, plain = twin.__call__, plain_setup("flux")
-    monkeypatch.setattr(twin, "__call__", run_then_fail)
+@pytest.mark.parametrize("failing_piece", range(1, 9))
+def test_a_piece_that_fails_between_patches_calls_none_twice(monkeypatch, failing_piece):
+    """The patches keep tensors and write to them, and Flux's pieces write to their inputs."""
+    plain = plain_setup("flux")
+    fail_after_piece(monkeypatch, failing_piece)
     fast = compiled(plain)
-    assert_same(fast, plain, "patches_that_write_and_keep", paths=["host", "inductor"][: min(2, failing_call)])
+    assert_same(
+        fast, plain, "attention_override", "kept_tensors_written_later", paths=["torch", "host"], or_also="inductor"
+    )
     assert "memory ran out" in fast.status.line()
 
 
-def test_the_self_check_sees_a_fault_before_a_patch(monkeypatch):
-    """After the patch the twin goes on with the plain run's answer, so its result is right."""
+def test_a_piece_that_cannot_be_built_after_a_patch_has_run_costs_only_speed(monkeypatch):
+    def build_only_the_first(*inputs):
+        if pack_has_run:
+            raise RuntimeError("no kernel image")
+        return usual(*inputs)
+
+    builds, plain, pack_has_run, gain = loaded("compile.backends.inductor.builds"), plain_setup("wan"), [], Pack.gain
+    usual = builds.build
+    monkeypatch.setattr(builds, "build", build_only_the_first)
+    monkeypatch.setattr(Pack, "gain", lambda *call: pack_has_run.append(None) or gain(*call))
+    fast = compiled(plain, dynamic="off", mode="max-autotune-no-cudagraphs")  # No other test has built for these.
+    assert_same(fast, plain, "attention_override", paths=["torch", "traced" if ON_GPU else "host"])
+    assert "no kernel image" in fast.status.line()
+
+
+def test_an_error_in_a_patch_is_the_jobs_as_in_plain_comfyui():
+    def override(usual, *args, **kwargs):
+        calls.append(None)
+        if len(calls) == 3:
+            raise ValueError("the pack's own")
+        return usual(*args, **kwargs)
+
+    plain, calls = plain_setup("wan"), []
+    fast = compiled(plain)
+    fast.model.model_options["transformer_options"]["optimized_attention_override"] = override
+    with pytest.raises(ValueError, match="the pack's own"):
+        fast.sample()
+    assert len(calls) == 3
+    assert error(fast.sample(), plain.sample()) < TOLERANCE and fast.paths == {"inductor"}
+
+
+def test_our_layers_are_checked_against_the_hosts_although_a_patch_runs_in_every_block(monkeypatch):
     dense = loaded("compile.comfyui.weights.formats.dense").Dense
-    usual = dense.forward
-    monkeypatch.setattr(dense, "forward", lambda layer, x: usual(layer, x) * (1 + (layer.out_features == 3 * 256)))
+    usual = dense.multiply
+    wrong = not_foreign(lambda layer, x: usual(layer, x) * (1 + (layer.out_features == 3 * 256) / 10))
+    monkeypatch.setattr(dense, "multiply", wrong)
     plain = plain_setup("flux")
     fast = compiled(plain, dynamic="off")
-    assert_same(fast, plain, "attention_override", paths=["host"])
+    assert_same(fast, plain, "attention_override", paths=["host"], or_also="inductor")
     assert "in its self-check" in fast.status.line()
 
 
@@ -291,13 +325,15 @@ def test_an_attention_that_a_flag_has_picked_is_called_as_it_is(monkeypatch):
     attention = loaded("compile.comfyui.attention")
     monkeypatch.setattr(attention.args, "use_sage_attention", True)
     monkeypatch.setattr(attention, "_is_fused", lambda: False)
-    foreign, names = loaded("compile.comfyui.models.transformer.foreign").Foreign, []
-    usual = foreign.__call__
-    monkeypatch.setattr(foreign, "__call__", lambda *call: names.append(call[1]) or usual(*call))
-    plain = plain_setup("flux")
+    plain, calls, usual = plain_setup("flux"), [], comfy.model_management.get_free_memory
+    sliced = comfy.ldm.modules.attention.attention_split
+    monkeypatch.setattr(comfy.ldm.flux.math, "optimized_attention", sliced)
+    spy = not_foreign(lambda *a, **k: calls.append(sys._getframe(1).f_code.co_name) or usual(*a, **k))
+    monkeypatch.setattr(comfy.model_management, "get_free_memory", spy)
     fast = compiled(plain)
-    assert error(fast.sample(), plain.sample()) < TOLERANCE and fast.paths == {"inductor"}
-    assert names == ["optimized_attention_override"] * 8
+    actual, count = fast.sample(), calls.count("attention_split")
+    assert error(actual, plain.sample()) < TOLERANCE and fast.paths == {"inductor"} and not fast.status.notes
+    assert count == 8
 
 
 @pytest.mark.usefixtures("dynamic_vram")

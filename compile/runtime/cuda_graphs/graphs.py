@@ -10,26 +10,26 @@ import warnings
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from ..ops.kernels.prebuilt import cuda_driver
-from ..status.status import summary
-from ..utils.comparing import disagreement
-from ..utils.nested import fresh_containers, layout_of, map_tensors, tensors_in
-from ..utils.outcome import is_out_of_memory
+from ...ops.kernels.prebuilt import cuda_driver
+from ...status.status import summary
+from ...utils.comparing import disagreement
+from ...utils.nested import fresh_containers, layout_of, map_tensors, tensors_in
+from ...utils.outcome import is_out_of_memory
+from ..host import Host
 
-MOST_GRAPHS = 8
+Inputs = TypeVar("Inputs")
+Result = TypeVar("Result")
+
 _FEWEST_FOR_ONE_LAUNCH = 4
 
 _capturing = threading.RLock()
 _stream_locks: defaultdict[int, Any] = defaultdict(threading.RLock)
 """For each card's capture stream. One thread's warm-up would become part of another's graph."""
-
-Undisturbed = Callable[[], contextlib.AbstractContextManager[Any]]
-"""Surrounds each capture."""
 
 
 class CaptureError(Exception):
@@ -40,8 +40,8 @@ class CaptureError(Exception):
 class _Recording:
     graph: torch.cuda.CUDAGraph
     layout: Hashable
-    inputs: Any
-    outputs: Any
+    inputs: object
+    outputs: object
     changed: Sequence[int]
     """Which of the inputs' tensors the function changes. It may return them too."""
 
@@ -59,16 +59,9 @@ class Graphs:
     than its inputs, has moved.
     """
 
-    def __init__(
-        self,
-        device: torch.device,
-        dtype: torch.dtype,
-        undisturbed: Undisturbed,
-        most: int = MOST_GRAPHS,
-        stride: int = 1,
-    ) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, host: Host, most: int, stride: int = 1) -> None:
         """`dtype` is what the function computes in. The CPU stays at most two `stride`s of replays ahead."""
-        self._device, self._dtype, self.undisturbed = device, dtype, undisturbed
+        self._device, self._dtype, self._host = device, dtype, host
         self._most, self._stride, self._replays = most, stride, 0
         self._recordings: OrderedDict[Hashable, _Recording] = OrderedDict()
         self._in_use: set[Hashable] = set()
@@ -95,8 +88,8 @@ class Graphs:
         self._in_use.clear()
 
     def record(
-        self, key: Hashable, function: Callable[[Any], Any], inputs: Any, expected: Any, used: Any = None
-    ) -> Any:
+        self, key: Hashable, function: Callable[[Inputs], Result], inputs: Inputs, expected: Result, used: object
+    ) -> Result:
         """Capture `function(inputs)`, and return a replay that agrees with `expected`, which `warm_up` returned.
 
         If `function` works in place, `used` is the copy of `inputs` that `warm_up` was given.
@@ -105,7 +98,7 @@ class Graphs:
         """
         try:
             self._capture(key, function, inputs, expected, used)
-            outputs = self.replay(key, inputs)
+            outputs: Result = self.replay(key, inputs)
             if (wrong := disagreement(outputs, expected, self._dtype)) is None:
                 return outputs
             problem = f"its replay gave {wrong}"
@@ -117,13 +110,24 @@ class Graphs:
         self.clear()
         raise CaptureError(problem)
 
-    def warm_up(self, function: Callable[[Any], Any], inputs: Any) -> Any:
-        """Run `function` on the capture stream, so that libraries set up before the capture."""
+    def warm_up(self, function: Callable[[Inputs], Result], new_inputs: Callable[[], Inputs]) -> tuple[Inputs, Result]:
+        """Returns inputs and what `function` made of them. Raises `CaptureError` if `function` waits for the GPU.
+
+        Under cudaMallocAsync such a wait would break the capture, and a broken capture aborts the process.
+        """
+        for _ in range(2):  # A first call may wait while it tunes its kernels.
+            outputs, has_waited = self._run_on_the_capture_stream(function, inputs := new_inputs())
+            if not has_waited:
+                return inputs, outputs
+        raise CaptureError("the capture failed (the model waits for the GPU)")
+
+    def _run_on_the_capture_stream(self, function: Callable[[Inputs], Result], inputs: Inputs) -> tuple[Result, bool]:
+        """So that libraries set up before the capture."""
         stream, current = _capture_stream(self._device), torch.cuda.current_stream(self._device)
         with _stream_locks[self._device.index]:
             stream.wait_stream(current)
             try:
-                with torch.cuda.stream(stream):
+                with torch.cuda.stream(stream), _noting_waits() as waits:
                     outputs = function(inputs)
             finally:
                 stream.synchronize()
@@ -131,9 +135,11 @@ class Graphs:
         for each in tensors_in(outputs):  # New memory belongs to the capture stream, and the caller reads it.
             if each.untyped_storage().data_ptr() not in given:
                 each.record_stream(current)
-        return outputs
+        return outputs, bool(waits)
 
-    def _capture(self, key: Hashable, function: Callable[[Any], Any], inputs: Any, example: Any, used: Any) -> None:
+    def _capture(
+        self, key: Hashable, function: Callable[..., object], inputs: object, example: object, used: object
+    ) -> None:
         after = tensors_in(used)
         returned = [
             next((place for place, each in enumerate(after) if each is result), None) for result in tensors_in(example)
@@ -162,11 +168,10 @@ class Graphs:
             torch.cuda.synchronize(self._device)
             if alike is None:
                 torch.cuda.empty_cache()
-            with self.undisturbed(), torch.cuda.stream(_capture_stream(self._device)):
+            with self._host.without_evictions(), torch.cuda.stream(_capture_stream(self._device)):
                 recording.graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
                 try:
-                    with _refusing_to_wait():
-                        _copy(tensors_in(static_outputs), tensors_in(function(fresh_containers(static_inputs))))
+                    _copy(tensors_in(static_outputs), tensors_in(function(fresh_containers(static_inputs))))
                 except BaseException as error:
                     # The attempt's tensors must be freed inside the capture that allocated them.
                     traceback.clear_frames(error.__traceback__)
@@ -191,7 +196,7 @@ class Graphs:
             harmless.capture_end()
             raise
 
-    def replay(self, key: Hashable, inputs: Any) -> Any:
+    def replay(self, key: Hashable, inputs: object) -> Any:
         recording = self._recordings[key]
         self._recordings.move_to_end(key)
         self._in_use.add(key)
@@ -222,7 +227,7 @@ class Graphs:
         self._in_use.clear()
 
 
-def _results(recording: _Recording, given: list[Tensor]) -> Any:
+def _results(recording: _Recording, given: list[Tensor]) -> object:
     """Copied out of the buffers. What the function has changed goes back into the tensors that it was `given`."""
     slots = recording.slots
     if not recording.changed and len(tensors_in(recording.outputs)) < _FEWEST_FOR_ONE_LAUNCH:
@@ -240,7 +245,7 @@ def _results(recording: _Recording, given: list[Tensor]) -> Any:
     return outputs
 
 
-def same_strides(nest: Any) -> Any:
+def same_strides(nest: Inputs) -> Inputs:
     """A copy that a compiler cannot tell from `nest`."""
     return map_tensors(lambda each: each.new_empty_strided(each.shape, each.stride()).copy_(each), nest)
 
@@ -281,21 +286,29 @@ def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 
 @contextlib.contextmanager
-def _refusing_to_wait() -> Iterator[None]:
-    """Make code that waits for the GPU raise, before it can break the capture.
+def _noting_waits() -> Iterator[list[str]]:
+    """Lists the calls in which this thread waits for the GPU.
 
-    Under cudaMallocAsync a broken capture aborts the process. The switch holds for all threads, so
-    it is left alone where another GPU's thread may be sampling, and under the allocator that scripts have.
+    The switch holds for all threads, so it only warns. A warning comes on the thread that has waited.
     """
-    before = torch.cuda.get_sync_debug_mode()
-    refuses = torch.cuda.device_count() == 1 and torch.cuda.get_allocator_backend() == "cudaMallocAsync"
+    waits: list[str] = []
+    before, thread, show = torch.cuda.get_sync_debug_mode(), threading.get_ident(), warnings.showwarning
+
+    def note(message: Warning | str, *details: Any, **more: Any) -> None:
+        if "synchroniz" not in str(message).lower():
+            show(message, *details, **more)
+        elif threading.get_ident() == thread:
+            waits.append(str(message))
+
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        torch.cuda.set_sync_debug_mode("error" if refuses else before)
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(before)
+        warnings.filterwarnings("always", ".*synchroniz")
+        warnings.showwarning = note
+        torch.cuda.set_sync_debug_mode("warn")
+        waits.clear()  # The switch itself warns that it is a prototype.
+        try:
+            yield waits
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
 
 
 @contextlib.contextmanager
@@ -316,9 +329,9 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def _leave_pool(device: torch.device, pool: Any) -> None:
-    before_2_8: Any = getattr(torch._C, "_cuda_endAllocateCurrentStreamToPool", None)
-    getattr(torch._C, "_cuda_endAllocateToPool", before_2_8)(device.index, pool)
+def _leave_pool(device: torch.device, pool: object) -> None:
+    in_nexforts_torch: Any = getattr(torch._C, "_cuda_endAllocateCurrentStreamToPool", None)
+    getattr(torch._C, "_cuda_endAllocateToPool", in_nexforts_torch)(device.index, pool)
 
 
 def _return_graph_memory(device: torch.device) -> None:

@@ -1,0 +1,37 @@
+"""Tells whether ComfyUI has changed some layers' weights."""
+
+from collections.abc import Hashable, Sequence
+from typing import cast
+
+import torch
+from torch import nn
+
+from ...runtime.binder import WeightFingerprint, WeightRequest
+from ..compat.dynamic_vram import signatures
+from ..protocols import HostLayer, Patcher
+
+
+class HostFingerprint(WeightFingerprint):
+    def __init__(self, layers: Sequence[HostLayer], device: torch.device) -> None:
+        super().__init__(cast(Sequence[nn.Module], layers), device)
+        self._states = list(map(vars, layers))
+
+    def _objects(self) -> list[object]:
+        patches = (bool(state.get("weight_function") or state.get("bias_function")) for state in self._states)
+        return [*super()._objects(), *signatures(self._states), *patches]
+
+
+def patcher_of(call: WeightRequest) -> Patcher:
+    return cast(Patcher, call.patcher)
+
+
+def values_version(patcher: Patcher) -> Hashable:
+    """Names the LoRAs in the weights. Hooks rewrite weights even between the halves of a step, so they give None."""
+    is_hooked = patcher.hook_patches or patcher.hook_backup
+    return None if is_hooked else (patcher.model.current_weight_patches_uuid,)
+
+
+def load_version(patcher: Patcher) -> Hashable:
+    """Like `values_version`, and it also changes when the host loads or unloads a part of the model."""
+    values = values_version(patcher)
+    return values and (values, patcher.model.model_loaded_weight_memory)

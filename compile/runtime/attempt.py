@@ -1,0 +1,171 @@
+"""Runs the pieces of one call of a twin: checks them, replays them, and finishes the call if one fails.
+
+Once foreign code has run, the call cannot be made again. From then on a piece that fails is run again, uncompiled.
+"""
+
+import traceback
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Generic
+
+import torch
+from torch import Tensor
+
+from ..modeling.pieces import Inputs as PieceInputs
+from ..modeling.pieces import Pieces, Result, TracedPiece
+from ..modeling.toolkit import Toolkit
+from ..utils.nested import shapes_in
+from ..utils.outcome import BackendError, NotWhole, is_out_of_memory
+from .call import Call, Inputs, Model, Twin
+from .host import Host
+from .kind import SharedKindState
+from .recovery import Progress
+from .self_check import CPU, InputBackup, Limits, compare
+from .step import Step
+from .weights import TwinWeights
+
+
+@dataclass(frozen=True)
+class Built(Generic[Model]):
+    """The lasting parts of one region's fast path."""
+
+    twin: Twin[Model]
+    kit: Toolkit
+    weights: TwinWeights
+    kind: SharedKindState
+    host: Host
+
+
+class Attempt(Pieces, Generic[Model, Inputs]):
+    """Use it in a `with` block."""
+
+    def __init__(self, built: Built[Model], call: Call[Model, Inputs], step: Step, graph_name: Hashable = None) -> None:
+        """With a `graph_name`, which stands for the twin and its weights' addresses, pieces may be replayed."""
+        self._built, self._call, self._step, self._graph_name = built, call, step, graph_name
+        self._scope = ExitStack()
+        self._backup: InputBackup | None = None
+        self.progress = Progress.NOTHING
+        self.error: Exception | None = None
+        """The failure that the call has got over."""
+
+    def __enter__(self) -> "Attempt[Model, Inputs]":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._scope.close()
+
+    def before_foreign_code(self) -> None:
+        self._built.weights.binder.before_foreign_code()
+        self._step.note_foreign_code()
+        self.progress = Progress.FOREIGN_CODE_RAN
+
+    def note_graph_break(self) -> None:
+        self._step.status.note("a block could not be traced whole, so it gains less and has no CUDA graph")
+
+    def tracing_failed(self, error: Exception) -> None:
+        if self.progress is not Progress.FOREIGN_CODE_RAN:
+            raise error
+        self._keep(error)
+        self._finish_without_compiling()
+
+    def run(self, piece: Callable[[PieceInputs], Result], inputs: PieceInputs, graph_name: Hashable = None) -> Result:
+        if self.progress is not Progress.FOREIGN_CODE_RAN or self.has_failed:
+            return piece(inputs)
+        try:
+            if graph_name is None or self._graph_name is None:
+                return piece(inputs)
+            return self._built.kind.graphs.run((self._graph_name, graph_name), piece, inputs, self._step)[0]
+        except Exception as error:
+            self._keep(error)
+        self._finish_without_compiling()
+        return piece(inputs)
+
+    def run_traced(self, piece: TracedPiece, inputs: Sequence[object]) -> Sequence[object]:
+        if self.has_failed:
+            return piece.traced(*inputs)
+        written, self._backup = tuple(inputs[place] for place in piece.written), None
+        try:
+            if piece.is_rewritten:
+                self._check_once(piece, inputs, written)
+            if written and self._step.is_repeatable:
+                self.progress = Progress.CHANGED_INPUTS
+            else:
+                self._backup = InputBackup(written)
+            return self._run_built(piece, inputs)
+        except Exception as error:
+            if self.progress is not Progress.FOREIGN_CODE_RAN:
+                raise
+            self._keep(error)
+            self.undo()
+        finally:
+            if self.progress is Progress.FOREIGN_CODE_RAN:
+                self._backup = None
+        self._finish_without_compiling()
+        return piece.traced(*inputs)
+
+    def undo(self) -> None:
+        """Puts back what the latest piece has written to, if a copy was kept."""
+        if self._backup is not None:
+            self._backup.restore()
+
+    def _check_once(self, piece: TracedPiece, inputs: Sequence[object], written: tuple[object, ...]) -> None:
+        """The piece's own traced graph is its reference, so no foreign code runs for the check."""
+        twin, kind, binder = self._built.twin, self._built.kind, self._built.weights.binder
+        if (key := (piece, shapes_in(inputs))) in kind.checked_pieces:
+            return
+        self._built.host.end_recording()
+        self._step.status.times.spoil_step()
+        activations = tuple(each for each in inputs if isinstance(each, Tensor) and not binder.holds(each))
+        with self._call.without_coarse_rounding(twin.model):
+            verdict = compare(
+                lambda: (piece.built(*inputs), written),
+                lambda: (piece.traced(*inputs), written),
+                InputBackup((activations, written), CPU),
+                Limits(self._call.dtype, twin.tolerance),
+            )
+        if verdict.fault:
+            raise BackendError(f"a compiled piece gave {verdict.fault} in its self-check, and its back end is off")
+        if not verdict.is_blind:
+            kind.checked_pieces[key] = None
+
+    def _run_built(self, piece: TracedPiece, inputs: Sequence[object]) -> Sequence[object]:
+        if self._graph_name is None or self.progress is Progress.FOREIGN_CODE_RAN:
+            return piece.built(*inputs)
+        holds = self._built.weights.binder.holds
+        varying = {place: each for place, each in enumerate(inputs) if not (isinstance(each, Tensor) and holds(each))}
+        if any(isinstance(each, Tensor) and each.device != self._call.device for each in varying.values()):
+            return piece.built(*inputs)  # A graph would freeze a value that is read on the CPU.
+
+        def launch(given: dict[int, object]) -> tuple[Sequence[object], list[object]]:
+            whole = [given.get(place, each) for place, each in enumerate(inputs)]
+            return piece.built(*whole), [whole[place] for place in piece.written]
+
+        weights = (each for place, each in enumerate(inputs) if isinstance(each, Tensor) and place not in varying)
+        name = (self._graph_name, piece, *map(Tensor.data_ptr, weights))
+        (outputs, _), _ = self._built.kind.graphs.run(name, launch, varying, self._step, in_place=True)
+        return outputs
+
+    def _keep(self, error: Exception) -> None:
+        self._built.host.end_recording()  # While the failed piece's tensors live.
+        traceback.clear_frames(error.__traceback__)
+        self.error, self.has_failed = error, True
+
+    def _finish_without_compiling(self) -> None:
+        """Comes outside the error's handler, so that the failed piece's tensors are freed first."""
+        built, call = self._built, self._call
+        self._scope.enter_context(built.kit.on_torch_kernels())
+        self._scope.enter_context(call.without_compiling(built.twin.model))
+        if self.error is not None and is_out_of_memory(self.error):
+            built.kind.graphs.clear()
+            if built.weights.can_stream:
+                built.weights.start_streaming()
+                built.weights.bind(call, derived=False)
+            torch.cuda.empty_cache()
+
+
+class WholeAttempt(Attempt[Model, Inputs]):
+    """For the self-check, which must run no foreign code."""
+
+    def before_foreign_code(self) -> None:
+        raise NotWhole

@@ -1,0 +1,111 @@
+"""Points a twin at the host's weights for the length of one call."""
+
+import math
+from collections.abc import Collection, Hashable, Iterable, Mapping
+from operator import is_
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from ..modeling.layers import Layer
+
+
+class WeightRequest(Protocol):
+    """What a binder reads of a `Call`."""
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+    @property
+    def device(self) -> torch.device: ...
+    @property
+    def patcher(self) -> object: ...
+    @property
+    def working_bytes(self) -> float | None: ...
+
+
+class Binding(NamedTuple):
+    replaced: Collection[Layer] = ()
+    """The layers that were given other weights."""
+    writable: Collection[Layer] = ()
+    """The layers to whose weights other code may have written. What is computed from those is out of date."""
+    version: Hashable = None
+    """Equal versions mean equal values. None is unknown."""
+    address_epoch: int = 0
+    """Grows when a weight gets another address, which makes CUDA graphs invalid."""
+    why_no_graph: str | None = None
+
+
+class WeightBinder:
+    """The twin's weights are valid from `bind` to `unbind`. This class serves a twin that has none."""
+
+    def bind(self, call: WeightRequest) -> Binding:
+        """Raises `DoesNotFit`, `PageFaultRefused` or `StaleTwin`."""
+        return Binding()
+
+    def unbind(self) -> None: ...
+
+    def preload(self, call: WeightRequest) -> None:
+        """Comes before a self-check, since the host rounds a LoRA into a weight only after its first use."""
+
+    def before_foreign_code(self) -> None:
+        """Makes the bound weights safe from code that has the host load other layers."""
+
+    def abandon_step(self) -> None:
+        """The model's forward is about to be unwound, and will not release what it has fetched for this region."""
+
+    def release_weights(self) -> None:
+        """Drops what keeps the host's memory alive."""
+
+    def reset(self) -> None:
+        """The layers' own buffers have been made or freed, so the next `bind` starts anew."""
+
+    def prioritize(self) -> None:
+        """Lets the weights come back to the card after a shortage."""
+
+    def spare_bytes(self, call: WeightRequest) -> float:
+        """The memory left once all weights are present."""
+        return math.inf
+
+    def holds(self, tensor: Tensor) -> bool:
+        """Whether an input of a traced graph belongs to the twin, so that a CUDA graph can read it where it lies."""
+        return False
+
+
+class WeightFingerprint:
+    """Tells whether some modules still have the weights that they had at `record`.
+
+    Torch keeps no count of writes to a tensor made for inference. So a write in place never shows here, and a binder
+    copies again, at each call, whatever it has copied from a tensor that others can write to.
+    """
+
+    def __init__(self, modules: Iterable[nn.Module], device: torch.device) -> None:
+        tables = (table for module in modules for table in (module._parameters, module._buffers) if table)
+        self._tables: list[Mapping[str, object]] = list(tables)
+        self._device = device
+        self.reset()
+
+    def reset(self) -> None:
+        """Drops the references to the weights."""
+        self._recorded: list[object] | None = None
+        self._on_device: list[Tensor] = []
+        self._addresses: list[int] = []
+        self._version: Hashable = None
+
+    def record(self, version: Hashable = ()) -> None:
+        self._recorded, self._version = self._objects(), version
+        self._on_device = [each for each in self._recorded if isinstance(each, Tensor) and each.device == self._device]
+        self._addresses = list(map(Tensor.data_ptr, self._on_device))
+
+    def matches(self, version: Hashable = ()) -> bool:
+        """`version` is the host's name for the weights' values. None is unknown, and never matches."""
+        if self._recorded is None or version is None or version != self._version:
+            return False
+        objects = self._objects()
+        if len(objects) != len(self._recorded) or not all(map(is_, objects, self._recorded)):
+            return False
+        return self._addresses == list(map(Tensor.data_ptr, self._on_device))  # Packs assign to a parameter's `data`.
+
+    def _objects(self) -> list[object]:
+        """The host replaces one of these whenever it loads or patches a weight."""
+        return [each for table in self._tables for each in table.values()]

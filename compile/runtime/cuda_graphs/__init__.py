@@ -1,0 +1,1 @@
+"""CUDA graphs: how they are captured, and when."""

@@ -1,0 +1,58 @@
+"""Times work on a device."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import torch
+
+Result = TypeVar("Result")
+
+
+class Stopwatch:
+    """Starts when it is made. On a GPU its marks are events in the queue, so nothing waits."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._began = self._ended = self._mark()
+
+    def stop(self) -> None:
+        self._ended = self._mark()
+
+    def milliseconds(self, wait: bool) -> float | None:
+        """None while the device is still at work, unless we `wait` for the device."""
+        began, ended = self._began, self._ended
+        if isinstance(began, float) or isinstance(ended, float):
+            return (float(ended) - float(began)) * 1000  # type: ignore[arg-type]
+        if wait:
+            ended.synchronize()
+        return float(began.elapsed_time(ended)) if ended.query() else None
+
+    def _mark(self) -> "float | torch.cuda.Event":
+        if self._device.type != "cuda":
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self._device))
+        return event
+
+
+class Timing(NamedTuple):
+    queueing: float
+    """The seconds that Python took to queue the work."""
+    waiting: float
+    """The seconds that the device took after that."""
+
+    @property
+    def seconds(self) -> float:
+        return self.queueing + self.waiting
+
+
+def timed(work: Callable[[], Result], device: torch.device) -> tuple[Result, Timing]:
+    """By the clock, from an idle device to an idle device."""
+    wait = torch.cuda.synchronize if device.type == "cuda" else lambda _: None
+    wait(device)
+    began = time.perf_counter()
+    result = work()
+    queued = time.perf_counter()
+    wait(device)
+    return result, Timing(queued - began, time.perf_counter() - queued)

@@ -1,0 +1,297 @@
+"""Other code sees the real model and all its options, runs once, and is never left out."""
+
+import contextlib
+import copy
+import os
+import weakref
+from unittest import mock
+
+import comfy.ldm.flux.math
+import comfy.ldm.wan.model
+import comfy.ops
+import pytest
+import torch
+from hosting import FASTEST, ON_GPU, Setup, assert_matches, error, fail_after_piece, load_unet, loaded, not_foreign
+from hosting import TOLERANCE as UNET_TOLERANCE
+from torch import nn
+from transformer_setups import TOLERANCE, compiled, plain_setup, prepare
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _files_and_compiler(models):
+    prepare(models)
+
+
+def around_each_call(setup, around):
+    """`around(model, step)` gives a context manager, which surrounds that step's call of the model."""
+
+    def wrapper(apply_model, call):
+        steps.append(None)
+        with around(apply_model.__self__.diffusion_model, len(steps) - 1):
+            return apply_model(call["input"], call["timestep"], **call["c"])
+
+    model, steps = setup.model.clone(), []
+    model.set_model_unet_function_wrapper(wrapper)
+    return setup.but(model=model)
+
+
+def inside(setup, wrapper):
+    model = setup.model.clone()
+    model.add_wrapper_with_key("diffusion_model", "test", wrapper)
+    return setup.but(model=model)
+
+
+def assert_follows(change, fast, plain, paths, tolerance=TOLERANCE):
+    """After a first job without the change. The change must matter, and must leave no trace."""
+    bare = plain.sample()
+    fast.sample()
+    usual = fast.paths
+    assert error(assert_matches(change(fast), change(plain), paths, tolerance), bare) > 10 * tolerance
+    assert torch.equal(plain.sample(), bare)
+    assert_matches(fast, plain, usual, tolerance)
+    assert not any("traced whole" in note for note in fast.status.notes)
+
+
+@pytest.mark.parametrize(("name", "home"), [("wan", comfy.ldm.wan.model), ("flux", comfy.ldm.flux.math)])
+def test_a_global_that_is_rebound_for_the_middle_steps_and_acts_from_the_second_block(name, home):
+    def change(setup):
+        def sparse(*args, **kwargs):
+            assert not torch.compiler.is_compiling()
+            calls.append((kwargs["transformer_options"]["block_index"], sorted(kwargs["transformer_options"])))
+            return usual(*args, **kwargs) * (-6 if calls[-1][0] else 1)
+
+        def around(_, step):
+            return mock.patch.object(home, "optimized_attention", sparse if step in (1, 2) else usual)
+
+        seen.append(calls := [])
+        return around_each_call(setup, around)
+
+    plain, usual, seen = plain_setup(name).but(steps=4), home.optimized_attention, []
+    assert_follows(change, compiled(plain), plain, ["inductor"])
+    ours, theirs = ([(index, set(names) - {"wrappers"}) for index, names in calls] for calls in seen)
+    assert ours == theirs and len(ours) == 8
+
+
+def test_a_block_is_one_graph_again_once_a_rebound_global_is_gone(monkeypatch):
+    plain, usual = plain_setup("wan").but(steps=3), comfy.ldm.wan.model.optimized_attention
+    fast = compiled(plain, mode="reduce-overhead")  # No other test has built for this.
+    with monkeypatch.context() as patch:
+        patch.setattr(comfy.ldm.wan.model, "optimized_attention", lambda *args, **kwargs: -usual(*args, **kwargs))
+        assert_matches(fast, plain, ["inductor"], TOLERANCE)
+    assert_matches(fast, plain, ["inductor"], TOLERANCE)
+    monkeypatch.setattr(loaded("compile.runtime.attempt").Attempt, "before_foreign_code", None)
+    assert_matches(fast, plain, ["inductor"], TOLERANCE)
+
+
+@pytest.mark.parametrize("gains", [[-6.0], {0: -6.0}], ids=["list", "dict"])
+def test_a_blocks_container_is_replaced_between_two_runs(gains, monkeypatch):
+    plain = plain_setup("wan")
+    blocks = plain.model.model.diffusion_model.blocks
+    kind = type(blocks[0].self_attn)
+    usual = kind.forward
+    forward = not_foreign(lambda self, *args, **kwargs: usual(self, *args, **kwargs) * self.gains[0])
+    gained = type("Gained", (kind,), {"forward": forward, "__module__": kind.__module__})
+    for block in blocks:
+        block.self_attn.__class__, block.self_attn.gains = gained, [1.0]
+    fast = compiled(plain)
+    before = assert_matches(fast, plain, ["inductor"], TOLERANCE)
+    blocks[1].self_attn.gains = gains
+    assert error(assert_matches(fast, plain, ["inductor"], TOLERANCE), before) > 10 * TOLERANCE
+
+
+def test_state_that_a_pack_keeps_on_a_block_rebuilds_nothing():
+    @contextlib.contextmanager
+    def around(model, step):
+        if step:
+            model.blocks[0].latest, model.blocks[0].ffn.step = torch.ones(step), step
+        yield
+
+    plain = plain_setup("wan").but(steps=6)
+    fast = around_each_call(compiled(plain), around)
+    assert_matches(fast, plain, ["inductor"], TOLERANCE)
+    assert fast.status.checks == 1 and not fast.status.notes
+
+
+@pytest.mark.parametrize("name", ["unet", "wan"])
+def test_the_hosts_cast_is_replaced_after_the_first_job(name):
+    def halved(*args, **kwargs):
+        weight, *rest = usual(*args, **kwargs)
+        return weight if weight is None else weight * -0.5, *rest
+
+    @contextlib.contextmanager
+    def around(model, _):
+        layers = [each for each in model.modules() if hasattr(each, "comfy_cast_weights")]
+        with mock.patch.object(comfy.ops, "cast_bias_weight", halved), contextlib.ExitStack() as undo:
+            for layer in layers:
+                undo.enter_context(mock.patch.dict(vars(layer), comfy_cast_weights=True)) if not ON_GPU else None
+            yield
+
+    usual, plain = comfy.ops.cast_bias_weight, Setup.of(load_unet()) if name == "unet" else plain_setup(name)
+    fast, tolerance = (plain.compiled(), UNET_TOLERANCE) if name == "unet" else (compiled(plain), TOLERANCE)
+    assert_follows(lambda setup: around_each_call(setup, around), fast, plain, ["host"], tolerance)
+
+
+@pytest.mark.parametrize("loader", ["static", "dynamic"])
+@pytest.mark.parametrize("name", ["unet", "wan"])
+def test_weights_are_doubled_in_place_in_the_middle_of_a_run(name, loader, request, monkeypatch):
+    """Under Dynamic VRAM only the small layers have their weights on the card, and we keep copies of those."""
+
+    @contextlib.contextmanager
+    def around(model, step):
+        weights = [each for each in model.parameters() if not each.is_meta and each.is_cuda == ON_GPU]
+        chosen = [each for each in weights if each.ndim == 1 or each.ndim == 4 or name == "wan"][:: 1 if ON_GPU else 3]
+        for weight in chosen if step == 1 else ():
+            weight.data.mul_(2)
+        yield
+        for weight in chosen if step == 2 else ():
+            weight.data.div_(2)
+
+    if loader == "dynamic":
+        request.getfixturevalue("dynamic_vram")
+    else:
+        monkeypatch.setattr(comfy.model_patcher, "CoreModelPatcher", comfy.model_patcher.ModelPatcher)
+        monkeypatch.setattr(comfy.memory_management, "aimdo_enabled", False)
+    request.getfixturevalue("graphs_on_any_device")
+    plain = Setup.of(load_unet()) if name == "unet" else plain_setup(name).but(steps=3)
+    fast, paths = (plain.compiled(), ["fused+graph"]) if name == "unet" else (compiled(plain), ["inductor"])
+    tolerance = UNET_TOLERANCE * 2 if name == "unet" else TOLERANCE
+    assert_follows(lambda setup: around_each_call(setup, around), fast, plain, paths, tolerance)
+
+
+@pytest.mark.parametrize("name", ["unet", "wan"])
+def test_a_wrapper_is_given_the_model_itself(name):
+    def change(setup):
+        def wrapper(executor, *args, **kwargs):
+            assert executor.class_obj is model and type(executor.class_obj) is kind
+            state[executor.class_obj] = state.get(executor.class_obj, 0) + 1
+            return executor(*args, **kwargs) * -state[executor.class_obj]
+
+        state = weakref.WeakKeyDictionary()
+        return inside(setup, wrapper)
+
+    plain = Setup.of(load_unet()) if name == "unet" else plain_setup(name)
+    model = plain.model.model.diffusion_model
+    kind, fast = type(model), plain.compiled() if name == "unet" else compiled(plain)
+    assert_follows(change, fast, plain, [FASTEST if name == "unet" else "inductor"])
+
+
+class CallsTheBlocks(nn.Module):
+    """As a first-block cache does."""
+
+    def __init__(self, blocks):
+        super().__init__()
+        self.blocks = blocks
+
+    def forward(self, tokens, **inputs):
+        for block in self.blocks:
+            tokens = block(tokens, **inputs)
+        return -tokens
+
+
+@pytest.mark.parametrize("where", ["around the call", "inside our wrapper"])
+@pytest.mark.parametrize(
+    "rearranged",
+    [
+        lambda blocks: [*blocks, blocks[0], blocks[1]],
+        lambda blocks: blocks[1:],
+        lambda blocks: [CallsTheBlocks(blocks)],
+    ],
+    ids=["longer", "shorter", "one module that calls them"],
+)
+def test_another_list_of_blocks_for_one_call(rearranged, where):
+    def around(model, _):
+        return mock.patch.object(model, "blocks", nn.ModuleList(rearranged(model.blocks)))
+
+    def wrapper(executor, *args, **kwargs):
+        with around(executor.class_obj, None):
+            return executor(*args, **kwargs)
+
+    def change(setup):
+        return around_each_call(setup, around) if where == "around the call" else inside(setup, wrapper)
+
+    plain = plain_setup("wan")
+    model = plain.model.model.diffusion_model
+    blocks = model.blocks
+    assert_follows(change, compiled(plain), plain, ["inductor"], TOLERANCE / (4 if ON_GPU else 1))
+    assert model.blocks is blocks
+
+
+@pytest.mark.parametrize("name", ["unet", "flux"])
+def test_nothing_of_ours_stays_on_the_model_or_is_seen_by_a_patch(name):
+    def attributes():
+        return [[each for each in vars(module) if callable(vars(module)[each])] for module in model.modules()]
+
+    def settings():
+        config = torch._dynamo.config
+        return dict(os.environ), config.recompile_limit, config.accumulated_recompile_limit, config.specialize_int
+
+    def patch(output, options):
+        seen.append((settings(), type(options["sigmas"]), "optimized_attention_override" in options))
+        return output
+
+    plain, seen = Setup.of(load_unet()) if name == "unet" else plain_setup(name), []
+    model = plain.model.model.diffusion_model
+    plain.model.set_model_attn1_output_patch(patch)
+    fast = compiled(plain, dynamic="on")
+    plain.sample()
+    before, theirs = attributes(), copy.copy(seen)
+    seen.clear()
+    fast.sample()
+    assert "host" not in fast.paths and seen == theirs and attributes() == before
+
+
+@pytest.mark.parametrize(
+    "failure", [torch.OutOfMemoryError("out of memory"), RuntimeError("no kernel image")], ids=repr
+)
+@pytest.mark.parametrize("piece", [1, 4, 9, 14, 23, 40])
+def test_a_unet_fails_half_way_through_a_call_and_a_patch_counts_its_calls(piece, failure, monkeypatch):
+    def counting(setup):
+        def patch(image, *_):
+            calls.append(None)
+            return image * (1 + len(calls) % 3)
+
+        model, calls = setup.model.clone(), []
+        model.set_model_input_block_patch(patch)
+        model.set_model_attn1_output_patch(patch)
+        return setup.but(model=model)
+
+    plain = Setup.of(load_unet(), steps=2)
+    fail_after_piece(monkeypatch, piece, copy.copy(failure))
+    fast = counting(plain.compiled())
+    assert error(fast.sample(), counting(plain).sample()) < 2 * UNET_TOLERANCE
+    assert "torch" in fast.paths and ("memory ran out" in fast.status.line() or "no kernel image" in fast.status.line())
+
+
+def test_a_patched_unet_is_checked_against_the_host(monkeypatch):
+    patched = loaded("compile.comfyui.models.unet.patches").PatchedBlock
+    monkeypatch.setattr(patched, "_replacement", lambda *_: None)
+    plain = Setup.of(load_unet())
+    plain.model.set_model_attn1_replace(lambda query, key, value, _: -value, "input", 1)
+    plain.model.set_model_attn2_replace(lambda query, key, value, _: -query, "input", 1)
+    fast = plain.compiled()
+    assert_matches(fast, plain, ["host"])
+    assert "in its self-check" in fast.status.line()
+
+
+@pytest.mark.parametrize(
+    ("module", "owner", "method", "paths"),
+    [
+        ("runtime.runner", "Runner", "end_run", ["inductor"]),
+        ("runtime.step", "Step", "finish", ["host"]),
+        ("runtime.fast_path", "FastPath", "_plan", ["host"]),
+        ("runtime.guards", "ModuleGuards", "_look", ["host"]),
+        ("comfyui.models.transformer.block_call", "BlockCall", "__init__", ["host"]),
+        ("comfyui.weights.block", "BlockBinder", "unbind", ["host"]),
+        ("comfyui.host", "_ComfyUI", "__init__", ["host"]),
+        ("comfyui.host", "_ComfyUI", "report_held", ["inductor"]),
+    ],
+)
+def test_an_error_anywhere_in_our_work_costs_no_job(module, owner, method, paths, monkeypatch):
+    def fail(*_, **__):
+        failures.append(None)
+        raise RuntimeError("a bug of ours")
+
+    plain, failures = plain_setup("flux"), []
+    monkeypatch.setattr(getattr(loaded(f"compile.{module}"), owner), method, fail)
+    assert_matches(compiled(plain), plain, paths, TOLERANCE)
+    assert failures
