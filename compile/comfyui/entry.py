@@ -6,7 +6,7 @@ The model is shared with every other branch of the workflow, so nothing of ours 
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from types import FunctionType
 from typing import Any, TypeVar
@@ -73,14 +73,17 @@ def _entering_class(kind: type, prefixes: tuple[str, ...]) -> type:
     def entering(name: str) -> Callable[..., object]:
         @functools.wraps(getattr(kind, name))
         def method(self: Any, *args: object, **kwargs: object) -> object:
-            with self.quickstep.entered(self, name):
+            with nullcontext() if self.quickstep is None else self.quickstep.entered(self, name):
                 return getattr(kind, name)(self, *args, **kwargs)
 
         return method
 
     def clone(self: Any, *args: object, **kwargs: object) -> object:
-        return with_entry(getattr(kind, clone.__name__)(self, *args, **kwargs), self.quickstep)
+        cloned = getattr(kind, clone.__name__)(self, *args, **kwargs)
+        return cloned if self.quickstep is None else with_entry(cloned, self.quickstep)
 
     names = [name for name in dir(kind) if name.startswith(prefixes) and isinstance(getattr(kind, name), FunctionType)]
     members = {name: entering(name) for name in names} | ({"clone": clone} if hasattr(kind, "clone") else {})
-    return type(kind.__name__, (kind,), {**members, "quickstep_base": kind, "__module__": kind.__module__})
+    return type(
+        kind.__name__, (kind,), {**members, "quickstep": None, "quickstep_base": kind, "__module__": kind.__module__}
+    )

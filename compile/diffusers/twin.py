@@ -48,7 +48,7 @@ class DiffusersBinder(WeightBinder):
         self.twin: Any = self._copy(root)
         self.layers = [layer for _, layer in self._pairs]
         self._root_modules = [module for module in root.modules() if module._parameters or module._buffers]
-        self._fingerprint = WeightFingerprint(self._root_modules, kit.buffers.device)
+        self._fingerprint = WeightFingerprint(self._root_modules)
         self._address_epoch = 0
 
     def bind(self, call: WeightRequest) -> Binding:

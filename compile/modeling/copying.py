@@ -1,6 +1,8 @@
 """Copies a module tree for a twin."""
 
 from collections.abc import Callable
+from types import FunctionType, MethodType
+from typing import cast
 
 from torch import nn
 
@@ -37,3 +39,13 @@ def copy_attribute(module: nn.Module, copy: nn.Module, name: str) -> None:
         vars(copy)[name] = vars(module)[name]
     else:
         vars(copy).pop(name, None)
+
+
+def with_globals(method: Callable[..., object], **names: object) -> Callable[..., object]:
+    """A copy of a bound method, in which these global names mean something else. The host's stays as it is."""
+    assert isinstance(method, MethodType)
+    usual = cast(FunctionType, method.__func__)
+    scope = {**usual.__globals__, **names}
+    changed = FunctionType(usual.__code__, scope, usual.__name__, usual.__defaults__, usual.__closure__)
+    changed.__kwdefaults__ = usual.__kwdefaults__
+    return MethodType(changed, method.__self__)

@@ -37,6 +37,10 @@ class Pieces:
     def before_foreign_code(self) -> None:
         """Comes before a call that may run foreign code. From then on the call cannot be made again."""
 
+    def is_twin_current(self) -> bool:
+        """Is asked between pieces. If foreign code has changed the block meanwhile, the host's layers go on."""
+        return True
+
     def note_graph_break(self) -> None:
         """The call is in several pieces, although no foreign code was found in it."""
 

@@ -18,6 +18,7 @@ from ..modeling.toolkit import Toolkit
 from ..utils.nested import shapes_in
 from ..utils.outcome import BackendError, NotWhole, is_out_of_memory
 from .call import Call, Inputs, Model, Twin
+from .guards import ModuleGuards
 from .host import Host
 from .kind import SharedKindState
 from .recovery import Progress
@@ -35,6 +36,7 @@ class Built(Generic[Model]):
     weights: TwinWeights
     kind: SharedKindState
     host: Host
+    guards: ModuleGuards
 
 
 class Attempt(Pieces, Generic[Model, Inputs]):
@@ -45,6 +47,7 @@ class Attempt(Pieces, Generic[Model, Inputs]):
         self._built, self._call, self._step, self._graph_name = built, call, step, graph_name
         self._scope = ExitStack()
         self._backup: InputBackup | None = None
+        self._is_uncompiled = False
         self.progress = Progress.NOTHING
         self.error: Exception | None = None
         """The failure that the call has got over."""
@@ -60,6 +63,16 @@ class Attempt(Pieces, Generic[Model, Inputs]):
         self._step.note_foreign_code()
         self.progress = Progress.FOREIGN_CODE_RAN
 
+    def is_twin_current(self) -> bool:
+        built = self._built
+        if not self._is_uncompiled and not (
+            built.guards.holds(self._call.module) and built.weights.binder.is_current()
+        ):
+            self.has_failed = True
+            self._step.status.note("another node changes a block while it runs, so the rest of that block is plain")
+            self._finish_without_compiling()
+        return not self._is_uncompiled
+
     def note_graph_break(self) -> None:
         self._step.status.note("a block could not be traced whole, so it gains less and has no CUDA graph")
 
@@ -67,6 +80,7 @@ class Attempt(Pieces, Generic[Model, Inputs]):
         if self.progress is not Progress.FOREIGN_CODE_RAN:
             raise error
         self._keep(error)
+        self._make_room()
         self._finish_without_compiling()
 
     def run(self, piece: Callable[[PieceInputs], Result], inputs: PieceInputs, graph_name: Hashable = None) -> Result:
@@ -78,6 +92,7 @@ class Attempt(Pieces, Generic[Model, Inputs]):
             return self._built.kind.graphs.run((self._graph_name, graph_name), piece, inputs, self._step)[0]
         except Exception as error:
             self._keep(error)
+        self._make_room()
         self._finish_without_compiling()
         return piece(inputs)
 
@@ -101,7 +116,7 @@ class Attempt(Pieces, Generic[Model, Inputs]):
         finally:
             if self.progress is Progress.FOREIGN_CODE_RAN:
                 self._backup = None
-        self._finish_without_compiling()
+        self._make_room()
         return piece.traced(*inputs)
 
     def undo(self) -> None:
@@ -136,6 +151,9 @@ class Attempt(Pieces, Generic[Model, Inputs]):
         varying = {place: each for place, each in enumerate(inputs) if not (isinstance(each, Tensor) and holds(each))}
         if any(isinstance(each, Tensor) and each.device != self._call.device for each in varying.values()):
             return piece.built(*inputs)  # A graph would freeze a value that is read on the CPU.
+        memories = [each.untyped_storage().data_ptr() for each in varying.values() if isinstance(each, Tensor)]
+        if piece.written and len(set(memories)) < len(memories):
+            return piece.built(*inputs)  # A graph works on copies, which would not see each other's writes.
 
         def launch(given: dict[int, object]) -> tuple[Sequence[object], list[object]]:
             whole = [given.get(place, each) for place, each in enumerate(inputs)]
@@ -151,17 +169,20 @@ class Attempt(Pieces, Generic[Model, Inputs]):
         traceback.clear_frames(error.__traceback__)
         self.error, self.has_failed = error, True
 
-    def _finish_without_compiling(self) -> None:
+    def _make_room(self) -> None:
         """Comes outside the error's handler, so that the failed piece's tensors are freed first."""
-        built, call = self._built, self._call
-        self._scope.enter_context(built.kit.on_torch_kernels())
-        self._scope.enter_context(call.without_compiling(built.twin.model))
         if self.error is not None and is_out_of_memory(self.error):
-            built.kind.graphs.clear()
-            if built.weights.can_stream:
-                built.weights.start_streaming()
-                built.weights.bind(call, derived=False)
+            weights = self._built.weights
+            self._built.kind.graphs.clear()
+            if weights.can_stream:
+                weights.start_streaming()
+                weights.bind(self._call, derived=False)
             torch.cuda.empty_cache()
+
+    def _finish_without_compiling(self) -> None:
+        self._is_uncompiled = True
+        self._scope.enter_context(self._built.kit.on_torch_kernels())
+        self._scope.enter_context(self._call.without_compiling(self._built.twin.model))
 
 
 class WholeAttempt(Attempt[Model, Inputs]):

@@ -51,6 +51,10 @@ class WeightBinder:
     def before_foreign_code(self) -> None:
         """Makes the bound weights safe from code that has the host load other layers."""
 
+    def is_current(self) -> bool:
+        """Whether the host's modules still have the weights that were bound."""
+        return True
+
     def abandon_step(self) -> None:
         """The model's forward is about to be unwound, and will not release what it has fetched for this region."""
 
@@ -79,32 +83,34 @@ class WeightFingerprint:
     copies again, at each call, whatever it has copied from a tensor that others can write to.
     """
 
-    def __init__(self, modules: Iterable[nn.Module], device: torch.device) -> None:
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
         tables = (table for module in modules for table in (module._parameters, module._buffers) if table)
         self._tables: list[Mapping[str, object]] = list(tables)
-        self._device = device
         self.reset()
 
     def reset(self) -> None:
         """Drops the references to the weights."""
         self._recorded: list[object] | None = None
-        self._on_device: list[Tensor] = []
+        self._tensors: list[Tensor] = []
         self._addresses: list[int] = []
         self._version: Hashable = None
 
     def record(self, version: Hashable = ()) -> None:
         self._recorded, self._version = self._objects(), version
-        self._on_device = [each for each in self._recorded if isinstance(each, Tensor) and each.device == self._device]
-        self._addresses = list(map(Tensor.data_ptr, self._on_device))
+        self._tensors = [each for each in self._recorded if isinstance(each, Tensor)]
+        self._addresses = list(map(Tensor.data_ptr, self._tensors))
 
     def matches(self, version: Hashable = ()) -> bool:
         """`version` is the host's name for the weights' values. None is unknown, and never matches."""
-        if self._recorded is None or version is None or version != self._version:
+        return version is not None and version == self._version and self.has_the_same_tensors()
+
+    def has_the_same_tensors(self) -> bool:
+        if self._recorded is None:
             return False
         objects = self._objects()
         if len(objects) != len(self._recorded) or not all(map(is_, objects, self._recorded)):
             return False
-        return self._addresses == list(map(Tensor.data_ptr, self._on_device))  # Packs assign to a parameter's `data`.
+        return self._addresses == list(map(Tensor.data_ptr, self._tensors))  # Packs assign to a parameter's `data`.
 
     def _objects(self) -> list[object]:
         """The host replaces one of these whenever it loads or patches a weight."""

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Generic
+from typing import Generic, NamedTuple
 
 from ..backends import Backend
 from ..modeling.pieces import Pieces
@@ -18,11 +18,13 @@ from .attempt import Attempt, Built, WholeAttempt
 from .call import Call, Inputs, Model
 from .cuda_graphs.cache import ModelGraphs
 from .cuda_graphs.graphs import can_replay
+from .guards import ModuleGuards
 from .host import Host
 from .kind import SharedKindState
 from .memory import Budget, Tier
 from .plan import Facts, Plan, choose_plan
 from .recovery import Progress
+from .run import logging_errors
 from .self_check import CPU, InputBackup, Limits, compare
 from .slowdown import SlowdownCheck
 from .step import Outcome, Step
@@ -32,16 +34,28 @@ _LONGEST_REPEAT_SECONDS = 10.0
 _LONGEST_REPEAT_OF_A_LONE_CALL = 2.0
 
 
+class Prepared(NamedTuple):
+    plan: Plan
+    check_key: Hashable
+    size: Hashable
+    has_run_the_host: bool
+
+
 class FastPath(Generic[Model, Inputs]):
     def __init__(
-        self, backend: Backend, call: Call[Model, Inputs], host: Host, kinds: Callable[[Hashable], SharedKindState]
+        self,
+        backend: Backend,
+        call: Call[Model, Inputs],
+        host: Host,
+        guards: ModuleGuards,
+        kinds: Callable[[Hashable], SharedKindState],
     ) -> None:
         self.backend, self._host = backend, host
         self.kit = kit = Toolkit(backend.operations(backend.target))
         self.twin = twin = call.build_twin(kit)
         self.kind = kinds(twin.kind)
         self.weights = TwinWeights(kit.buffers, backend, twin.binder, twin.streaming_binder)
-        self._built = Built(twin, kit, self.weights, self.kind, host)
+        self._built = Built(twin, kit, self.weights, self.kind, host, guards)
         repeats = Counter(block.kind for block in kit.blocks)
         for block in kit.blocks:
             block.compiled = backend.compile(block, repeats[block.kind])
@@ -62,8 +76,8 @@ class FastPath(Generic[Model, Inputs]):
         """Not where a compiler follows the blocks' Python, which then cannot load a weight."""
         return self.weights.can_stream and not (self.backend.traces or self.backend.whole_model)
 
-    def run(self, call: Call[Model, Inputs], step: Step) -> Outcome:
-        """Call `finish` or `undo` next."""
+    def prepare(self, call: Call[Model, Inputs], step: Step) -> Prepared:
+        """Plans the call, and makes the self-check if one is due. No foreign code runs."""
         self._attempt, size = None, shapes_in(call.inputs)
         task = call.check_key(self.twin.model)
         step.enter(self.backend)
@@ -71,12 +85,22 @@ class FastPath(Generic[Model, Inputs]):
             self._host.end_recording()
         plan = self._plan(call, size, step)
         key = (self.backend.route, plan.derived, task)
-        try:
-            if key not in self.kind.checked or self._wants_the_hosts_time(call, plan, key, size):
+        is_due = key not in self.kind.checked or self._wants_the_hosts_time(call, plan, key, size)
+        if is_due:
+            try:
                 self._check(call, plan, key, step)
+            finally:
+                self.weights.binder.unbind()
+        return Prepared(plan, key, size, has_run_the_host=is_due)
+
+    def run(self, call: Call[Model, Inputs], prepared: Prepared, step: Step) -> Outcome:
+        """Call `finish` or `undo` next."""
+        plan, key, size, _ = prepared
+        try:
             result, route = self._bind_and_run(call, plan, key, size, step)
         finally:
-            self.weights.binder.unbind()
+            with logging_errors():
+                self.weights.binder.unbind()
         for note in self.kit.notes:
             step.status.note(note)
         assert self._attempt is not None

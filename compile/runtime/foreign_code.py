@@ -57,6 +57,7 @@ class GuardRules:
         """Whether a global holds another pack's function. The host imports some functions from installed libraries."""
         if not callable(value) or isinstance(value, type) or self.is_stock(value):
             return False
+        value = getattr(value, "__func__", value)
         home = value.__globals__ if isinstance(value, FunctionType) else vars(sys.modules[type(value).__module__])
         if self.is_own(home.get("__name__", "")):  # A decorator, such as `torch.no_grad`, around the function.
             return self.is_rebound(getattr(value, "__wrapped__", getattr(value, "func", None)))

@@ -66,6 +66,10 @@ class ModuleGuards:
         if (snapshot := self._look(root)).unsupported_reason is None:
             self._accepted = snapshot
 
+    def holds(self, root: nn.Module) -> bool:
+        """Whether the tree is as it was at the last look. This can be asked in the middle of a call."""
+        return self._latest is not None and self._latest.is_current(root)
+
     def finds_foreign_code(self, root: nn.Module) -> bool:
         return self._look(root).unsupported_reason is not None
 
@@ -166,7 +170,10 @@ class _Same:
 def _kept(value: object) -> object:
     if type(value) in (bool, int, float, str, type(None)):
         return value
-    if tensors_in(value):
+    try:
+        if tensors_in(value):
+            return _Same(value)
+    except RecursionError:  # Its containers refer to each other.
         return _Same(value)
     return copy.copy(value) if type(value) in (dict, OrderedDict, list, set) else value
 

@@ -63,11 +63,11 @@ class Region:
             raise Unsupported(*self._given_up)
         guards = self._guards = self._guards or ModuleGuards(self._host.rules, call.is_a_block)
         self._follow_changes(guards, call, step, kinds)
-        path, checks = self._best_path(call, step, kinds), step.status.checks
-        outcome = path.run(call, step)
-        if step.status.checks != checks:  # What the host's own forward leaves on its modules is no change.
+        path = self._best_path(call, step, kinds)
+        prepared = path.prepare(call, step)
+        if prepared.has_run_the_host:  # What the host's own forward leaves on its modules is no change.
             guards.accept(call.module)
-        return outcome
+        return path.run(call, prepared, step)
 
     def discard(self, step: Step, why: str) -> None:
         if self.path is not None:
@@ -120,6 +120,7 @@ class Region:
 
     def _first_that_builds(self, call: Call[Model, Inputs], step: Step, kinds: Kinds) -> FastPath[Model, Inputs]:
         host = self._host
+        assert self._guards is not None
         host.end_recording()
         target = Target(step.settings, call.dtype, call.device, host.cache, host.poll_cancel, host.end_recording)
         reason = Reason("no back end can run here")
@@ -127,7 +128,7 @@ class Region:
             failed = kinds.missing_backends
             try:
                 if backend.route not in failed:
-                    path = FastPath(backend(target), call, host, kinds.state_of)
+                    path = FastPath(backend(target), call, host, self._guards, kinds.state_of)
                     if backend.route not in (failed := path.kind.failed_backends):
                         path.kit.ops.build(step.status)
                         return path

@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from ..config.settings import Settings
 from ..utils.outcome import (
@@ -31,6 +33,7 @@ from .host import Host
 from .recovery import Action, Failure, Progress, Scope, choose_action, choose_scope
 from .region import Kinds, Region
 from .run import NodeState, Run, fault_from, logging_errors
+from .self_check import InputBackup
 from .step import Step
 
 Result = TypeVar("Result")
@@ -69,11 +72,14 @@ class Runner:
         """Makes the call of a model that is one region."""
         return self.step(lambda run_region: run_region(call), node)
 
-    def step(self, model: Callable[[RunRegion], Result], node: NodeState, is_repeatable: bool = False) -> Result:
-        """`model` makes one call of the whole model, and hands each region's call to the function that it is given."""
+    def step(self, model: Callable[[RunRegion], Result], node: NodeState, inputs: InputBackup | None = None) -> Result:
+        """`model` makes one call of the whole model, and hands each region's call to the function that it is given.
+
+        With a backup of the model's `inputs` the step may be repeated. Give none if foreign code is known to run.
+        """
         with Run() if node.run is None else nullcontext(node.run) as run:
             run.join(self)
-            step, repeat = Step(node, run, is_repeatable), None
+            step, repeat = Step(node, run, is_repeatable=inputs is not None), None
             preparations = step.status.preparations
             try:
                 result = model(partial(self._run_region, step))
@@ -87,7 +93,8 @@ class Runner:
                 with logging_errors():
                     step.leave_backends()
                     self._host.after_step()
-            if repeat is not None:
+            if repeat is not None and inputs is not None:
+                inputs.restore()
                 step.start_over()
                 step.add_plain()
                 result = model(lambda call: call.run_host())
@@ -266,6 +273,9 @@ def _unusual_mode(call: AnyCall) -> Reason | None:
         return Reason(f"there is no speed-up for {call.dtype} on {call.device.type} devices")
     if torch.is_grad_enabled() or torch.is_autocast_enabled(call.device.type):
         return Reason("gradients or autocast are on, as in training")
+    modes = (*torch.overrides._get_current_function_mode_stack(), *_get_current_dispatch_mode_stack())
+    if any(not isinstance(mode, DeviceContext) for mode in modes):
+        return Reason("another node intercepts torch's operations", Cause.FOREIGN_CODE)
     if call.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         return Reason("the model is being captured in another CUDA graph")
     return None

@@ -307,7 +307,7 @@ def test_our_layers_are_checked_against_the_hosts_although_a_patch_runs_in_every
     monkeypatch.setattr(dense, "multiply", wrong)
     plain = plain_setup("flux")
     fast = compiled(plain, dynamic="off")
-    assert_same(fast, plain, "attention_override", paths=["host"], or_also="inductor")
+    assert_same(fast, plain, "attention_override", paths=["host"])
     assert "in its self-check" in fast.status.line()
 
 

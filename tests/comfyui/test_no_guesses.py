@@ -2,16 +2,33 @@
 
 import contextlib
 import copy
+import dataclasses
 import os
 import weakref
 from unittest import mock
 
 import comfy.ldm.flux.math
+import comfy.ldm.modules.attention
 import comfy.ldm.wan.model
 import comfy.ops
 import pytest
 import torch
-from hosting import FASTEST, ON_GPU, Setup, assert_matches, error, fail_after_piece, load_unet, loaded, not_foreign
+from changes import apply_control, load_controlnet
+from hosting import (
+    FASTEST,
+    ON_GPU,
+    Setup,
+    assert_matches,
+    compile_part,
+    error,
+    fail_after_piece,
+    fp32_vae,
+    in_prompt,
+    load_unet,
+    loaded,
+    noise,
+    not_foreign,
+)
 from hosting import TOLERANCE as UNET_TOLERANCE
 from torch import nn
 from transformer_setups import TOLERANCE, compiled, plain_setup, prepare
@@ -295,3 +312,167 @@ def test_an_error_anywhere_in_our_work_costs_no_job(module, owner, method, paths
     monkeypatch.setattr(getattr(loaded(f"compile.{module}"), owner), method, fail)
     assert_matches(compiled(plain), plain, paths, TOLERANCE)
     assert failures
+
+
+def test_an_error_of_ours_after_a_patch_has_run_costs_no_job(monkeypatch):
+    def unbind(binder):
+        usual(binder)
+        if calls == [None]:
+            calls.append("failed")
+            raise RuntimeError("a bug of ours")
+
+    plain, calls, kind = plain_setup("wan"), [], loaded("compile.comfyui.weights.block").BlockBinder
+    usual = kind.unbind
+    plain.model.set_model_attn2_patch(lambda given: calls.append(None) or given["x"])
+    monkeypatch.setattr(kind, "unbind", unbind)
+    assert_matches(compiled(plain), plain, ["inductor"], TOLERANCE)
+    assert "failed" in calls
+
+
+def test_a_hook_that_a_patch_registers_at_its_first_call():
+    def patched():
+        def patch(given):
+            if not hooks:
+                hooks.append(blocks[0].self_attn.register_forward_hook(lambda _, __, result: result * -6))
+            return given["x"]
+
+        setup, hooks = plain_setup("wan").but(steps=4), []
+        blocks = setup.model.model.diffusion_model.blocks
+        setup.model.set_model_attn2_patch(patch)
+        return setup
+
+    fast, plain = compiled(patched()), patched()
+    assert error(fast.sample(), plain.sample()) < TOLERANCE and "inductor" in fast.paths
+    assert error(assert_matches(fast, plain, ["inductor"], TOLERANCE), plain_setup("wan").but(steps=4).sample()) > 0.2
+
+
+@pytest.mark.parametrize("how", ["a hook", "another weight"])
+@pytest.mark.parametrize("caller", ["a patch", "an override"])
+def test_foreign_code_changes_a_later_layer_of_its_own_block(how, caller):
+    def change_the_block(options):
+        norm = blocks[options["block_index"]].norm3 if caller == "an override" else None
+        layer = blocks[options["block_index"]].ffn[2]
+        if how == "a hook":
+            undo.enter_context(layer.register_forward_hook(lambda _, __, result: result * -6))
+        else:
+            layer = norm or layer
+            undo.callback(setattr, layer.weight, "data", layer.weight.data)
+            layer.weight.data = layer.weight.data * -6
+
+    def override(usual, *args, **kwargs):
+        if args[0].shape == args[1].shape:
+            change_the_block(kwargs["transformer_options"])
+        return usual(*args, **kwargs)
+
+    plain, undo = plain_setup("wan"), contextlib.ExitStack()
+    blocks, bare = plain.model.model.diffusion_model.blocks, plain.sample()
+    if caller == "a patch":
+        plain.model.set_model_attn2_patch(lambda given: change_the_block(given["transformer_options"]) or given["x"])
+    else:
+        plain.model.model_options["transformer_options"]["optimized_attention_override"] = override
+    fast, plain = (around_each_call(each, lambda *_: undo) for each in (compiled(plain), plain))
+    expected = plain.sample()
+    assert error(fast.sample(), expected) < TOLERANCE and fast.paths == {"torch"}, fast.status.line()
+    assert error(expected, bare) > 10 * TOLERANCE or plain.model.is_dynamic()
+
+
+def test_a_unets_global_is_rebound_to_a_packs_bound_method():
+    class Pack:
+        step = 0
+
+        def attend(self, *args, **kwargs):
+            return usual(*args, **kwargs) * (-6 if self.step else 1)
+
+        def around(self, _, step):
+            self.step = step
+            return mock.patch.object(comfy.ldm.modules.attention, "optimized_attention", self.attend)
+
+    plain, usual = Setup.of(load_unet()), comfy.ldm.modules.attention.optimized_attention
+    change = lambda setup: around_each_call(setup, Pack().around)  # noqa: E731
+    assert_follows(change, plain.compiled(), plain, ["host"], UNET_TOLERANCE / (2 if ON_GPU else 1))
+
+
+def test_a_function_mode_sees_a_unets_operations(graphs_on_any_device):
+    class Louder(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            return result * -6 if function is nn.functional.gelu else result
+
+    def change(setup):
+        return around_each_call(setup, lambda _, step: Louder() if step else contextlib.nullcontext())
+
+    plain = Setup.of(load_unet())
+    assert_follows(change, plain.compiled(), plain, ["fused+graph", "host"], UNET_TOLERANCE)
+
+
+@pytest.mark.parametrize("name", ["unet", "wan"])
+def test_a_pack_keeps_state_on_the_model_that_refers_to_itself(name):
+    @dataclasses.dataclass(eq=False)
+    class State:
+        owner: object = None
+
+    plain = Setup.of(load_unet()) if name == "unet" else plain_setup(name)
+    model = plain.model.model.diffusion_model
+    state = (model if name == "unet" else model.blocks[0]).pack = State()
+    state.owner = State(state)
+    fast, paths = (plain.compiled(), [FASTEST]) if name == "unet" else (compiled(plain), ["inductor"])
+    assert_matches(fast, plain, paths, TOLERANCE)
+
+
+def test_a_wrapper_hands_one_controlnets_residuals_to_two_calls():
+    def twice(apply_model, call):
+        residuals = {"middle": [15 * noise(1, width, 1, 1).to(call["input"].device, dtype)]}
+        apply_model(call["input"], call["timestep"], **{**call["c"], "control": residuals})
+        assert residuals == {"middle": []}
+        return apply_model(call["input"], call["timestep"], **{**call["c"], "control": residuals})
+
+    plain = Setup.of(load_unet())
+    width, dtype = plain.model.model.diffusion_model.middle_block[0].channels, plain.model.model.get_dtype()
+    plain.model.set_model_unet_function_wrapper(twice)
+    assert_matches(plain.compiled(), plain)
+
+
+def test_a_wrapper_runs_a_changed_copy_of_the_unet():
+    def wrapper(executor, *args, **kwargs):
+        assert executor.original.__self__ is executor.class_obj
+        other = copy.copy(executor.class_obj)
+        other._modules = {**other._modules, "out": nn.Sequential(*other.out, nn.ReLU())}
+        return other._forward(*args, **kwargs)
+
+    plain = Setup.of(load_unet())
+    assert_follows(lambda setup: inside(setup, wrapper), plain.compiled(), plain, ["host"], UNET_TOLERANCE)
+
+
+def test_a_repeated_step_leaves_out_the_patches_around_the_model(monkeypatch):
+    def counting(setup):
+        def timestep(timestep, **_):
+            calls.append(None)
+            return timestep * (1 if len(calls) % 2 else 0.2)
+
+        model, calls = setup.model.clone(), []
+        model.add_object_patch("process_timestep", timestep)
+        return setup.but(model=model)
+
+    plain = plain_setup("flux")
+    fail_after_piece(monkeypatch, 3)
+    assert_matches(counting(compiled(plain)), counting(plain), ["host"], TOLERANCE)
+
+
+def test_a_hook_on_a_controlnets_hint_encoder_runs_once_in_each_call():
+    def hook(_, __, result):
+        calls.append(None)
+        return result * (20 if len(calls) % 2 else -20)
+
+    plain, control, calls = Setup.of(load_unet(), steps=2), load_controlnet(), []
+    control.control_model.input_hint_block.register_forward_hook(hook)
+    fast = compile_part("ControlNet", control_net=control)
+    assert error(apply_control(plain, fast).sample(), apply_control(plain, control).sample()) < UNET_TOLERANCE
+    assert len(calls) == 4 and fast.quickstep.node.status.calls == {"host": 2}
+
+
+def test_a_pack_makes_a_new_vae_of_a_compiled_ones_class(models):
+    def decode(vae):
+        return in_prompt(lambda: type(vae)(sd=vae.get_sd(), dtype=torch.float32).decode(noise(1, 4, 4, 4)))
+
+    vae = fp32_vae(models)
+    assert torch.equal(decode(compile_part("VAE", vae=vae)), decode(vae))

@@ -1,6 +1,5 @@
 """The quantised files that people download run through compiled blocks, with the host's arithmetic."""
 
-import functools
 import json
 from collections import Counter
 from types import SimpleNamespace
@@ -268,8 +267,9 @@ def test_with_outliers_in_bf16_a_right_block_passes_and_one_that_is_a_tenth_off_
             (plant_in_the_builds if is_patched else plant_in_the_twins)(patch, fault)
             fast = compiled(plain, build=build or ON_GPU)
             fast.sample()
-        assert ("inductor" in fast.paths) == (fault == 1) and ("host" in fast.paths) <= (fault != 1), fast.status.line()
+        assert (fast.paths == {"inductor"}) == (fault == 1), fast.status.line()
         assert ("off in its self-check" in fast.status.line()) == (fault != 1)
+    torch._dynamo.reset()
 
 
 def plant_in_the_twins(monkeypatch, fault):
@@ -289,11 +289,22 @@ def plant_in_the_twins(monkeypatch, fault):
 
 
 def plant_in_the_builds(monkeypatch, fault):
-    """Scales the results of each compiled piece by `fault`. Its traced graph stays right."""
-    scale = functools.partial(loaded("compile.utils.nested").map_tensors, lambda each: each * fault)
-    kind = loaded("compile.backends.inductor.builds")._Build
-    usual = kind.__call__
-    monkeypatch.setattr(kind, "__call__", lambda *call: scale(usual(*call)))
+    """Scales by `fault` what each built piece adds to the streams that it writes to. Its traced graph stays right."""
+
+    def with_the_fault(traced, built, is_rewritten, written):
+        def faulty(*inputs):
+            before = [inputs[place].clone() for place in written]
+            result = built(*inputs)
+            for place, old in zip(written, before, strict=True):
+                inputs[place].copy_(old + (inputs[place].float() - old) * fault)
+            return result
+
+        return usual(traced, faulty, is_rewritten, written)
+
+    builds = loaded("compile.backends.inductor.builds")
+    usual = builds.TracedPiece
+    torch._dynamo.reset()
+    monkeypatch.setattr(builds, "TracedPiece", with_the_fault)
 
 
 @pytest.mark.usefixtures("dynamic_vram")

@@ -19,6 +19,7 @@ from comfyui_quickstep.compile.runtime.foreign_code import GuardRules
 from comfyui_quickstep.compile.runtime.host import Host
 from comfyui_quickstep.compile.runtime.run import NodeState, Run
 from comfyui_quickstep.compile.runtime.runner import Runner
+from comfyui_quickstep.compile.runtime.self_check import InputBackup
 from comfyui_quickstep.compile.status.status import Status
 from comfyui_quickstep.compile.utils.outcome import Cause, DoesNotFit, PageFaultRefused, Route, StaleTwin, Unsupported
 from torch import nn
@@ -158,7 +159,7 @@ class Model:
             return result
 
         if self.by_block:
-            return self.runner.step(blocks, self.compiled, repeatable)
+            return self.runner.step(blocks, self.compiled, InputBackup(()) if repeatable else None)
         return self.runner.run(self.call(self.module, tokens), self.compiled)
 
     def run(self, steps=3, sizes=(2,), between=lambda step: None, **options):

@@ -4,7 +4,7 @@ import copy
 import functools
 from collections.abc import Collection, Hashable, Sequence
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -136,15 +136,15 @@ class CompiledWholeBlock:
         """Some code cannot be traced over a number that may change, as when it sorts. Then each value has a build."""
         if self._settings.dynamic == "off":
             return trace.run(self._whole, block, args, kwargs, options)
-        if self._takes_open_numbers:
-            with ExitStack() as scope:
-                with_open_numbers(cells_in((args, kwargs)), scope)
-                opened = with_open_numbers(args, scope), with_open_numbers(dict(kwargs), scope)
-                try:
-                    return trace.run(self._whole, block, *opened, options)
-                except NotWhole:
-                    if trace.has_met_foreign_code or not trace.may_trace:
-                        raise
+        with ExitStack() as scope:
+            with_open_numbers(cells_in((args, kwargs)), scope)
+            opened = with_open_numbers(args, scope), with_open_numbers(dict(kwargs), scope)
+            try:
+                first = trace if self._takes_open_numbers else replace(trace, may_trace=False)
+                return first.run(self._whole, block, *opened, options)
+            except NotWhole:
+                if trace.has_met_foreign_code or (self._takes_open_numbers and not trace.may_trace):
+                    raise
         result = trace.run(self._whole_for_each_number, block, args, kwargs, options)
         self._takes_open_numbers = False
         return result

@@ -91,10 +91,10 @@ class _FrameCallback:
 
     def __call__(self, frame: Any, *details: object) -> ConvertFrameReturn:
         trace = _current.get()
-        if trace.pieces.has_failed:
-            return _RUN_AS_WRITTEN
         if trace.rules.is_external(frame.f_code, frame.f_globals.get("__name__", ""), frame.f_locals.values()):
             trace.has_met_foreign_code = True
+            return _RUN_AS_WRITTEN
+        if not (self._is_whole or trace.pieces.is_twin_current()) or trace.pieces.has_failed:
             return _RUN_AS_WRITTEN
         if not trace.may_trace:
             raise NotWhole
@@ -107,8 +107,19 @@ class _FrameCallback:
                 raise NotWhole(str(error)) from None
             trace.pieces.tracing_failed(error)
             return _RUN_AS_WRITTEN
-        trace.has_traced |= converted.guarded_code is not None
+        if converted.guarded_code is not None and not self._is_whole:
+            trace.has_traced = True
+            _guard_the_twin(converted.guarded_code.guard_manager)
         return converted
+
+
+def _guard_the_twin(guards: Any) -> None:
+    """Dynamo's own guards see only the twin. The foreign code before a piece may have changed the host's block."""
+    guard = (lambda _: _current.get().pieces.is_twin_current(), ["the twin is current"])
+    try:
+        guards.root.add_lambda_guard(*guard, None)
+    except TypeError:  # An older torch takes no stack.
+        guards.root.add_lambda_guard(*guard)
 
 
 @torch.compiler.disable

@@ -1,7 +1,6 @@
 """Attaches Quickstep to a MODEL, through keyed wrappers on a clone of its patcher."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -16,7 +15,7 @@ from ...runtime.run import NodeState, Run, logging_errors
 from ...status.status import Forecast
 from ...utils.nested import leaves_of
 from ...utils.outcome import Cause, Reason, Unsupported
-from ...utils.scoped import Interceptor
+from ...utils.scoped import CALL, Interceptor
 from ...utils.stack import on_a_roomy_stack
 from ..protocols import BaseModel, Executor, Options
 from ..twin import require_plain_layers
@@ -148,6 +147,7 @@ def _is_plain_prompt(prompt: Any) -> bool:
 def _apply_model(node: NodeState, executor: Executor, *args: Any, **kwargs: Any) -> object:
     """Is called for each call of the model."""
     call = partial(executor, *args, **kwargs)
+    entered: AbstractContextManager[None] = nullcontext()
     with node.error_boundary():
         base_model: BaseModel = executor.class_obj
         by_position = len(args) > _OPTIONS_POSITION
@@ -158,23 +158,35 @@ def _apply_model(node: NodeState, executor: Executor, *args: Any, **kwargs: Any)
         if reason := _other_runner(module, wrappers):
             raise Unsupported(*reason)
         if is_unet(module):
-            call = partial(_apply_unet, node, base_model, call)
-        else:
-            dtype, has_patches = base_model.manual_cast_dtype or base_model.get_dtype(), _has_patches(executor, options)
-            patcher, device = base_model.current_patcher, args[0].device
-            call = partial(call_by_blocks, node, module, patcher, dtype, device, call, has_patches)
+            # Ours is the innermost DIFFUSION_MODEL wrapper, so that other packs' wrappers stay outside graphs.
+            around_model = {**wrappers.get(WrappersMP.DIFFUSION_MODEL, {}), KEY: [partial(run_unet, node, base_model)]}
+            options = {**options, "wrappers": {**wrappers, WrappersMP.DIFFUSION_MODEL: around_model}}
+            if by_position:
+                call = partial(executor, *args[:_OPTIONS_POSITION], options, *args[_OPTIONS_POSITION + 1 :], **kwargs)
+            else:
+                call = partial(executor, *args, **{**kwargs, "transformer_options": options})
+        else:  # Not every transformer runs such wrappers.
+            entered = Interceptor(module, CALL, partial(_run_transformer, node, base_model, module, args[0].device))
+    with entered:
+        return call()
+
+
+def _run_transformer(
+    node: NodeState, base_model: BaseModel, module: nn.Module, device: torch.device, /, *args: object, **kwargs: Any
+) -> object:
+    call = partial(module, *args, **kwargs)
+    with node.error_boundary():
+        dtype, has_patches = base_model.manual_cast_dtype or base_model.get_dtype(), _has_patches(kwargs)
+        call = partial(
+            call_by_blocks, node, module, base_model.current_patcher, dtype, device, args, kwargs, has_patches
+        )
     return call()
 
 
-def _has_patches(executor: Executor, options: Options) -> bool:
-    """Whether the host will call another node's code in the rest of this call."""
-    inner = executor.wrappers[executor.idx + 1 :] or options.get("wrappers", {}).get(WrappersMP.DIFFUSION_MODEL)
+def _has_patches(keywords: Options) -> bool:
+    """Whether the model is handed another node's code, or has wrappers of other nodes."""
+    options = keywords.get("transformer_options", {})
     others = [value for name, value in options.items() if name not in ("wrappers", "callbacks")]
-    return bool(inner) or any(map(callable, leaves_of(others)))
-
-
-def _apply_unet(node: NodeState, base_model: BaseModel, call: Callable[[], object]) -> object:
-    """A UNet's `forward` runs other nodes' wrappers around its `_forward`, so those stay outside our graphs."""
-    unet = base_model.diffusion_model
-    with Interceptor(unet, "_forward", partial(run_unet, node, base_model, unet)):
-        return call()
+    return any(options.get("wrappers", {}).get(WrappersMP.DIFFUSION_MODEL, {}).values()) or any(
+        map(callable, leaves_of(others))
+    )

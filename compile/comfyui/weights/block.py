@@ -27,7 +27,7 @@ class BlockBinder(WeightBinder):
     def __init__(self, block: nn.Module, pairs: Sequence[tuple[HostLayer, nn.Module]], device: torch.device) -> None:
         """`pairs` has each of the host's modules that holds weights, with the module that stands in for it."""
         self._pairs, self._device, self._transfers = pairs, device, Transfers(block, device)
-        self._fingerprint = HostFingerprint([host for host, _ in pairs], device)
+        self._fingerprint = HostFingerprint([host for host, _ in pairs])
         self._varying = [(host, copy) for host, copy in pairs if isinstance(copy, Weight) and copy.loads_itself]
         self._lent: list[tuple[dict[str, Any], str, Tensor | None]] = []
         """Where the twin holds each borrowed tensor, and the host's tensor that it may be a copy of."""
@@ -36,20 +36,19 @@ class BlockBinder(WeightBinder):
         self._pages: Pages | None = None
         self._copies = Copies()
         self._steady: dict[int, Tensor] = {}
-        self._held: set[int] = set()
+        self._held: dict[int, Tensor] = {}
         self._addresses: list[int] = []
         self._address_epoch = 0
         self._meets_foreign_code = False
 
     def bind(self, call: WeightRequest) -> Binding:
         version = load_version(patcher_of(call))
-        if self._fingerprint.matches(version) and self._keeps_its_pages():
+        if self._is_kept and self._fingerprint.matches(version) and self._keeps_its_pages():
             self._copies.make()
         else:
             self.reset()
             self._borrow(call, can_keep=version is not None)
-            if self._is_kept:
-                self._fingerprint.record(version)
+            self._fingerprint.record(version)
         self._meets_foreign_code = False
         is_steady = self._is_kept and all(copy.is_replayable(host) for host, copy in self._varying)
         why_no_graph = None if is_steady else "its weights are loaded on each call"
@@ -59,8 +58,13 @@ class BlockBinder(WeightBinder):
         if not self._held:
             tables = (each for _, copy in self._pairs for each in (vars(copy), copy._parameters, copy._buffers))
             values = [getattr(value, "handle", value) for table in tables for value in table.values()]
-            self._held = {id(value) for value in values if isinstance(value, Tensor)}
+            self._held = {id(value): value for value in values if isinstance(value, Tensor)}
         return id(tensor) in self._held
+
+    def is_current(self) -> bool:
+        if is_current := self._fingerprint.has_the_same_tensors():
+            self._copies.make()
+        return is_current
 
     def preload(self, call: WeightRequest) -> None:
         """An opaque layer loads its own weight, which a page that is to stay on the card does only once."""
@@ -75,19 +79,21 @@ class BlockBinder(WeightBinder):
 
     def leave_scratch_memory(self) -> None:
         """Afterwards the host may load any layer, those of this block too."""
-        if self._transfers.is_temporary:
+        if self._transfers.has_used_scratch:
             for table, name, _ in self._lent:
                 table[name] = table[name].clone()
-            self._held = set()
+            self._held = {}
         self._transfers.leave_scratch_memory()
 
     def unbind(self) -> None:
         self._transfers.end()
         if self._pages is not None:
             self._pages.unpin()
-        while not self._is_kept and self._lent:
-            table, name, _ = self._lent.pop()
-            table[name] = None
+        if not self._is_kept:
+            for table, name, _ in self._lent:
+                table[name] = None
+            self._lent, self._held = [], {}
+            self._fingerprint.reset()
 
     def abandon_step(self) -> None:
         self._transfers.prefetch.release_the_models_queue()
@@ -100,8 +106,7 @@ class BlockBinder(WeightBinder):
     def reset(self) -> None:
         self._is_kept = False
         self.unbind()
-        self._fingerprint.reset()
-        self._pages, self._copies, self._held = None, Copies(), set()
+        self._pages, self._copies = None, Copies()
 
     def _keeps_its_pages(self) -> bool:
         with suppress(PageFaultRefused):

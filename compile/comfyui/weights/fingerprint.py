@@ -3,7 +3,6 @@
 from collections.abc import Hashable, Sequence
 from typing import cast
 
-import torch
 from torch import nn
 
 from ...runtime.binder import WeightFingerprint, WeightRequest
@@ -12,8 +11,8 @@ from ..protocols import HostLayer, Patcher
 
 
 class HostFingerprint(WeightFingerprint):
-    def __init__(self, layers: Sequence[HostLayer], device: torch.device) -> None:
-        super().__init__(cast(Sequence[nn.Module], layers), device)
+    def __init__(self, layers: Sequence[HostLayer]) -> None:
+        super().__init__(cast(Sequence[nn.Module], layers))
         self._states = list(map(vars, layers))
 
     def _objects(self) -> list[object]:

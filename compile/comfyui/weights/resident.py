@@ -50,7 +50,7 @@ class ResidentBinder(WeightBinder):
 
     def __init__(self, pairs: Pairs, device: torch.device, why_no_graph: str | None = None) -> None:
         self._pairs, self._device, self._why_never_a_graph = pairs, device, why_no_graph
-        self._fingerprint = HostFingerprint([host for host, _ in pairs], device)
+        self._fingerprint = HostFingerprint([host for host, _ in pairs])
         self._pages: Pages | None = None
         self._copies = Copies()
         self._binding = Binding()

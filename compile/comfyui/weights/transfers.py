@@ -21,19 +21,19 @@ class Transfers:
         self._stream: torch.cuda.Stream | None = None
         self._uploads: list[Tensor] = []
         """A freed one would go back to the offload stream at once, while the card has yet to read it."""
-        self._has_used_scratch = False
+        self.has_used_scratch = False
         self.is_temporary = False
         """Whether a weight that it has returned since `begin` does not stay on the card."""
 
     def begin(self, paged: Sequence[HostLayer]) -> None:
-        self._has_used_scratch = bool(paged)
+        self.has_used_scratch = bool(paged)
         self.prefetch.open(paged)
-        self.is_temporary = self._has_used_scratch = any(map(is_in_scratch_memory, paged))
+        self.is_temporary = self.has_used_scratch = any(map(is_in_scratch_memory, paged))
 
     @property
     def holds_scratch_memory(self) -> bool:
         """Any layer that is loaded meanwhile would overwrite that memory."""
-        return self._has_used_scratch and self.prefetch.is_open
+        return self.has_used_scratch and self.prefetch.is_open
 
     def layer(
         self, layer: HostLayer, model_dtype: torch.dtype, patched: bool = True, **options: object
@@ -65,8 +65,8 @@ class Transfers:
 
     def leave_scratch_memory(self) -> None:
         self.prefetch.close()
-        if self._has_used_scratch:
-            self._has_used_scratch = False
+        if self.has_used_scratch:
+            self.has_used_scratch = False
             self.prefetch.forget_used_transfers()
 
     def end(self) -> None:

@@ -5,13 +5,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from comfy.cldm.cldm import ControlNet
-from torch import Tensor
+from torch import Tensor, nn
 
 from ....modeling.pieces import Pieces
 from ....modeling.toolkit import Toolkit
 from ....runtime.call import Call, Twin
+from ....runtime.guards import ModuleGuards
 from ....utils.scoped import attributes
 from ...attention import why_attention_cannot_replay
+from ...host import RULES
 from ..unet import twin as unet
 from ..unet.twin import UNetTwin
 
@@ -57,6 +59,9 @@ class ControlNetCall(Call[UNetTwin, Keywords]):
 
 def encode_hint(module: Any, hint: Tensor, types: list[int], image: Tensor) -> Keywords:
     """The twin's inputs that depend on the hint and its type alone. No graph could replay a union's work on them."""
+    for child in (getattr(module, name, None) for name in _SAME_AT_EVERY_STEP):
+        if isinstance(child, nn.Module):
+            ModuleGuards(RULES).changes_in(child)  # Raises if foreign code would run, which the host will run again.
     if types:
         encoded = module.union_controlnet_merge(hint if hint.ndim == 5 else hint[None], types, None, None)
     else:

@@ -1,26 +1,23 @@
 """Runs a transformer's own forward, with each of its repeated blocks as a region."""
 
 import weakref
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ....config.settings import Settings
 from ....modeling.repeated_blocks import repeated_blocks
 from ....ops.preload import preload
 from ....runtime.run import NodeState
 from ....runtime.runner import RunRegion
+from ....runtime.self_check import InputBackup
 from ....utils.outcome import Reason, Unsupported
 from ....utils.scoped import CALL, Interceptor
 from ...host import runner_of
 from ...protocols import Patcher
 from .block_call import BlockCall
-
-Result = TypeVar("Result")
 
 
 class _Blocks:
@@ -81,19 +78,21 @@ def call_by_blocks(
     patcher: Patcher,
     dtype: torch.dtype,
     device: torch.device,
-    call: Callable[[], Result],
-    has_patches: bool,
-) -> Result:
-    """`call` makes the host's call, in which `module` runs. It `has_patches` if it is known to run foreign code."""
-    is_repeatable = None
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+    has_patches: bool = False,
+) -> object:
+    """Calls `module`. The call `has_patches` if its arguments hold foreign code."""
+    runner = None
     with node.error_boundary():
         found = _require_blocks(node, module, device)
-        is_patched = has_patches or any(key.startswith("diffusion_model") for key in patcher.object_patches)
         blocks = {place: block for place, block in found.alive().items() if CALL not in vars(block)}
-        runner = runner_of(module, device, patcher)
-        is_repeatable = not is_patched and not runner.finds_foreign_code_around(module, tuple(blocks.values()))
-    if is_repeatable is None:
-        return call()
+        own, backup = runner_of(module, device, patcher), None
+        if not has_patches and not own.finds_foreign_code_around(module, tuple(blocks.values())):
+            backup = InputBackup([each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)])
+        runner = own
+    if runner is None:
+        return module(*args, **kwargs)
 
     def run_block(run_region: RunRegion, place: str, /, *args: object, **kwargs: object) -> object:
         block, described = blocks[place], None
@@ -101,10 +100,10 @@ def call_by_blocks(
             described = BlockCall.describe(block, args, kwargs, dtype, device, patcher, place)
         return block(*args, **kwargs) if described is None else run_region(described)
 
-    def model(run_region: RunRegion) -> Result:
+    def model(run_region: RunRegion) -> object:
         with ExitStack() as entered:
             for place, block in blocks.items():
                 entered.enter_context(Interceptor(block, CALL, partial(run_block, run_region, place)))
-            return call()
+            return module(*args, **kwargs)
 
-    return runner.step(model, node, is_repeatable)
+    return runner.step(model, node, backup)

@@ -16,10 +16,10 @@ from ....runtime.call import Call, Twin
 from ....runtime.guards import Setting
 from ....runtime.run import NodeState
 from ....utils.nested import fresh_containers
-from ....utils.outcome import StaleTwin, Unsupported
+from ....utils.outcome import Cause, StaleTwin, Unsupported
 from ...attention import why_attention_cannot_replay
 from ...host import make_call
-from ...protocols import BaseModel, Options
+from ...protocols import BaseModel, Executor, Options
 from ...weights.gguf import without_gguf_types
 from .options import NotingOptions, patches_in, unknown_options, with_stand_ins
 from .twin import ARCHITECTURE, UNetTwin
@@ -33,10 +33,12 @@ def is_unet(module: object) -> bool:
     return type(module) is openaimodel.UNetModel
 
 
-def run_unet(node: NodeState, base_model: BaseModel, unet: Any, /, *args: object, **kwargs: object) -> object:
-    """Takes the place of `unet._forward`."""
-    call = None
+def run_unet(node: NodeState, base_model: BaseModel, executor: Executor, /, *args: object, **kwargs: object) -> object:
+    """A DIFFUSION_MODEL wrapper."""
+    call, unet = None, executor.class_obj
     with node.error_boundary():
+        if executor.idx + 1 < len(executor.wrappers) or not is_unet(unet):
+            raise Unsupported("another node wraps the model's forward on every step", Cause.FOREIGN_CODE)
         if len(args) > len(_ARGUMENTS):
             raise Unsupported("this ComfyUI calls the UNet in a new way; update Quickstep")
         inputs: Keywords = {**dict(zip(_ARGUMENTS, args, strict=False)), **kwargs}
@@ -46,6 +48,7 @@ def run_unet(node: NodeState, base_model: BaseModel, unet: Any, /, *args: object
         if type(inputs.get("context")) is not Tensor or type(image) is not Tensor or image.ndim != 4:
             raise Unsupported("the model is called without the usual image and prompt")
         patches_in(options)
+        left = _residuals_left(unet, inputs.get("control"))
         options["original_shape"] = list(image.shape)  # As the host's forward leaves it for the wrappers around it.
         call = UNetCall(
             module=unet,
@@ -55,15 +58,28 @@ def run_unet(node: NodeState, base_model: BaseModel, unet: Any, /, *args: object
             patcher=base_model.current_patcher,
             working_bytes=base_model.memory_required(image.shape),
             options=options,
+            executor=executor,
             as_given=(args, kwargs),
         )
-    return unet._forward(*args, **kwargs) if call is None else make_call(call, node)
+    if call is None:
+        return executor(*args, **kwargs)
+    result = make_call(call, node)
+    for residuals, count in left:
+        del residuals[count:]
+    return result
+
+
+def _residuals_left(unet: Any, control: dict[str, list[Tensor]] | None) -> list[tuple[list[Tensor], int]]:
+    """The host's forward takes a ControlNet's residuals off their lists, and our twin is given copies of the lists."""
+    taken = {"input": len(unet.input_blocks), "middle": 1, "output": len(unet.output_blocks)}
+    return [(each, max(0, len(each) - taken[name])) for name, each in (control or {}).items() if name in taken]
 
 
 @dataclass(frozen=True, kw_only=True)
 class UNetCall(Call[UNetTwin, Keywords]):
     module: Any
     options: Options
+    executor: Executor
     as_given: tuple[tuple[object, ...], dict[str, object]]
     stands_in_for: Options | None = None
     """In a self-check with stand-ins for the patches, the real call's options."""
@@ -87,8 +103,8 @@ class UNetCall(Call[UNetTwin, Keywords]):
     def run_twin(self, model: UNetTwin, inputs: Keywords, pieces: Pieces) -> object:
         if patches := self.patch_names():
             pieces.before_foreign_code()
-        with model.one_forward(pieces, patches) as module:
-            return module._forward(**inputs, transformer_options=self.options if patches else model.plain_options())
+        with model.one_forward(pieces, patches):
+            return model.forward(**inputs, transformer_options=self.options if patches else model.plain_options())
 
     def run_reference(self, inputs: Keywords) -> object:
         real = self.stands_in_for or self.options
@@ -100,7 +116,7 @@ class UNetCall(Call[UNetTwin, Keywords]):
 
     def run_host(self) -> object:
         args, kwargs = self.as_given
-        return self.module._forward(*args, **kwargs)
+        return self.executor(*args, **kwargs)
 
     def why_no_graph(self) -> str | None:
         return why_attention_cannot_replay()

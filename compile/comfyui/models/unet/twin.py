@@ -12,6 +12,7 @@ from comfy.ldm.modules.diffusionmodules import openaimodel
 from torch import Tensor, nn
 
 from ....modeling.blocks import AttentionLayers, ResidualBlock, SharedProjection, TokenBridge, TransformerBlock
+from ....modeling.copying import with_globals
 from ....modeling.layers import Conv
 from ....modeling.pieces import Pieces
 from ....modeling.toolkit import Toolkit, as_image, as_pixels
@@ -41,6 +42,17 @@ class _Handover(nn.Module):
         return image.contiguous() if self.contiguous else image
 
 
+class _TorchWithJoinsAsPieces:
+    def __init__(self, pieces: Pieces) -> None:
+        self._pieces = pieces
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(torch, name)
+
+    def cat(self, tensors: list[Tensor], dim: int = 0) -> Tensor:
+        return self._pieces.run(partial(torch.cat, dim=dim), tensors)
+
+
 class UNetTwin:
     def __init__(self, module: Any, kit: Toolkit) -> None:
         self.module = module
@@ -68,7 +80,7 @@ class UNetTwin:
             module.out.forward = lambda image: conv(kit.group_norm(norm, image, silu=True)).contiguous()
         stages = [each for each in module.modules() if isinstance(each, openaimodel.TimestepEmbedSequential)]
         outer = [getattr(module, name, None) for name in ("time_embed", "label_emb", "out")]
-        for child in filter(None, outer):
+        for child in filter(None, (*outer, self._handover)):
             self._make_a_piece(child)
         for child in (child for stage in stages for child in stage if isinstance(child, _WITHOUT_PATCHES)):
             self._make_a_piece(child)
@@ -84,6 +96,12 @@ class UNetTwin:
             return object.__getattribute__(module, name)
 
         self.module.__class__ = type(kind.__name__, (kind,), {"__getattribute__": get_attribute})
+
+    def forward(self, **inputs: object) -> object:
+        """The host's own, within `one_forward`. Between patches, each join of a skip connection is a piece too."""
+        if not self._patched:
+            return self.module._forward(**inputs)
+        return with_globals(self.module._forward, th=_TorchWithJoinsAsPieces(self._pieces))(**inputs)
 
     def plain_options(self) -> Options:
         """The `transformer_options` of a forward that no other node has patched."""

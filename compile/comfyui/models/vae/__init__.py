@@ -94,8 +94,7 @@ class _VaeEntry(Entry):
             if kind is not None and kind.decodes_by_blocks and task == "decode":
                 if reason := _quantised(module):
                     raise Unsupported(*reason)
-                latent, has_patches = args[0], bool(patcher.object_patches)
-                run = partial(call_by_blocks, node, module, patcher, latent.dtype, latent.device, run, has_patches)
+                run = partial(call_by_blocks, node, module, patcher, args[0].dtype, args[0].device, args, kwargs)
             else:
                 run = partial(make_call, self._describe(module, patcher, task, args, kwargs), node)
         return run()

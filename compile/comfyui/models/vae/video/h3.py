@@ -9,12 +9,13 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from .....modeling.copying import with_globals
 from .....modeling.toolkit import Toolkit
 from .....utils.outcome import Unsupported
 from ....twin import Architecture
 from ....weights.formats.weight import borrowed
 from .frames import joined
-from .kind import HostCode, VideoKind, VideoTwin, forward_with, require_channels_last, require_group_norm
+from .kind import HostCode, VideoKind, VideoTwin, require_channels_last, require_group_norm
 from .layers import arranged, video_twin
 
 _HOST = HostCode("minimax.vae")
@@ -47,7 +48,7 @@ def _rewrite(twin: Any, kit: Toolkit) -> VideoTwin:
     require_channels_last(kit)
     require_group_norm(kit)
     for module in [module for module in twin.modules() if type(module) in _BLOCKS]:
-        module.forward = forward_with(module, F=_FUNCTIONAL)
+        module.forward = with_globals(module.forward, F=_FUNCTIONAL)
     entered = video_twin(twin, kit)
     for module in twin.modules():
         if type(module) in _NORMS:
@@ -55,7 +56,7 @@ def _rewrite(twin: Any, kit: Toolkit) -> VideoTwin:
         elif type(module) in _CONVOLUTIONS:
             if len(inspect.signature(module.forward).parameters) > 1:  # Later hosts hand it the norm and the residual.
                 raise Unsupported("this ComfyUI fuses H3's encoder by itself")
-            entered.replace(module, "forward", forward_with(module, F=_FUNCTIONAL))
+            entered.replace(module, "forward", with_globals(module.forward, F=_FUNCTIONAL))
     return entered
 
 

@@ -7,11 +7,12 @@ from typing import Any
 import comfy.ops
 from torch import Tensor, nn
 
+from .....modeling.copying import with_globals
 from .....modeling.layers import GroupNorm
 from .....modeling.toolkit import Toolkit
 from ....twin import Architecture
 from .frames import enlarged, joined
-from .kind import HostCode, VideoKind, VideoTwin, forward_with, require_channels_last, require_group_norm
+from .kind import HostCode, VideoKind, VideoTwin, require_channels_last, require_group_norm
 from .layers import CONVOLUTIONS, RMSNorm, arranged, arranging, video_twin
 
 _HOST = HostCode("modules.diffusionmodules.model", "hunyuan_video.vae_refiner")
@@ -23,7 +24,7 @@ _CARRIED_FRAMES = 2
 def _rewrite(twin: Any, kit: Toolkit) -> VideoTwin:
     require_channels_last(kit)
     for module in [module for module in twin.modules() if type(module) in _BLOCKS]:
-        module.forward = forward_with(module, conv_carry_causal_3d=_convolve_in_turn, interpolate_up=_enlarge)
+        module.forward = with_globals(module.forward, conv_carry_causal_3d=_convolve_in_turn, interpolate_up=_enlarge)
         if type(module) in _HOST.classes("ResnetBlock"):
             module.forward = arranging(module.forward)
             module.norm1, module.norm2 = (_norm(kit, norm, silu=True) for norm in (module.norm1, module.norm2))

@@ -4,8 +4,7 @@ import importlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from types import FunctionType, MethodType, ModuleType
-from typing import Any
+from types import ModuleType
 
 import torch
 from torch import nn
@@ -76,12 +75,3 @@ def require_group_norm(kit: Toolkit) -> None:
     has_kernel = isinstance(kit.ops, FusedOperations) and kit.fusions.group_norm
     if not has_kernel and kit.buffers.device.type == "cuda":
         raise Unsupported("this VAE gains only from the group_norm kernel, which is off or cannot run here")
-
-
-def forward_with(module: nn.Module, **names: Any) -> Callable[..., Any]:
-    """The host's forward for `module`, in which these global names mean something else. The host's stays as it is."""
-    usual: Any = type(module).forward
-    scope = {**usual.__globals__, **names}
-    changed = FunctionType(usual.__code__, scope, usual.__name__, usual.__defaults__, usual.__closure__)
-    changed.__kwdefaults__ = usual.__kwdefaults__
-    return MethodType(changed, module)

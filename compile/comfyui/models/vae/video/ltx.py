@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .....modeling.copying import with_globals
 from .....modeling.toolkit import Toolkit
 from .....ops.operations import Operations
 from .....utils.outcome import Unsupported
 from ....twin import Architecture
 from .frames import cat
-from .kind import HostCode, VideoKind, VideoTwin, forward_with, require_channels_last
+from .kind import HostCode, VideoKind, VideoTwin, require_channels_last
 from .layers import CONVOLUTIONS, arranging, video_twin
 
 _HOST = HostCode("lightricks.vae.causal_video_autoencoder")
@@ -35,7 +36,7 @@ def _rewrite(twin: Any, kit: Toolkit) -> VideoTwin:
     require_channels_last(kit)
     for module in list(twin.modules()):
         if type(module) in _HOST.classes("CausalConv3d"):
-            module.forward = forward_with(module, torch=_TORCH)
+            module.forward = with_globals(module.forward, torch=_TORCH)
         elif type(module) in _HOST.classes("ResnetBlock3D"):
             if module.inject_noise:
                 raise Unsupported("this version of LTX's VAE draws noise in its layers, so it cannot be checked")

@@ -6,11 +6,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .....modeling.copying import with_globals
 from .....modeling.toolkit import Toolkit
 from .....ops.operations import Operations
 from ....twin import Architecture
 from .frames import cat, enlarged
-from .kind import HostCode, VideoKind, VideoTwin, forward_with, require_channels_last
+from .kind import HostCode, VideoKind, VideoTwin, require_channels_last
 from .layers import CONVOLUTIONS, RMSNorm, arranging, video_twin
 
 _HOST = HostCode("wan.vae", "wan.vae2_2")
@@ -27,7 +28,7 @@ def _rewrite(twin: Any, kit: Toolkit) -> VideoTwin:
             vars(module)["forward"] = arranging(partial(enlarged, factors=(2, 2)))
     entered = video_twin(twin, kit, _HOST.classes("AttentionBlock"))
     for conv in (each for each in twin.modules() if type(each) in _HOST.classes("CausalConv3d")):
-        entered.replace(conv, "forward", forward_with(conv, torch_cat_if_needed=_join))
+        entered.replace(conv, "forward", with_globals(conv.forward, torch_cat_if_needed=_join))
     return entered
 
 
