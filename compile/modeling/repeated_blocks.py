@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping
-from types import CodeType, FunctionType
+from types import CellType, CodeType, FunctionType
 from typing import NamedTuple
 
 from torch import fx, nn
@@ -56,6 +56,8 @@ class BlockArguments(NamedTuple):
     kwargs: Keywords
     options: Keywords = {}  # noqa: RUF012
     """Further keywords, whose tensors and numbers have nothing to do with the picture's size."""
+    cells: tuple[CellType, ...] = ()
+    """What the closures among the arguments have captured."""
     rules: TracingRules = TracingRules()
     pieces: Pieces = Pieces()
 

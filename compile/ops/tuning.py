@@ -14,6 +14,7 @@ from torch import Tensor
 from ..cache.store import Cache
 from ..utils.comparing import comparable, disagreement
 from ..utils.outcome import is_out_of_memory
+from ..utils.timing import Stopwatch
 
 Candidate = Callable[..., Tensor]
 
@@ -89,11 +90,9 @@ def _source_digest(folder: Path) -> str:
 
 def _milliseconds(function: Callable[[], Tensor], repeats: int = 8) -> float:
     """The GPU time of a warm `function`. The GPU is kept waiting first, so that Python's time is left out."""
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     torch.cuda._sleep(6_000_000)
-    start.record()
+    stopwatch = Stopwatch(torch.device("cuda", torch.cuda.current_device()))
     for _ in range(repeats):
         function()
-    end.record()
-    end.synchronize()
-    return float(start.elapsed_time(end)) / repeats
+    stopwatch.stop()
+    return cast(float, stopwatch.milliseconds(wait=True)) / repeats

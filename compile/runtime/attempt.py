@@ -64,14 +64,14 @@ class Attempt(Pieces, Generic[Model, Inputs]):
         self.progress = Progress.FOREIGN_CODE_RAN
 
     def is_twin_current(self) -> bool:
-        built = self._built
-        if not self._is_uncompiled and not (
-            built.guards.holds(self._call.module) and built.weights.binder.is_current()
-        ):
-            self.has_failed = True
-            self._step.status.note("another node changes a block while it runs, so the rest of that block is plain")
-            self._finish_without_compiling()
-        return not self._is_uncompiled
+        if self._is_uncompiled:
+            return False
+        if self._built.guards.holds(self._call.module) and self._built.weights.binder.is_current():
+            return True
+        self.has_failed = True
+        self._step.status.note("another node changes a block while it runs, so the rest of that block is plain")
+        self._finish_without_compiling()
+        return False
 
     def note_graph_break(self) -> None:
         self._step.status.note("a block could not be traced whole, so it gains less and has no CUDA graph")

@@ -1,7 +1,8 @@
 """Points a twin at the host's weights for the length of one call."""
 
 import math
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable
+from itertools import chain
 from operator import is_
 from typing import NamedTuple, Protocol
 
@@ -85,7 +86,7 @@ class WeightFingerprint:
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         tables = (table for module in modules for table in (module._parameters, module._buffers) if table)
-        self._tables: list[Mapping[str, object]] = list(tables)
+        self._weights: list[Iterable[object]] = [table.values() for table in tables]
         self.reset()
 
     def reset(self) -> None:
@@ -95,9 +96,11 @@ class WeightFingerprint:
         self._addresses: list[int] = []
         self._version: Hashable = None
 
-    def record(self, version: Hashable = ()) -> None:
+    def record(self, version: Hashable = (), device: torch.device | None = None) -> None:
+        """With a `device`, the addresses of tensors elsewhere do not count, as a paged weight's in RAM does not."""
         self._recorded, self._version = self._objects(), version
-        self._tensors = [each for each in self._recorded if isinstance(each, Tensor)]
+        tensors = (each for each in self._recorded if isinstance(each, Tensor))
+        self._tensors = [each for each in tensors if device in (None, each.device)]
         self._addresses = list(map(Tensor.data_ptr, self._tensors))
 
     def matches(self, version: Hashable = ()) -> bool:
@@ -114,4 +117,4 @@ class WeightFingerprint:
 
     def _objects(self) -> list[object]:
         """The host replaces one of these whenever it loads or patches a weight."""
-        return [each for table in self._tables for each in table.values()]
+        return list(chain.from_iterable(self._weights))

@@ -290,7 +290,7 @@ class FastPath(Generic[Model, Inputs]):
                     result, is_replay = launch(call.inputs), backend.has_replayed
             else:
                 result, is_replay = self._graphs.run(None, launch, call.inputs, step)
-        if is_replay or len(self.kind.graphs):
+        if is_replay or (len(self.kind.graphs) and not (call.is_a_block and self._graph_bytes)):
             self._graph_bytes = max(self._graph_bytes, _graph_bytes(call))
         return result, backend.route._replace(graph=is_replay)
 

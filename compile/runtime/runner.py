@@ -13,7 +13,6 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from ..config.settings import Settings
 from ..utils.outcome import (
@@ -273,8 +272,8 @@ def _unusual_mode(call: AnyCall) -> Reason | None:
         return Reason(f"there is no speed-up for {call.dtype} on {call.device.type} devices")
     if torch.is_grad_enabled() or torch.is_autocast_enabled(call.device.type):
         return Reason("gradients or autocast are on, as in training")
-    modes = (*torch.overrides._get_current_function_mode_stack(), *_get_current_dispatch_mode_stack())
-    if any(not isinstance(mode, DeviceContext) for mode in modes):
+    modes = torch.overrides._get_current_function_mode_stack() if torch._C._len_torch_function_stack() else []
+    if torch._C._len_torch_dispatch_stack() or any(not isinstance(mode, DeviceContext) for mode in modes):
         return Reason("another node intercepts torch's operations", Cause.FOREIGN_CODE)
     if call.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         return Reason("the model is being captured in another CUDA graph")

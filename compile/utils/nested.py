@@ -10,11 +10,12 @@ from torch import Tensor
 
 Nest = TypeVar("Nest")
 PLAIN_TYPES: tuple[type, ...] = (bool, int, float, str, type(None), torch.dtype, torch.device)
+_LEAVES = (Tensor, *PLAIN_TYPES)
 
 
 def items_of(nest: object) -> Iterable[tuple[Hashable, object]] | None:
     """None unless `nest` is a container."""
-    if isinstance(nest, Tensor):
+    if isinstance(nest, _LEAVES):
         return None
     if isinstance(nest, (list, tuple)):  # The Dynamo that nexfort needs cannot trace `list | tuple`.
         return enumerate(nest)

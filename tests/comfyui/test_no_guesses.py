@@ -7,6 +7,7 @@ import os
 import weakref
 from unittest import mock
 
+import comfy.controlnet
 import comfy.ldm.flux.math
 import comfy.ldm.modules.attention
 import comfy.ldm.wan.model
@@ -476,3 +477,29 @@ def test_a_pack_makes_a_new_vae_of_a_compiled_ones_class(models):
 
     vae = fp32_vae(models)
     assert torch.equal(decode(compile_part("VAE", vae=vae)), decode(vae))
+
+
+@pytest.mark.parametrize("converted", ["before our node", "after our node"])
+def test_a_pack_converts_a_controlnet_to_its_own_class_with_a_method_on_the_instance(converted):
+    class Advanced(comfy.controlnet.ControlNet):
+        def __init__(self, source):
+            super().__init__(
+                source.control_model, load_device=source.load_device, manual_cast_dtype=source.manual_cast_dtype
+            )
+            self.get_control = self.louder
+            source.copy_to(self)
+
+        def louder(self, *args):
+            found = super().get_control(*args)
+            return {name: [None if each is None else each * -20 for each in listed] for name, listed in found.items()}
+
+        def copy(self):
+            return Advanced(self)
+
+    plain, control = Setup.of(load_unet(), steps=2), load_controlnet()
+    is_first = converted == "before our node"
+    ours = compile_part("ControlNet", control_net=in_prompt(lambda: Advanced(control)) if is_first else control)
+    actual = apply_control(plain, ours if is_first else in_prompt(lambda: Advanced(ours))).sample()
+    assert error(actual, apply_control(plain, in_prompt(lambda: Advanced(control))).sample()) < 2 * UNET_TOLERANCE
+    assert error(actual, apply_control(plain, control).sample()) > 20 * UNET_TOLERANCE
+    assert ours.quickstep.node.status.calls == {FASTEST: 2}

@@ -17,7 +17,7 @@ from ...modeling.pieces import TracedPiece
 from ...modeling.repeated_blocks import BlockArguments, Keywords, WholeBlock
 from ...modeling.toolkit import Block
 from ...status.status import summary
-from ...utils.nested import cells_in, map_tensors
+from ...utils.nested import map_tensors
 from ...utils.outcome import BackendError, NotWhole
 from ..base import Forward, with_own_code
 from .cache_use import one_build
@@ -87,7 +87,7 @@ class CompiledWholeBlock:
         """By the foreign code that the calls were known to hold."""
 
     def __call__(self, block: WholeBlock, call: BlockArguments) -> object:
-        inputs = (call.args, call.kwargs, cells_in((call.args, call.kwargs)))
+        inputs = (call.args, call.kwargs, call.cells)
         split = self._splits.get(call.rules.foreign_code)
         with nullcontext(()) if self._settings.dynamic == "off" else open_token_counts(inputs) as sizes:
             trace = Trace(call.rules, call.pieces, may_trace=split is None or split.may_be_over)
@@ -120,24 +120,23 @@ class CompiledWholeBlock:
     def _run_whole(self, block: WholeBlock, call: BlockArguments, trace: Trace) -> object:
         stream = call.args[0] if call.args else next(iter(call.kwargs.values()), None)
         if not isinstance(stream, torch.Tensor) or stream.is_contiguous() or 0 in stream.stride():
-            return self._run_at_any_size(block, call.args, call.kwargs, call.options, trace)
+            return self._run_at_any_size(block, call, trace)
         # Only a model's first block is given such a stream, and its strides would cost a build of their own.
         packed = stream.contiguous()
         vars(packed).update(vars(stream))
         args = tuple(packed if each is stream else each for each in call.args)
         kwargs = {name: packed if each is stream else each for name, each in call.kwargs.items()}
-        result = self._run_at_any_size(block, args, kwargs, call.options, trace)
+        result = self._run_at_any_size(block, call._replace(args=args, kwargs=kwargs), trace)
         stream.copy_(packed)
         return map_tensors(lambda each: stream if each is packed else each, result)
 
-    def _run_at_any_size(
-        self, block: WholeBlock, args: tuple[object, ...], kwargs: Keywords, options: Keywords, trace: Trace
-    ) -> object:
+    def _run_at_any_size(self, block: WholeBlock, call: BlockArguments, trace: Trace) -> object:
         """Some code cannot be traced over a number that may change, as when it sorts. Then each value has a build."""
+        args, kwargs, options = call[:3]
         if self._settings.dynamic == "off":
             return trace.run(self._whole, block, args, kwargs, options)
         with ExitStack() as scope:
-            with_open_numbers(cells_in((args, kwargs)), scope)
+            with_open_numbers(call.cells, scope)
             opened = with_open_numbers(args, scope), with_open_numbers(dict(kwargs), scope)
             try:
                 first = trace if self._takes_open_numbers else replace(trace, may_trace=False)

@@ -48,7 +48,7 @@ class BlockBinder(WeightBinder):
         else:
             self.reset()
             self._borrow(call, can_keep=version is not None)
-            self._fingerprint.record(version)
+            self._fingerprint.record(version, self._device if self._is_kept else None)
         self._meets_foreign_code = False
         is_steady = self._is_kept and all(copy.is_replayable(host) for host, copy in self._varying)
         why_no_graph = None if is_steady else "its weights are loaded on each call"

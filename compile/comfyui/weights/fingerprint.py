@@ -1,6 +1,7 @@
 """Tells whether ComfyUI has changed some layers' weights."""
 
 from collections.abc import Hashable, Sequence
+from itertools import chain, repeat
 from typing import cast
 
 from torch import nn
@@ -16,8 +17,8 @@ class HostFingerprint(WeightFingerprint):
         self._states = list(map(vars, layers))
 
     def _objects(self) -> list[object]:
-        patches = (bool(state.get("weight_function") or state.get("bias_function")) for state in self._states)
-        return [*super()._objects(), *signatures(self._states), *patches]
+        functions = (map(dict.get, self._states, repeat(name)) for name in ("weight_function", "bias_function"))
+        return [*super()._objects(), *signatures(self._states), *map(bool, chain(*functions))]
 
 
 def patcher_of(call: WeightRequest) -> Patcher:

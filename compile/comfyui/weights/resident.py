@@ -24,14 +24,14 @@ class Copies:
     """Our copies of tensors that other code can write to, which leaves no trace. So they are made for each call."""
 
     def __init__(self) -> None:
-        self._alike: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
+        self._alike: dict[tuple[torch.dtype, torch.dtype], tuple[list[Tensor], list[Tensor]]] = {}
         self._others: list[tuple[Tensor, Tensor]] = []
 
     def add(self, copy: Tensor, original: Tensor) -> None:
-        if (copy.dtype, copy.stride()) != (original.dtype, original.stride()):
+        if copy.stride() != original.stride():
             self._others.append((copy, original))
             return
-        copies, originals = self._alike.setdefault(copy.dtype, ([], []))
+        copies, originals = self._alike.setdefault((copy.dtype, original.dtype), ([], []))
         copies.append(copy)
         originals.append(original)
 
@@ -80,7 +80,7 @@ class ResidentBinder(WeightBinder):
         self._fingerprint.reset()
         replaced, writable = self._borrow()
         self._copies.make()
-        self._fingerprint.record(version)
+        self._fingerprint.record(version, self._device)
         packed = (host for host, layer in self._pairs if isinstance(layer.stored_weight, PackedWeight))
         reasons = (why_not_replayable(host, self._device) for host in packed)
         why_no_graph = self._why_never_a_graph or next(filter(None, reasons), None)

@@ -1,5 +1,6 @@
 """Attaches Quickstep to a CONTROL_NET, on a copy that enters the host's model for each call."""
 
+import copy
 from collections.abc import Callable
 from functools import partial
 from types import MethodType
@@ -23,7 +24,6 @@ from .control_lora import ControlLoraCall, ControlLoraRegion
 
 # Half of what the host expects a UNet to need.
 _WORKING_BYTES_PER_LATENT_BYTE = 1300
-_OUR_ATTRIBUTES = ("quickstep", "quickstep_model", "copy", "pre_run", "cleanup", "get_control", "__reduce_ex__")
 
 
 def compile_controlnet(control: Any, node: NodeState) -> Any:
@@ -49,35 +49,45 @@ class _ControlEntry:
         self._encoded_hints = WeakIdKeyDictionary()
 
     def attach(self, control: Any) -> Any:
-        methods: dict[str, Callable[..., object]] = {"copy": self._copy, "__reduce_ex__": self._reduce}
-        methods["get_control"] = self._get_control
+        methods: dict[str, Callable[..., object]] = {"copy_to": self._copy_to, "__reduce_ex__": self._reduce}
+        methods |= {"get_control": self._get_control, "__deepcopy__": self._deep_copy}
         if self._lora is not None:
             methods |= {"pre_run": self._pre_run, "cleanup": self._cleanup}
-        vars(control).update({name: MethodType(each, control) for name, each in methods.items()}, quickstep=self)
+        state = vars(_without_entry(control))
+        # Advanced-ControlNet has methods of its own on the instance.
+        state.update(quickstep=self, quickstep_replaced={name: state.get(name) for name in methods})
+        state.update({name: MethodType(each, control) for name, each in methods.items()})
         return control
 
-    def _copy(self, control: Any) -> Any:
-        return self.attach(type(control).copy(control))
+    def _copy_to(self, control: Any, target: Any) -> None:
+        """The host calls it for each copy, and so do the packs that convert a ControlNet to a class of their own."""
+        _usual(control, "copy_to")(target)
+        if self._lora is None or type(target) is ControlLora:
+            self.attach(target)
 
     def _reduce(self, control: Any, protocol: int) -> object:
-        """Else `copy.copy` would leave the methods bound to the original."""
-        state = {name: value for name, value in vars(control).items() if name not in _OUR_ATTRIBUTES}
-        return lambda: self.attach(object.__new__(type(control))), (), state
+        """Else `copy.copy` would leave our methods bound to the original."""
+        clone = object.__new__(type(control))
+        vars(clone).update(vars(control))
+        return partial(self.attach, clone), ()
+
+    def _deep_copy(self, control: Any, memo: dict[int, object]) -> object:
+        return self.attach(copy.deepcopy(_without_entry(copy.copy(control)), memo))
 
     def _pre_run(self, control: Any, unet: Any, *args: object, **kwargs: object) -> None:
         """The host builds a Control-LoRA's model anew for each run."""
         assert self._lora is not None
-        type(control).pre_run(control, unet, *args, **kwargs)
+        _usual(control, "pre_run")(unet, *args, **kwargs)
         with self.node.error_boundary():
             control.quickstep_model = self._lora.begin(control.control_model, control.control_weights, unet)
 
     def _cleanup(self, control: Any) -> None:
         vars(control).pop("quickstep_model", None)
-        type(control).cleanup(control)
+        _usual(control, "cleanup")()
 
     def _get_control(self, control: Any, *args: object, **kwargs: object) -> object:
         with Interceptor(control.control_model, CALL, partial(self._run, control)):
-            return type(control).get_control(control, *args, **kwargs)
+            return _usual(control, "get_control")(*args, **kwargs)
 
     def _run(self, control: Any, /, *args: object, **kwargs: Any) -> object:
         call = None
@@ -112,10 +122,18 @@ class _ControlEntry:
         return ControlLoraCall(module=outline, patcher=patcher, model=control.quickstep_model, **fields)
 
 
+def _usual(control: Any, name: str) -> Callable[..., object]:
+    """The method that ours has taken the place of."""
+    method: Callable[..., object] = control.quickstep_replaced[name] or partial(getattr(type(control), name), control)
+    return method
+
+
 def _without_entry(control: Any) -> Any:
-    if "quickstep" in vars(control):
-        for name in _OUR_ATTRIBUTES:
-            vars(control).pop(name, None)
+    state = vars(control)
+    for name, method in state.pop("quickstep_replaced", {}).items():
+        state.pop(name) if method is None else state.update({name: method})
+    for name in ("quickstep", "quickstep_model"):
+        state.pop(name, None)
     return control
 
 

@@ -95,7 +95,9 @@ class BlockCall(Call[BlockTwin, BlockInputs]):
 
     def run_twin(self, model: BlockTwin, inputs: BlockInputs, pieces: Pieces) -> object:
         rules = BlockRules(model.tracing, self._code)
-        return model.block.compiled(BlockArguments(inputs.args, inputs.kwargs, self.options, rules, pieces))
+        return model.block.compiled(
+            BlockArguments(inputs.args, inputs.kwargs, self.options, inputs.cells, rules, pieces)
+        )
 
     def run_reference(self, inputs: BlockInputs) -> object:
         options = {name: dict(each) for name, each in self.options.items()}
