@@ -201,3 +201,11 @@ def traceable_cpu_attention(monkeypatch):
 
     if not ON_GPU:
         monkeypatch.setattr(comfy.model_management, "get_free_memory", not_foreign(plenty))
+
+
+@pytest.fixture
+def spying_on_torch(monkeypatch):
+    """A test's own `TorchFunctionMode` does not count as another node's, which would leave the call to the host."""
+    from hosting import loaded
+
+    monkeypatch.setattr(loaded("compile.runtime.runner"), "DeviceContext", object)

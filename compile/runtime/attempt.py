@@ -151,8 +151,8 @@ class Attempt(Pieces, Generic[Model, Inputs]):
         varying = {place: each for place, each in enumerate(inputs) if not (isinstance(each, Tensor) and holds(each))}
         if any(isinstance(each, Tensor) and each.device != self._call.device for each in varying.values()):
             return piece.built(*inputs)  # A graph would freeze a value that is read on the CPU.
-        memories = [each.untyped_storage().data_ptr() for each in varying.values() if isinstance(each, Tensor)]
-        if piece.written and len(set(memories)) < len(memories):
+        memories = [_memory_of(each) for each in varying.values()] if piece.written else []
+        if any(memories.count(_memory_of(inputs[place])) > 1 for place in piece.written):
             return piece.built(*inputs)  # A graph works on copies, which would not see each other's writes.
 
         def launch(given: dict[int, object]) -> tuple[Sequence[object], list[object]]:
@@ -183,6 +183,10 @@ class Attempt(Pieces, Generic[Model, Inputs]):
         self._is_uncompiled = True
         self._scope.enter_context(self._built.kit.on_torch_kernels())
         self._scope.enter_context(self._call.without_compiling(self._built.twin.model))
+
+
+def _memory_of(value: object) -> int | None:
+    return value.untyped_storage().data_ptr() if isinstance(value, Tensor) else None
 
 
 class WholeAttempt(Attempt[Model, Inputs]):

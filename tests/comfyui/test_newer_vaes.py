@@ -139,6 +139,7 @@ def test_with_the_fused_back_end_h3s_decoder_stays_plain_and_says_why(plain):
 
 
 @pytest.mark.parametrize("config", [QUICK, pytest.param("", marks=pytest.mark.slow)], ids=["quick", "kernels"])
+@pytest.mark.usefixtures("spying_on_torch")
 def test_h3_encodes_in_channels_last(plain, config):
     class Layouts(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):

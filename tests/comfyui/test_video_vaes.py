@@ -125,6 +125,7 @@ def test_with_the_kernels_on_a_cpu_too(monkeypatch, kind):
 
 
 @pytest.mark.parametrize("kind", ["HunyuanVideo", "HunyuanVideo 1.5", "LTX-2"])
+@pytest.mark.usefixtures("spying_on_torch")
 def test_batches_tiles_and_layout(monkeypatch, kind):
     class Layouts(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):

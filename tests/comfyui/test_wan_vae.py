@@ -48,6 +48,7 @@ def test_pictures_and_videos_both_ways(models, name, channels, size):
     assert fast.get_sd().keys() == plain.get_sd().keys()
 
 
+@pytest.mark.usefixtures("spying_on_torch")
 def test_the_convolutions_are_handed_channels_last_videos(models):
     class Layouts(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):

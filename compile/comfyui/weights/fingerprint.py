@@ -2,8 +2,10 @@
 
 from collections.abc import Hashable, Sequence
 from itertools import chain, repeat
+from operator import is_
 from typing import cast
 
+import torch
 from torch import nn
 
 from ...runtime.binder import WeightFingerprint, WeightRequest
@@ -15,10 +17,19 @@ class HostFingerprint(WeightFingerprint):
     def __init__(self, layers: Sequence[HostLayer]) -> None:
         super().__init__(cast(Sequence[nn.Module], layers))
         self._states = list(map(vars, layers))
+        self._signatures: list[object] = []
+
+    def record(self, version: Hashable = (), device: torch.device | None = None) -> None:
+        super().record(version, device)
+        self._signatures = list(signatures(self._states))
+
+    def matches(self, version: Hashable = ()) -> bool:
+        """The pages' signatures count only between calls. Within a call, the end of our own transfer changes them."""
+        return super().matches(version) and all(map(is_, signatures(self._states), self._signatures))
 
     def _objects(self) -> list[object]:
         functions = (map(dict.get, self._states, repeat(name)) for name in ("weight_function", "bias_function"))
-        return [*super()._objects(), *signatures(self._states), *map(bool, chain(*functions))]
+        return [*super()._objects(), *map(bool, chain(*functions))]
 
 
 def patcher_of(call: WeightRequest) -> Patcher:
