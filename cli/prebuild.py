@@ -26,7 +26,7 @@ _SHAPES = Shapes(
     has_finishes=True,
 )
 """Of SD1.5, SD2.1, SDXL, its refiner, their ControlNets, the VAEs and the upscale models."""
-_NOT_SOURCE = ("prebuilt.py", "reference.py", "int8_matmul.py", "linear_geglu_tma.py")
+_NOT_SOURCE = ("driver.py", "prebuilt.py", "reference.py", "linear_geglu_tma.py")
 
 
 def source_digest() -> str:
@@ -71,6 +71,8 @@ def _samples(card: fused.Card, dtype: torch.dtype) -> Iterator[Any]:
             each for each in module.samples(_SHAPES, zeros) if entry in fused.DIRECT or module.variant(*each.args)
         )
     yield from fused.kernels("gguf").samples(_SHAPES, zeros)
+    if card.has_fast_matmuls():
+        yield from fused.kernels("int8_matmul").samples(_SHAPES, zeros)
 
 
 def _ptx(built: Any, architecture: int) -> dict[str, Any]:

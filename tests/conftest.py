@@ -209,3 +209,13 @@ def spying_on_torch(monkeypatch):
     from hosting import loaded
 
     monkeypatch.setattr(loaded("compile.runtime.runner"), "DeviceContext", object)
+
+
+@pytest.fixture
+def fuser_on_any_device(monkeypatch):
+    """On a CPU, g++ builds the fuser's kernels."""
+    from fuser import fuse_on_the_cpu
+    from hosting import ON_GPU, loaded
+
+    if not ON_GPU:
+        fuse_on_the_cpu(monkeypatch, loaded)

@@ -5,11 +5,12 @@ import torch
 from ..config.settings import Settings
 from ..ops.triton_support import interpreting
 from .base import Backend, Fused
-from .inductor import Inductor, Traced
+from .fuser import Fuser
+from .inductor import Inductor
 from .nexfort import Nexfort
 from .onnx import OnnxRuntime
 
-__all__ = ["Backend", "Fused", "Inductor", "Nexfort", "backend_chain", "block_backend_chain"]
+__all__ = ["Backend", "Fused", "Inductor", "Nexfort", "backend_chain", "block_backend_chain", "can_fuse"]
 
 _OPTIONAL: tuple[type[Backend], ...] = (Nexfort, OnnxRuntime)
 
@@ -24,6 +25,13 @@ def backend_chain(settings: Settings, device: torch.device) -> list[type[Backend
     return [*rungs, Backend]
 
 
-def block_backend_chain(device: torch.device) -> list[type[Backend]]:
-    """For a transformer's blocks. On a CPU tracing alone gains nothing."""
-    return [Inductor, Traced] if device.type == "cuda" else [Inductor]
+def block_backend_chain(settings: Settings, device: torch.device) -> list[type[Backend]]:
+    """For a transformer's blocks."""
+    if not can_fuse(device):
+        return [Inductor]
+    return [Inductor, Fuser] if settings.wants_inductor else [Fuser, Inductor]
+
+
+def can_fuse(device: torch.device) -> bool:
+    """Whether the device is one for the fuser. ROCm's devices are called "cuda" too."""
+    return device.type == "cuda" and torch.version.cuda is not None

@@ -25,7 +25,7 @@ from ..status.status import Status, summary
 from ..utils.nested import map_tensors
 from ..utils.outcome import BackendError, Route
 from .base import MOST_SHAPES, Backend, Forward, listed, with_own_code
-from .inductor.cache_use import counting_builds
+from .dynamo.cache_use import counting_builds
 
 INSTALL = "pip install torch==2.4.0 torchvision==0.19.0 nexfort==0.1.dev275 onediff==1.2.0"
 _CUBLAS_ERROR = "CUBLAS_STATUS_NOT_SUPPORTED"

@@ -1,7 +1,7 @@
 """Where builds and tuning results are kept between starts.
 
 Triton and Inductor key their own entries by source, options, card and version. This module only
-picks their folders, has them checked, bounds their size, and stores our tuning results beside them.
+picks their folders, has them checked, bounds their size, and stores our own kernels and tuning results beside them.
 """
 
 import atexit
@@ -15,6 +15,7 @@ import sys
 import tempfile
 import threading
 import time
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +28,7 @@ from .manifest import CacheManifest
 
 MOST_BYTES = 2 * 1024**3
 _VARIABLES = {"TRITON_CACHE_DIR": "triton", "TORCHINDUCTOR_CACHE_DIR": "inductor"}
+_KERNELS = "nvrtc"
 # A path ends at 260 characters there, and Triton's drafts lie up to 160 below this folder.
 _LONGEST_WINDOWS_FOLDER = 95
 _CLOCK_SLACK = 0.02
@@ -207,6 +209,7 @@ class Cache:
         """Once the cache is over `most_bytes`, delete the oldest entries until it is half that."""
         with contextlib.suppress(OSError):  # Another server may be trimming too.
             entries = [entry for folder in _VARIABLES.values() for entry in self.builds.glob(f"{folder}/*")]
+            entries += self.folder.glob(f"{_KERNELS}/*")
             sizes = {entry: sum(file.stat().st_size for file in entry.rglob("*")) for entry in entries}
             total = sum(sizes.values())
             if total <= most_bytes:
@@ -228,6 +231,18 @@ class Cache:
         with contextlib.suppress(OSError):  # Without a cache, tuning is repeated after a restart.
             mark_as_ours(self.folder)
             write_whole(self._tuning_file(question), f"{question}\n{answer}".encode())
+
+    def recall_kernel(self, key: str) -> bytes | None:
+        """A kernel that NVRTC has built. zlib's checksum tells a damaged file, which must never reach the driver."""
+        try:
+            return zlib.decompress((self.folder / _KERNELS / key / "cubin.z").read_bytes())
+        except (OSError, zlib.error):
+            return None
+
+    def remember_kernel(self, key: str, cubin: bytes) -> None:
+        with contextlib.suppress(OSError):  # Without a cache, the kernel is built again after a restart.
+            mark_as_ours(self.folder)
+            write_whole(self.folder / _KERNELS / key / "cubin.z", zlib.compress(cubin))
 
     def _tuning_file(self, question: str) -> Path:
         return self.folder / "tuning" / hashlib.sha256(question.encode()).hexdigest()[:16]

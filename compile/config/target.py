@@ -19,5 +19,3 @@ class Target:
     """Raises if the user has cancelled, and not an `Exception`. Called between the units of a build."""
     before_build: Callable[[], None] = lambda: None
     """Is called when a compiler starts to build in the middle of a step."""
-    fuses: bool = True
-    """Whether a compiler will join small operations. Otherwise a layer should call kernels that are already there."""

@@ -15,8 +15,6 @@ class TracedPiece:
     traced: Callable[..., Sequence[object]]
     """Runs the graph node by node, on torch's kernels. It is the reference for `built`, and its fallback."""
     built: Callable[..., Sequence[object]]
-    is_rewritten: bool
-    """Whether `built` is other code than `traced`."""
     written: tuple[int, ...]
     """The places of the inputs that the graph changes."""
 

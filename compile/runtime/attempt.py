@@ -15,7 +15,7 @@ from torch import Tensor
 from ..modeling.pieces import Inputs as PieceInputs
 from ..modeling.pieces import Pieces, Result, TracedPiece
 from ..modeling.toolkit import Toolkit
-from ..utils.nested import shapes_in
+from ..utils.nested import shapes_in, shares_memory
 from ..utils.outcome import BackendError, NotWhole, is_out_of_memory
 from .call import Call, Inputs, Model, Twin
 from .guards import ModuleGuards
@@ -101,8 +101,7 @@ class Attempt(Pieces, Generic[Model, Inputs]):
             return piece.traced(*inputs)
         written, self._backup = tuple(inputs[place] for place in piece.written), None
         try:
-            if piece.is_rewritten:
-                self._check_once(piece, inputs, written)
+            self._check_once(piece, inputs, written)
             if written and self._step.is_repeatable:
                 self.progress = Progress.CHANGED_INPUTS
             else:
@@ -151,8 +150,7 @@ class Attempt(Pieces, Generic[Model, Inputs]):
         varying = {place: each for place, each in enumerate(inputs) if not (isinstance(each, Tensor) and holds(each))}
         if any(isinstance(each, Tensor) and each.device != self._call.device for each in varying.values()):
             return piece.built(*inputs)  # A graph would freeze a value that is read on the CPU.
-        memories = [_memory_of(each) for each in varying.values()] if piece.written else []
-        if any(memories.count(_memory_of(inputs[place])) > 1 for place in piece.written):
+        if shares_memory(inputs, piece.written):
             return piece.built(*inputs)  # A graph works on copies, which would not see each other's writes.
 
         def launch(given: dict[int, object]) -> tuple[Sequence[object], list[object]]:
@@ -183,10 +181,6 @@ class Attempt(Pieces, Generic[Model, Inputs]):
         self._is_uncompiled = True
         self._scope.enter_context(self._built.kit.on_torch_kernels())
         self._scope.enter_context(self._call.without_compiling(self._built.twin.model))
-
-
-def _memory_of(value: object) -> int | None:
-    return value.untyped_storage().data_ptr() if isinstance(value, Tensor) else None
 
 
 class WholeAttempt(Attempt[Model, Inputs]):

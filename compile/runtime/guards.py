@@ -49,26 +49,33 @@ class ModuleGuards:
         """Where the tree `is_traced`, Dynamo guards the functions that it calls, and children may run foreign code."""
         self._rules, self._is_traced, self.skipped = rules, is_traced, skipped
         self._latest: _Snapshot | None = None
-        self._accepted: _Snapshot | None = None
+        self._accepted: list[_Snapshot] = []
+        """They differ only in the host's bookkeeping, which may come and go within every call."""
 
     def changes_in(self, root: nn.Module) -> Changes | None:
         """Since the last look that found no foreign code. Raises `Unsupported` for as long as there is some."""
+        if self.holds(root):
+            return None
         snapshot = self._look(root)
         if snapshot.unsupported_reason is not None:
             raise Unsupported(snapshot.unsupported_reason, Cause.FOREIGN_CODE)
-        before, self._accepted = self._accepted, snapshot
-        if before is snapshot:
-            return None
-        return Changes() if before is None else snapshot.changes_since(before, root)
+        before, self._accepted = self._accepted, [snapshot]
+        return snapshot.changes_since(before[0], root) if before else Changes()
 
     def accept(self, root: nn.Module) -> None:
         """Takes the tree as it is now for unchanged."""
-        if (snapshot := self._look(root)).unsupported_reason is None:
-            self._accepted = snapshot
+        if not self.holds(root) and (snapshot := self._look(root)).unsupported_reason is None:
+            self._accepted = [snapshot]
 
     def holds(self, root: nn.Module) -> bool:
-        """Whether the tree is as it was at the last look. This can be asked in the middle of a call."""
-        return self._latest is not None and self._latest.is_current(root)
+        """Whether the tree is as it was accepted. This can be asked in the middle of a call."""
+        if any(each.is_current(root) for each in self._accepted):
+            return True
+        snapshot = self._look(root)
+        if snapshot.unsupported_reason or not self._accepted or snapshot.changes_since(self._accepted[0], root):
+            return False
+        self._accepted = [snapshot, self._accepted[0]]
+        return True
 
     def finds_foreign_code(self, root: nn.Module) -> bool:
         return self._look(root).unsupported_reason is not None

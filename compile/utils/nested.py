@@ -1,7 +1,7 @@
 """Tensors inside containers: tuples, lists, dicts, their subclasses, dataclasses, records with slots, and cells."""
 
 import copy
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from types import CellType, FunctionType
 from typing import Any, TypeVar, cast
 
@@ -115,6 +115,14 @@ def shapes_in(nest: object) -> tuple[torch.Size, ...]:
 def fresh_containers(nest: Nest) -> Nest:
     """The same tensors in new lists, for a function that empties the lists it is given."""
     return map_tensors(lambda tensor: tensor, nest)
+
+
+def shares_memory(values: Sequence[object], places: Sequence[int]) -> bool:
+    """Whether a tensor at one of those `places` is a view of the same memory as another of the `values`."""
+    if not places:
+        return False
+    memories = [each.untyped_storage().data_ptr() if isinstance(each, Tensor) else None for each in values]
+    return any(memories[place] and memories.count(memories[place]) > 1 for place in places)
 
 
 def is_broadcast(tensor: Tensor) -> bool:

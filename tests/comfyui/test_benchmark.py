@@ -28,8 +28,8 @@ from hosting import (
     outputs,
 )
 from PIL import Image
+from transformer_setups import COMPILED_LABEL, compiled, prepare
 from transformer_setups import TOLERANCE as BLOCK_TOLERANCE
-from transformer_setups import compiled, prepare
 
 PLAIN, FAST = "Without Quickstep", "Fused kernels" + " + CUDA graph" * ON_GPU
 
@@ -201,7 +201,11 @@ def test_a_guider_with_custom_sigmas_samples_video_and_sound(family, models):
         assert error(ours, theirs) < BLOCK_TOLERANCE
     report = json.loads(data)
     for result in report["results"]:
-        assert (result["baseline"]["path"], result["model"]["path"], result["latent_frames"]) == (PLAIN, "Inductor", 3)
+        assert (result["baseline"]["path"], result["model"]["path"], result["latent_frames"]) == (
+            PLAIN,
+            COMPILED_LABEL,
+            3,
+        )
         assert result["comparison"]["latent_error"] < BLOCK_TOLERANCE and result["comparison"]["ssim"] > 0.99
     assert guiders[1].model_patcher is fast.model and report["settings"]["steps"] == 3
     assert "heun, custom sigmas, Guider\\_Basic, seed 3" in text

@@ -12,8 +12,18 @@ import nodes
 import pytest
 import torch
 from families import family_setup, streams_of
-from hosting import ON_GPU, conditioning, error, fail_after_piece, loaded, node, not_foreign
-from transformer_setups import TOLERANCE, compiled, plain_setup, prepare, sized, with_lora, without_room
+from hosting import conditioning, error, fail_after_piece, loaded, node, not_foreign
+from transformer_setups import (
+    COMPILED,
+    FUSES,
+    TOLERANCE,
+    compiled,
+    plain_setup,
+    prepare,
+    sized,
+    with_lora,
+    without_room,
+)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -169,7 +179,7 @@ def sample(setup, *patches):
     return streams_of(setup.but(model=pack.model).sample())[0], pack.calls
 
 
-def assert_same(fast, plain, *patches, paths=("inductor",), or_also=None):
+def assert_same(fast, plain, *patches, paths=(COMPILED,), or_also=None):
     (actual, our_calls), (expected, calls) = sample(fast, *patches), sample(plain, *patches)
     assert fast.paths - {or_also} == set(paths), fast.status.line()
     assert our_calls == calls and calls
@@ -185,7 +195,7 @@ def test_a_patch_keeps_the_compiled_blocks(patch):
     assert not fast.status.notes
     assert_same(fast, plain, patch)
     assert (fast.status.builds, fast.status.cache_loads, fast.status.checks) == (0, 0, 0)
-    assert error(fast.sample(), plain.sample()) < TOLERANCE and fast.paths == {"inductor"}
+    assert error(fast.sample(), plain.sample()) < TOLERANCE and fast.paths == {COMPILED}
 
 
 @pytest.mark.slow
@@ -235,7 +245,7 @@ def test_what_a_patch_leaves_in_the_options_needs_no_garbage_collection():
         fast.sample()
     finally:
         gc.enable()
-    assert fast.paths == {"inductor"} and len(notes) == 16 and not any(note() is not None for note in notes[8:])
+    assert fast.paths == {COMPILED} and len(notes) == 16 and not any(note() is not None for note in notes[8:])
 
 
 @pytest.mark.parametrize("is_patched", [False, True])
@@ -254,7 +264,7 @@ def test_blocks_that_write_to_a_cache(is_patched):
     plain = family_setup("Wan causal")
     fast = compiled(plain, build=False)
     assert error(frame_by_frame(fast), frame_by_frame(plain)) < TOLERANCE
-    assert fast.paths == {"inductor"}, fast.status.line()
+    assert fast.paths == {COMPILED}, fast.status.line()
 
 
 @pytest.mark.parametrize("failing_piece", range(1, 9))
@@ -264,7 +274,7 @@ def test_a_piece_that_fails_between_patches_calls_none_twice(monkeypatch, failin
     fail_after_piece(monkeypatch, failing_piece)
     fast = compiled(plain)
     assert_same(
-        fast, plain, "attention_override", "kept_tensors_written_later", paths=["torch", "host"], or_also="inductor"
+        fast, plain, "attention_override", "kept_tensors_written_later", paths=["torch", "host"], or_also=COMPILED
     )
     assert "memory ran out" in fast.status.line()
 
@@ -279,8 +289,8 @@ def test_a_piece_that_cannot_be_built_after_a_patch_has_run_costs_only_speed(mon
     usual = builds.build
     monkeypatch.setattr(builds, "build", build_only_the_first)
     monkeypatch.setattr(Pack, "gain", lambda *call: pack_has_run.append(None) or gain(*call))
-    fast = compiled(plain, dynamic="off", mode="max-autotune-no-cudagraphs")  # No other test has built for these.
-    assert_same(fast, plain, "attention_override", paths=["torch", "traced" if ON_GPU else "host"])
+    fast = compiled(plain, backend="inductor", dynamic="off", mode="max-autotune-no-cudagraphs")  # Not built yet.
+    assert_same(fast, plain, "attention_override", paths=["torch", "fused" if FUSES else "host"])
     assert "no kernel image" in fast.status.line()
 
 
@@ -297,7 +307,7 @@ def test_an_error_in_a_patch_is_the_jobs_as_in_plain_comfyui():
     with pytest.raises(ValueError, match="the pack's own"):
         fast.sample()
     assert len(calls) == 3
-    assert error(fast.sample(), plain.sample()) < TOLERANCE and fast.paths == {"inductor"}
+    assert error(fast.sample(), plain.sample()) < TOLERANCE and fast.paths == {COMPILED}
 
 
 def test_our_layers_are_checked_against_the_hosts_although_a_patch_runs_in_every_block(monkeypatch):
@@ -318,7 +328,7 @@ def test_a_hook_and_a_bypass_lora_are_called_between_the_pieces():
         block.self_attn.o.register_forward_hook(lambda _, __, result: result * -3)
     fast = compiled(plain)
     actual = fast.sample()
-    assert fast.paths == {"inductor"} and error(actual, plain.sample()) < TOLERANCE < error(actual, bare) / 10
+    assert fast.paths == {COMPILED} and error(actual, plain.sample()) < TOLERANCE < error(actual, bare) / 10
 
 
 def test_an_attention_that_a_flag_has_picked_is_called_as_it_is(monkeypatch):
@@ -332,7 +342,7 @@ def test_an_attention_that_a_flag_has_picked_is_called_as_it_is(monkeypatch):
     monkeypatch.setattr(comfy.model_management, "get_free_memory", spy)
     fast = compiled(plain)
     actual, count = fast.sample(), calls.count("attention_split")
-    assert error(actual, plain.sample()) < TOLERANCE and fast.paths == {"inductor"} and not fast.status.notes
+    assert error(actual, plain.sample()) < TOLERANCE and fast.paths == {COMPILED} and not fast.status.notes
     assert count == 8
 
 
@@ -346,7 +356,7 @@ def test_a_lora_is_added_once_while_the_weights_do_not_fit(name, patches):
     fast = compiled(plain)
     for change in (without_room, lambda setup: setup, without_room):
         actual, expected = (sample(change(setup), *patches)[0] for setup in (fast, plain))
-        assert fast.paths == {"inductor"} and error(actual, expected) < TOLERANCE, fast.status.line()
+        assert fast.paths == {COMPILED} and error(actual, expected) < TOLERANCE, fast.status.line()
 
 
 def _text(width):
@@ -373,6 +383,6 @@ def test_the_real_packs(node_id):
     plain = (plain_setup(name) if name.islower() else family_setup(name)).but(steps=4)
     fast, patched = compiled(plain, build=True).patched(node_id, **inputs), plain.patched(node_id, **inputs)
     actual, expected, bare = (streams_of(each.sample())[0] for each in (fast, patched, plain))
-    assert fast.paths == {"inductor"}, fast.status.line()
+    assert fast.paths == {COMPILED}, fast.status.line()
     assert error(actual, expected) < TOLERANCE
     assert "Chunk" in node_id or error(expected, bare) > 2 * TOLERANCE

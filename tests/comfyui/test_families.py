@@ -32,11 +32,6 @@ LATER_SIZES = ({"tokens": 37}, {"tokens": 70, "frames": 5, "height": 16, "width"
 DOC = Path(__file__).resolve().parents[2] / "docs" / "compatibility.md"
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _the_compiler():
-    loaded("compile.ops.preload").preload(inductor=True).join()
-
-
 def differences(actual, expected):
     return [error(*pair) for pair in zip(streams_of(actual), streams_of(expected), strict=True)]
 
@@ -87,26 +82,26 @@ def test_every_model_of_the_host_is_listed():
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in FAMILIES]
 )
-@pytest.mark.usefixtures("todays_fused_layers", "traceable_cpu_attention")
+@pytest.mark.usefixtures("todays_fused_layers", "traceable_cpu_attention", "fuser_on_any_device")
 def test_a_family_matches_by_its_path(name):
     plain = family_setup(name)
     expected = plain.sample()
     if name not in PLAIN:
         assert all(each > 10 * TOLERANCE for each in differences(with_other_blocks(plain).sample(), expected))
     torch._dynamo.reset()  # Some families share their kinds of block.
-    fast = compiled(plain, fullgraph=name not in ROUTED)
+    fast = compiled(plain, fullgraph=name not in ROUTED, backend="auto")
     actual, line = fast.sample(), fast.status.line()
     if name in PLAIN:
         assert fast.paths == {"host"} and PLAIN[name] in line, line
     else:
-        assert fast.paths == {"inductor"} and not fast.status.plain_blocks, line
+        assert fast.paths == {"fused"} and not fast.status.plain_blocks, line
     assert all(each < TOLERANCE for each in differences(actual, expected))
     if name in PLAIN or name in ROUTED:
         return
     graphs = [graphs_made(fast)]
     for size in LATER_SIZES:
         actual, expected = (resized(each, name, **size).sample() for each in (fast, plain))
-        assert fast.paths == {"inductor"} and all(each < TOLERANCE for each in differences(actual, expected))
+        assert fast.paths == {"fused"} and all(each < TOLERANCE for each in differences(actual, expected))
         graphs.append(graphs_made(fast))
     first, *later = FURTHER_GRAPHS.get(name, (0, 0, 0))
     assert 0 < graphs[0] <= kinds_of_block(fast) + first and graphs[1:] == later, failed_guards()

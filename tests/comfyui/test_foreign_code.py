@@ -4,8 +4,8 @@ import pytest
 import torch
 from comfy.ldm.modules.attention import BasicTransformerBlock
 from hosting import FASTEST, TOLERANCE, Setup, assert_matches, compile_part, error, in_prompt, load_unet, loaded
+from transformer_setups import COMPILED, COMPILED_LABEL, compiled, plain_setup, prepare
 from transformer_setups import TOLERANCE as BLOCK_TOLERANCE
-from transformer_setups import compiled, plain_setup, prepare
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -75,7 +75,7 @@ def test_a_transformers_blocks_get_another_class_for_a_while(wrapper, method, de
     stock = type(plain.model.model.diffusion_model.transformer_blocks[0])
     base = type if derives_from == "its class" else lambda _: stock
     change = swapping_classes(wrapper, lambda model: model.transformer_blocks, method, base)
-    assert_follows(change, compiled(plain), plain, ["host"], ["inductor"], BLOCK_TOLERANCE)
+    assert_follows(change, compiled(plain), plain, ["host"], [COMPILED], BLOCK_TOLERANCE)
 
 
 def test_an_object_patch_on_a_blocks_helper():
@@ -91,7 +91,7 @@ def test_an_object_patch_on_a_blocks_helper():
         return edited(setup, edit)
 
     plain = plain_setup("sd3")
-    line = assert_follows(change, compiled(plain), plain, ["host"], ["inductor"], BLOCK_TOLERANCE)
+    line = assert_follows(change, compiled(plain), plain, ["host"], [COMPILED], BLOCK_TOLERANCE)
     assert "post_attention is replaced" in line
 
 
@@ -152,13 +152,13 @@ def test_the_status_counts_the_blocks_that_ran_plain_and_each_is_refused_once(mo
     for block in plain.model.model.diffusion_model.blocks[2:]:
         block.register_forward_hook(lambda _, __, result: -result)
     fast = compiled(plain)
-    assert_matches(fast, plain, ["host", "inductor"], BLOCK_TOLERANCE)
-    assert fast.status.path() == "Plain ComfyUI, partly Inductor"
+    assert_matches(fast, plain, ["host", COMPILED], BLOCK_TOLERANCE)
+    assert fast.status.path() == f"Plain ComfyUI, partly {COMPILED_LABEL}"
     assert fast.status.notes[0] == "7 of 9 blocks plain" and "hook" in fast.status.notes[1]
     assert (fast.status.as_dict()["fallbacks"], fast.status.as_dict()["plain_blocks"]) == (4, 7)
     fast.sample()
     monkeypatch.setattr(watch, "_Snapshot", None)
-    assert_matches(fast, plain, ["host", "inductor"], BLOCK_TOLERANCE)
+    assert_matches(fast, plain, ["host", COMPILED], BLOCK_TOLERANCE)
 
 
 def test_state_that_a_pack_keeps_on_the_model_rebuilds_nothing():
@@ -195,5 +195,5 @@ def test_a_wrapper_puts_a_module_of_its_own_around_a_block():
 
     plain = plain_setup("flux")
     block = plain.model.model.diffusion_model.single_blocks[0]
-    assert_follows(change, compiled(plain), plain, ["inductor"], ["inductor"], BLOCK_TOLERANCE)
+    assert_follows(change, compiled(plain), plain, [COMPILED], [COMPILED], BLOCK_TOLERANCE)
     assert plain.model.model.diffusion_model.single_blocks[0] is block

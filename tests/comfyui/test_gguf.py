@@ -7,8 +7,8 @@ import pytest
 import torch
 from changes import lora
 from hosting import ON_GPU, TOLERANCE, Setup, assert_matches, error, in_prompt, loaded, model_file, node, noise
+from transformer_setups import COMPILED, compiled, plain_setup, prepare, with_lora
 from transformer_setups import TOLERANCE as BLOCK_TOLERANCE
-from transformer_setups import compiled, plain_setup, prepare, with_lora
 
 pytest.importorskip("gguf")
 # The pack unpacks in fp16, and the kernel in fp32.
@@ -37,7 +37,7 @@ def load(name):
 
 
 def assert_fast(fast, plain):
-    return assert_matches(fast, plain, ["inductor"], max(BLOCK_TOLERANCE, ROUNDING))
+    return assert_matches(fast, plain, [COMPILED], max(BLOCK_TOLERANCE, ROUNDING))
 
 
 def test_a_transformer_of_mixed_types_follows_its_loras_with_one_build(unpacked):

@@ -25,8 +25,8 @@ from hosting import (
     vae_status,
 )
 from later import blocks as later
+from transformer_setups import COMPILED, compiled, plain_setup, prepare
 from transformer_setups import TOLERANCE as BLOCK_TOLERANCE
-from transformer_setups import compiled, plain_setup, prepare
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -140,14 +140,14 @@ def test_kitchens_norms_are_spelled_out_for_the_compiler(flux, monkeypatch, modu
     monkeypatch.setattr(edits, "kitchen_decomposition", noted)
     for block in modules_of(flux, SingleStreamBlock):
         block.modulate = modulate
-    assert_matches(compiled(flux), flux, ["inductor"], BLOCK_TOLERANCE)
+    assert_matches(compiled(flux), flux, [COMPILED], BLOCK_TOLERANCE)
     assert graphs and not any("comfy_kitchen" in str(graph) for graph in graphs)
 
 
 def test_an_attention_that_a_transformers_file_names_is_kept(flux):
     before = flux.sample()
     modules_of(flux, SingleStreamBlock)[1].choice.function = later.lossy_attention
-    assert error(assert_matches(compiled(flux), flux, ["inductor"], BLOCK_TOLERANCE), before) > 10 * BLOCK_TOLERANCE
+    assert error(assert_matches(compiled(flux), flux, [COMPILED], BLOCK_TOLERANCE), before) > 10 * BLOCK_TOLERANCE
 
 
 def test_a_closure_for_each_block_that_keeps_values_from_step_to_step(flux):
@@ -167,7 +167,7 @@ def test_a_closure_for_each_block_that_keeps_values_from_step_to_step(flux):
 
     fast = with_closures(compiled(flux))
     assert (
-        error(assert_matches(fast, with_closures(flux), ["inductor"], BLOCK_TOLERANCE), flux.sample())
+        error(assert_matches(fast, with_closures(flux), [COMPILED], BLOCK_TOLERANCE), flux.sample())
         > 10 * BLOCK_TOLERANCE
     )
     assert fast.status.checks == 2 and fast.status.builds + fast.status.cache_loads <= 3, (
@@ -181,7 +181,7 @@ def test_the_hosts_int8_attention_is_an_override_like_any_other(flux):
 
     before = flux.sample()
     flux.model.model_options["transformer_options"]["optimized_attention_override"] = override
-    assert error(assert_matches(compiled(flux), flux, ["inductor"], BLOCK_TOLERANCE), before) > 10 * BLOCK_TOLERANCE
+    assert error(assert_matches(compiled(flux), flux, [COMPILED], BLOCK_TOLERANCE), before) > 10 * BLOCK_TOLERANCE
 
 
 def test_a_unet_of_unknown_blocks_is_still_right():

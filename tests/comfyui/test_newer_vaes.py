@@ -15,7 +15,7 @@ from comfy.ldm.modules.attention import attention_pytorch
 from comfy.ldm.wan import vae2_2
 from hosting import DEFAULTS, ON_GPU, QUICK, compile_part, error, in_prompt, loaded, node, noise, vae_status
 from safetensors.torch import load_file
-from transformer_setups import _TRACE_ONLY
+from transformer_setups import _TRACE_ONLY, COMPILED, FUSES
 
 BLOCKS = 3
 TOLERANCE = 2e-2 if ON_GPU else 1e-4
@@ -71,11 +71,11 @@ def by_blocks(vae, build=ON_GPU):
     loaded("compile.ops.preload").preload(inductor=True).join()
     config = json.dumps({"fullgraph": True, "options": {} if build else {_TRACE_ONLY: False}})
     return node(
-        "QuickstepCompileVAE", vae=vae, config=config, **{**DEFAULTS, "backend": "auto" if ON_GPU else "inductor"}
+        "QuickstepCompileVAE", vae=vae, config=config, **{**DEFAULTS, "backend": "auto" if FUSES else "inductor"}
     )
 
 
-def assert_same_video(fast, plain, *shape, paths=("inductor",), **tiles):
+def assert_same_video(fast, plain, *shape, paths=(COMPILED,), **tiles):
     video = decoded(fast, *shape, **tiles)
     assert routes(fast) == set(paths), vae_status(fast).line()
     assert error(video, decoded(plain, *shape, **tiles)) < TOLERANCE and video.std() > 0.05
@@ -86,7 +86,7 @@ def test_h3_decodes_by_blocks_in_the_hosts_tiles_and_chunks(plain):
     fast, before = by_blocks(plain), decoded(plain, 1, 2, 4, 4)
     assert_same_video(fast, plain, 1, 12, 4, 7)
     status = vae_status(fast)
-    assert (status.calls["inductor"], status.compiled_blocks, status.checks, status.notes) == (4, BLOCKS, 1, [])
+    assert (status.calls[COMPILED], status.compiled_blocks, status.checks, status.notes) == (4, BLOCKS, 1, [])
     tiles = {"tile_size": 64, "overlap": 16, "temporal_size": 32, "temporal_overlap": 8}
     assert_same_video(fast, plain, 1, 7, 7, 4, decoder="VAEDecodeTiled", **tiles)
     assert (status.builds, status.checks) == (0, 0), "another size of video has the same tiles"
@@ -128,7 +128,7 @@ def test_a_hook_on_one_of_h3s_blocks_counts(plain):
     fast = by_blocks(plain)
     before = assert_same_video(fast, plain, 1, 2, 4, 4)
     plain.first_stage_model.decoder.transformer_blocks[1].register_forward_hook(lambda _, __, tokens: -tokens)
-    assert error(assert_same_video(fast, plain, 1, 2, 4, 4, paths=("inductor", "host")), before) > 10 * TOLERANCE
+    assert error(assert_same_video(fast, plain, 1, 2, 4, 4, paths=(COMPILED, "host")), before) > 10 * TOLERANCE
 
 
 def test_with_the_fused_back_end_h3s_decoder_stays_plain_and_says_why(plain):

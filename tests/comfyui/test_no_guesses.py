@@ -32,7 +32,7 @@ from hosting import (
 )
 from hosting import TOLERANCE as UNET_TOLERANCE
 from torch import nn
-from transformer_setups import TOLERANCE, compiled, plain_setup, prepare
+from transformer_setups import COMPILED, TOLERANCE, compiled, plain_setup, prepare
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -85,7 +85,7 @@ def test_a_global_that_is_rebound_for_the_middle_steps_and_acts_from_the_second_
         return around_each_call(setup, around)
 
     plain, usual, seen = plain_setup(name).but(steps=4), home.optimized_attention, []
-    assert_follows(change, compiled(plain), plain, ["inductor"])
+    assert_follows(change, compiled(plain), plain, [COMPILED])
     ours, theirs = ([(index, set(names) - {"wrappers"}) for index, names in calls] for calls in seen)
     assert ours == theirs and len(ours) == 8
 
@@ -95,10 +95,10 @@ def test_a_block_is_one_graph_again_once_a_rebound_global_is_gone(monkeypatch):
     fast = compiled(plain, mode="reduce-overhead")  # No other test has built for this.
     with monkeypatch.context() as patch:
         patch.setattr(comfy.ldm.wan.model, "optimized_attention", lambda *args, **kwargs: -usual(*args, **kwargs))
-        assert_matches(fast, plain, ["inductor"], TOLERANCE)
-    assert_matches(fast, plain, ["inductor"], TOLERANCE)
+        assert_matches(fast, plain, [COMPILED], TOLERANCE)
+    assert_matches(fast, plain, [COMPILED], TOLERANCE)
     monkeypatch.setattr(loaded("compile.runtime.attempt").Attempt, "before_foreign_code", None)
-    assert_matches(fast, plain, ["inductor"], TOLERANCE)
+    assert_matches(fast, plain, [COMPILED], TOLERANCE)
 
 
 @pytest.mark.parametrize("gains", [[-6.0], {0: -6.0}], ids=["list", "dict"])
@@ -112,9 +112,9 @@ def test_a_blocks_container_is_replaced_between_two_runs(gains, monkeypatch):
     for block in blocks:
         block.self_attn.__class__, block.self_attn.gains = gained, [1.0]
     fast = compiled(plain)
-    before = assert_matches(fast, plain, ["inductor"], TOLERANCE)
+    before = assert_matches(fast, plain, [COMPILED], TOLERANCE)
     blocks[1].self_attn.gains = gains
-    assert error(assert_matches(fast, plain, ["inductor"], TOLERANCE), before) > 10 * TOLERANCE
+    assert error(assert_matches(fast, plain, [COMPILED], TOLERANCE), before) > 10 * TOLERANCE
 
 
 def test_state_that_a_pack_keeps_on_a_block_rebuilds_nothing():
@@ -126,7 +126,7 @@ def test_state_that_a_pack_keeps_on_a_block_rebuilds_nothing():
 
     plain = plain_setup("wan").but(steps=6)
     fast = around_each_call(compiled(plain), around)
-    assert_matches(fast, plain, ["inductor"], TOLERANCE)
+    assert_matches(fast, plain, [COMPILED], TOLERANCE)
     assert fast.status.checks == 1 and not fast.status.notes
 
 
@@ -171,7 +171,7 @@ def test_weights_are_doubled_in_place_in_the_middle_of_a_run(name, loader, reque
         monkeypatch.setattr(comfy.memory_management, "aimdo_enabled", False)
     request.getfixturevalue("graphs_on_any_device")
     plain = Setup.of(load_unet()) if name == "unet" else plain_setup(name).but(steps=3)
-    fast, paths = (plain.compiled(), ["fused+graph"]) if name == "unet" else (compiled(plain), ["inductor"])
+    fast, paths = (plain.compiled(), ["fused+graph"]) if name == "unet" else (compiled(plain), [COMPILED])
     tolerance = UNET_TOLERANCE * 2 if name == "unet" else TOLERANCE
     assert_follows(lambda setup: around_each_call(setup, around), fast, plain, paths, tolerance)
 
@@ -190,7 +190,7 @@ def test_a_wrapper_is_given_the_model_itself(name):
     plain = Setup.of(load_unet()) if name == "unet" else plain_setup(name)
     model = plain.model.model.diffusion_model
     kind, fast = type(model), plain.compiled() if name == "unet" else compiled(plain)
-    assert_follows(change, fast, plain, [FASTEST if name == "unet" else "inductor"])
+    assert_follows(change, fast, plain, [FASTEST if name == "unet" else COMPILED])
 
 
 class CallsTheBlocks(nn.Module):
@@ -230,7 +230,7 @@ def test_another_list_of_blocks_for_one_call(rearranged, where):
     plain = plain_setup("wan")
     model = plain.model.model.diffusion_model
     blocks = model.blocks
-    assert_follows(change, compiled(plain), plain, ["inductor"], TOLERANCE / (4 if ON_GPU else 1))
+    assert_follows(change, compiled(plain), plain, [COMPILED], TOLERANCE / (4 if ON_GPU else 1))
     assert model.blocks is blocks
 
 
@@ -294,14 +294,14 @@ def test_a_patched_unet_is_checked_against_the_host(monkeypatch):
 @pytest.mark.parametrize(
     ("module", "owner", "method", "paths"),
     [
-        ("runtime.runner", "Runner", "end_run", ["inductor"]),
+        ("runtime.runner", "Runner", "end_run", [COMPILED]),
         ("runtime.step", "Step", "finish", ["host"]),
         ("runtime.fast_path", "FastPath", "_plan", ["host"]),
         ("runtime.guards", "ModuleGuards", "_look", ["host"]),
         ("comfyui.models.transformer.block_call", "BlockCall", "__init__", ["host"]),
         ("comfyui.weights.block", "BlockBinder", "unbind", ["host"]),
         ("comfyui.host", "_ComfyUI", "__init__", ["host"]),
-        ("comfyui.host", "_ComfyUI", "report_held", ["inductor"]),
+        ("comfyui.host", "_ComfyUI", "report_held", [COMPILED]),
     ],
 )
 def test_an_error_anywhere_in_our_work_costs_no_job(module, owner, method, paths, monkeypatch):
@@ -326,7 +326,7 @@ def test_an_error_of_ours_after_a_patch_has_run_costs_no_job(monkeypatch):
     usual = kind.unbind
     plain.model.set_model_attn2_patch(lambda given: calls.append(None) or given["x"])
     monkeypatch.setattr(kind, "unbind", unbind)
-    assert_matches(compiled(plain), plain, ["inductor"], TOLERANCE)
+    assert_matches(compiled(plain), plain, [COMPILED], TOLERANCE)
     assert "failed" in calls
 
 
@@ -343,8 +343,8 @@ def test_a_hook_that_a_patch_registers_at_its_first_call():
         return setup
 
     fast, plain = compiled(patched()), patched()
-    assert error(fast.sample(), plain.sample()) < TOLERANCE and "inductor" in fast.paths
-    assert error(assert_matches(fast, plain, ["inductor"], TOLERANCE), plain_setup("wan").but(steps=4).sample()) > 0.2
+    assert error(fast.sample(), plain.sample()) < TOLERANCE and COMPILED in fast.paths
+    assert error(assert_matches(fast, plain, [COMPILED], TOLERANCE), plain_setup("wan").but(steps=4).sample()) > 0.2
 
 
 @pytest.mark.parametrize("how", ["a hook", "another weight"])
@@ -416,7 +416,7 @@ def test_a_pack_keeps_state_on_the_model_that_refers_to_itself(name):
     model = plain.model.model.diffusion_model
     state = (model if name == "unet" else model.blocks[0]).pack = State()
     state.owner = State(state)
-    fast, paths = (plain.compiled(), [FASTEST]) if name == "unet" else (compiled(plain), ["inductor"])
+    fast, paths = (plain.compiled(), [FASTEST]) if name == "unet" else (compiled(plain), [COMPILED])
     assert_matches(fast, plain, paths, TOLERANCE)
 
 

@@ -15,8 +15,8 @@ from hosting import (
     loaded,
     take_for_the_hosts_time,
 )
+from transformer_setups import COMPILED, compiled, plain_setup, prepare
 from transformer_setups import TOLERANCE as BLOCK_TOLERANCE
-from transformer_setups import compiled, plain_setup, prepare
 
 
 @pytest.fixture(autouse=True)
@@ -68,6 +68,6 @@ def test_blocks_that_really_take_longer_end_on_the_host(models, monkeypatch):
     take_for_the_hosts_time(monkeypatch, 0.04)
     plain = plain_setup("wan").but(steps=16)
     fast = compiled(plain, build=False, cuda_graphs=False)
-    assert error(fast.sample(), plain.sample()) < 2 * BLOCK_TOLERANCE and fast.paths == {"inductor", "host"}
+    assert error(fast.sample(), plain.sample()) < 2 * BLOCK_TOLERANCE and fast.paths == {COMPILED, "host"}
     assert_matches(fast.but(steps=1), plain.but(steps=1), ["host"], 1e-6)
     assert "measured slower than plain ComfyUI on this card" in fast.status.line()

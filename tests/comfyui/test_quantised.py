@@ -12,7 +12,7 @@ import torch
 from comfyui_quickstep.bench.random_weights import models_folder
 from hosting import ON_GPU, assert_matches, error, in_prompt, load_unet, loaded, noise
 from safetensors.torch import load_file
-from transformer_setups import compiled, plain_setup, prepare, with_lora
+from transformer_setups import COMPILED, compiled, plain_setup, prepare, with_lora
 
 quant_ops = pytest.importorskip("comfy.quant_ops")
 if "int8_tensorwise" not in quant_ops.QUANT_ALGOS:
@@ -55,7 +55,7 @@ def formats_in(setup):
 
 def assert_fast(fast, plain, tolerance=TOLERANCE):
     plain.sample()  # Dynamic VRAM rounds a LoRA into the weights only after their first use.
-    result = assert_matches(fast, plain, ["inductor"], tolerance)
+    result = assert_matches(fast, plain, [COMPILED], tolerance)
     assert not fast.status.notes, fast.status.line()
     return result
 
@@ -165,7 +165,7 @@ def test_forcing_a_compute_type_switches_to_unpacking_as_in_the_host():
     plain = plain_setup("flux", load_unet("small-flux.fp8"))
     assert_fast(compiled(plain), plain)
     forced = plain.patched("ModelComputeDtype", dtype="bf16" if ON_GPU else "fp32")
-    assert_matches(compiled(forced), forced, ["inductor"], TOLERANCE if ON_GPU else 1e-4)
+    assert_matches(compiled(forced), forced, [COMPILED], TOLERANCE if ON_GPU else 1e-4)
     assert formats_in(forced).keys() == {"ScaledFp8" if forced.model.is_dynamic() else "Opaque"}
 
 
@@ -267,7 +267,7 @@ def test_with_outliers_in_bf16_a_right_block_passes_and_one_that_is_a_tenth_off_
             (plant_in_the_builds if is_patched else plant_in_the_twins)(patch, fault)
             fast = compiled(plain, build=build or ON_GPU)
             fast.sample()
-        assert (fast.paths == {"inductor"}) == (fault == 1), fast.status.line()
+        assert (fast.paths == {COMPILED}) == (fault == 1), fast.status.line()
         assert ("off in its self-check" in fast.status.line()) == (fault != 1)
     torch._dynamo.reset()
 
@@ -283,7 +283,7 @@ def plant_in_the_twins(monkeypatch, fault):
         scaled = [(old + (new.float() - old) * fault).to(new.dtype) for old, new in zip(before, after, strict=True)]
         return tuple(scaled) if isinstance(result, tuple) else scaled[0]
 
-    kind = loaded("compile.backends.inductor.builds").CompiledWholeBlock
+    kind = loaded("compile.backends.dynamo.blocks").CompiledWholeBlock
     usual = kind.__call__
     monkeypatch.setattr(kind, "__call__", faulty)
 
@@ -291,7 +291,7 @@ def plant_in_the_twins(monkeypatch, fault):
 def plant_in_the_builds(monkeypatch, fault):
     """Scales by `fault` what each built piece adds to the streams that it writes to. Its traced graph stays right."""
 
-    def with_the_fault(traced, built, is_rewritten, written):
+    def with_the_fault(traced, built, written):
         def faulty(*inputs):
             before = [inputs[place].clone() for place in written]
             result = built(*inputs)
@@ -299,9 +299,9 @@ def plant_in_the_builds(monkeypatch, fault):
                 inputs[place].copy_(old + (inputs[place].float() - old) * fault)
             return result
 
-        return usual(traced, faulty, is_rewritten, written)
+        return usual(traced, faulty, written)
 
-    builds = loaded("compile.backends.inductor.builds")
+    builds = loaded("compile.backends.dynamo.blocks")
     usual = builds.TracedPiece
     torch._dynamo.reset()
     monkeypatch.setattr(builds, "TracedPiece", with_the_fault)
@@ -325,5 +325,5 @@ def test_a_lora_is_followed_through_evictions_and_without_any_room(file):
 
     plain = with_lora(plain_setup("flux", load_unet(f"small-flux.{file}")), 1.5)
     fast = compiled(plain)
-    assert_matches(short_of_room(fast), short_of_room(plain), ["inductor"], TOLERANCE)
+    assert_matches(short_of_room(fast), short_of_room(plain), [COMPILED], TOLERANCE)
     assert not fast.status.notes

@@ -11,7 +11,7 @@ from comfy.nested_tensor import NestedTensor
 from comfyui_quickstep.bench.prompts import MODELS
 from families import family_setup, resized, streams_of
 from hosting import ON_GPU, Setup, after_each_piece, conditioning, error, in_prompt, load_unet, loaded, unload_models
-from transformer_setups import TOLERANCE, compiled, with_lora
+from transformer_setups import COMPILED, TOLERANCE, compiled, with_lora
 
 pytestmark = pytest.mark.usefixtures("dynamic_vram", "todays_fused_layers")
 if hasattr(comfy.model_prefetch, "malloc_graph_begin"):
@@ -51,7 +51,7 @@ def test_only_a_step_that_prepares_leaves_the_recording(name, recorder, monkeypa
     for size, is_new in (({}, True), ({}, False), ({"width": 14}, True)):
         expected = sampled(resized(plain, name, **size), recorder)
         assert error(sampled(resized(fast, name, **size), recorder), expected) < TOLERANCE
-        assert fast.paths == {"inductor"} and recorder.finished[::2] == [not is_new, True], fast.status.line()
+        assert fast.paths == {COMPILED} and recorder.finished[::2] == [not is_new, True], fast.status.line()
     assert seen == {("BlockTwin", False), ("FastPath", False)} and recorder.rogues == 0
 
 
@@ -61,7 +61,7 @@ def test_a_build_at_a_known_size_leaves_the_recording_too(recorder):
     sampled(fast, recorder)
     torch._dynamo.reset()  # As another pack's compile node may do.
     sampled(fast, recorder)
-    assert fast.paths == {"inductor"} and recorder.finished == [False, True, True]
+    assert fast.paths == {COMPILED} and recorder.finished == [False, True, True]
 
 
 def test_the_hosts_pause_lasts_through_our_call(recorder, monkeypatch):
@@ -110,8 +110,8 @@ def test_a_shortage_in_a_recorded_step_falls_back(recorder, monkeypatch, is_patc
     plant_a_shortage(monkeypatch, recorder, plain.model)
     fast, expected = compiled(plain, cuda_graphs=False), sampled(plain, recorder)
     assert error(sampled(fast, recorder), expected) < TOLERANCE and not pinned
-    assert fast.paths == {"inductor", "host"} and "memory ran out" in fast.status.line()
-    assert error(sampled(fast, recorder), expected) < TOLERANCE and fast.paths == {"inductor"}
+    assert fast.paths == {COMPILED, "host"} and "memory ran out" in fast.status.line()
+    assert error(sampled(fast, recorder), expected) < TOLERANCE and fast.paths == {COMPILED}
 
 
 @pytest.mark.slow
@@ -136,10 +136,10 @@ def test_a_full_size_job_needs_about_the_memory_of_plain_comfyui(recorder, monke
     fast, expected = compiled(plain), measured("plain, the first job", plain)
     measured("plain", plain)
     for label in ("compiled, the first job", "compiled"):
-        assert error(measured(label, fast), expected) < 0.1 and fast.paths == {"inductor"}, fast.status.line()
+        assert error(measured(label, fast), expected) < 0.1 and fast.paths == {COMPILED}, fast.status.line()
     plant_a_shortage(monkeypatch, recorder, plain.model)
-    assert error(measured("compiled, with a shortage", fast), expected) < 0.1 and fast.paths == {"inductor", "host"}
-    assert error(measured("compiled, after it", fast), expected) < 0.1 and fast.paths == {"inductor"}
+    assert error(measured("compiled, with a shortage", fast), expected) < 0.1 and fast.paths == {COMPILED, "host"}
+    assert error(measured("compiled, after it", fast), expected) < 0.1 and fast.paths == {COMPILED}
     assert peaks["compiled"] < 1.25 * peaks["plain"] and recorder.rogues == 0
 
 
@@ -151,5 +151,5 @@ def test_block_graphs_are_captured_outside_it_and_replayed_inside(recorder, monk
     plain = family_setup("Qwen-Image 2.1").but(steps=6)
     fast, expected = compiled(plain), sampled(plain, recorder)
     for _ in range(2):
-        assert error(sampled(fast, recorder), expected) < TOLERANCE and fast.paths == {"inductor"}
+        assert error(sampled(fast, recorder), expected) < TOLERANCE and fast.paths == {COMPILED}
     assert (seen, fast.status.piece_replays) == ({False}, 6 * 3) and all(recorder.finished), fast.status.line()

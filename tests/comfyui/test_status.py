@@ -61,7 +61,10 @@ def test_a_transformers_gain_is_worked_out_from_its_blocks(models, monkeypatch):
     assert setup.status.gain.plain_ms == pytest.approx(500 * count)
     assert shown(setup.status)["headline"].startswith("About ")
     assert ("Blocks compiled", f"All {count}") in shown(setup.status)["details"]
-    assert compiled(setup, build=False).status.line().startswith("Ready, though")
+    assert compiled(setup, build=False).status.line().startswith("Ready" if ON_GPU else "Ready, though")
+
+
+FUSED_BLOCKS, NEEDS_A_CARD = ("Fast path ahead", "No long build"), ("Plain speed ahead", "needs an NVIDIA card")
 
 
 @pytest.mark.parametrize(
@@ -69,7 +72,7 @@ def test_a_transformers_gain_is_worked_out_from_its_blocks(models, monkeypatch):
     [
         ("small-sd15", {}, "Fast path ahead", "No long build"),
         ("small-sd15", {"backend": "inductor"}, "Fast path ahead", "A build comes first"),
-        ("small-flux", {"backend": "fused"}, "Plain speed ahead", "set backend to auto"),
+        ("small-flux", {"backend": "fused"}, *(FUSED_BLOCKS if ON_GPU else NEEDS_A_CARD)),
         ("small-sd15.fp8", {}, "Plain speed ahead", "a 16-bit or GGUF file can be sped up"),
     ],
 )

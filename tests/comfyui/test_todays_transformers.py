@@ -8,7 +8,7 @@ from comfy.ldm.wan.model import WanSelfAttention
 from families import family_setup, resized, streams_of
 from hosting import error, load_unet, loaded, noise
 from torch import nn
-from transformer_setups import TOLERANCE, compiled, plain_setup, prepare, with_lora, without_room
+from transformer_setups import COMPILED, TOLERANCE, compiled, plain_setup, prepare, with_lora, without_room
 
 if not hasattr(comfy.ops, "linear_input_act"):
     pytest.skip("this ComfyUI is too old to take these changes", allow_module_level=True)
@@ -32,7 +32,7 @@ def own_traces():
     torch._dynamo.reset()
 
 
-def assert_same(fast, plain, paths=("inductor",), tolerance=TOLERANCE):
+def assert_same(fast, plain, paths=(COMPILED,), tolerance=TOLERANCE):
     actual, expected = (streams_of(each.sample())[0] for each in (fast, plain))
     assert fast.paths == set(paths) and error(actual, expected) < tolerance, fast.status.line()
     return expected
@@ -133,7 +133,7 @@ def test_an_attention_that_frees_its_inputs_can(chooser, monkeypatch):
     assert_same(fast, plain)
     ops.FREED.clear()
     fast.sample()
-    assert fast.paths == {"inductor"} and len(ops.FREED) >= 4 and all(ops.FREED)
+    assert fast.paths == {COMPILED} and len(ops.FREED) >= 4 and all(ops.FREED)
 
 
 @pytest.mark.usefixtures("dynamic_vram", "fp8_matmuls", "own_traces")

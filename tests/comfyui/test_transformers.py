@@ -6,7 +6,7 @@ import comfy.ops
 import pytest
 from families import family_setup, resized, streams_of
 from hosting import ON_GPU, assert_matches, error, fail_after_piece, load_unet, node, unload_models
-from transformer_setups import MODELS, TOLERANCE, compiled, plain_setup, prepare, sized, with_lora
+from transformer_setups import COMPILED, MODELS, TOLERANCE, compiled, plain_setup, prepare, sized, with_lora
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -20,9 +20,9 @@ def _files_and_compiler(models):
 def test_compiled_blocks_match_with_and_without_a_lora(name):
     plain = plain_setup(name)
     fast = compiled(plain, build=True)
-    bare = assert_matches(fast, plain, ["inductor"], TOLERANCE)
+    bare = assert_matches(fast, plain, [COMPILED], TOLERANCE)
     assert fast.status.checks == (2 if name in ("flux", "z-image") else 1) and not fast.status.notes
-    patched = assert_matches(with_lora(fast), with_lora(plain), ["inductor"], TOLERANCE)
+    patched = assert_matches(with_lora(fast), with_lora(plain), [COMPILED], TOLERANCE)
     assert (fast.status.builds, fast.status.cache_loads) == (0, 0)
     assert error(patched, bare) > 2 * TOLERANCE
 
@@ -34,7 +34,7 @@ def test_no_change_of_size_compiles(name):
     fast = compiled(plain, build=True)
     fast.sample()
     for size in ({"height": 10, "width": 14}, {"tokens": 37}, {"height": 16, "width": 6, "tokens": 70}, {}):
-        assert_matches(sized(fast, name, **size), sized(plain, name, **size), ["inductor"], TOLERANCE)
+        assert_matches(sized(fast, name, **size), sized(plain, name, **size), [COMPILED], TOLERANCE)
         assert (fast.status.builds, fast.status.cache_loads) == (0, 0), size
 
 
@@ -62,7 +62,7 @@ def test_the_numbers_that_a_block_is_given_are_sizes_too(name):
     fast.sample()
     for size in ({"tokens": 23}, {"frames": 4, "height": 10, "width": 14}, {"tokens": 41, "frames": 2}):
         actual, expected = (streams_of(resized(each, name, **size).sample())[0] for each in (fast, plain))
-        assert fast.paths == {"inductor"} and error(actual, expected) < TOLERANCE
+        assert fast.paths == {COMPILED} and error(actual, expected) < TOLERANCE
         assert (fast.status.builds, fast.status.cache_loads) == (0, 0), size
 
 
@@ -73,7 +73,7 @@ def test_a_patch_around_a_block_runs_with_compiled_blocks():
         return setup.but(model=model)
 
     plain = plain_setup("flux")
-    assert_matches(patched(compiled(plain)), patched(plain), ["inductor"], TOLERANCE)
+    assert_matches(patched(compiled(plain)), patched(plain), [COMPILED], TOLERANCE)
 
 
 @pytest.mark.parametrize("with_a_patch", [True, False])
@@ -91,9 +91,9 @@ def test_a_block_that_fails_half_way_spoils_nothing_and_runs_no_patch_twice(monk
     fail_after_piece(monkeypatch, failing_call)
     plain = plain_setup("flux")
     fast = patched(compiled(plain))
-    assert_matches(fast, patched(plain), ["host"] if failing_call == 1 else ["inductor", "host"], TOLERANCE)
+    assert_matches(fast, patched(plain), ["host"] if failing_call == 1 else [COMPILED, "host"], TOLERANCE)
     assert "memory ran out" in fast.status.line()
-    assert_matches(patched(compiled(plain)), patched(plain), ["inductor"], TOLERANCE)
+    assert_matches(patched(compiled(plain)), patched(plain), [COMPILED], TOLERANCE)
 
 
 @pytest.mark.usefixtures("dynamic_vram")
@@ -110,19 +110,19 @@ def test_blocks_follow_weights_that_are_evicted_or_do_not_fit():
         return arguments["denoised"]
 
     fast.model.set_model_sampler_post_cfg_function(evict)
-    assert_matches(fast, plain, ["inductor"], TOLERANCE)
+    assert_matches(fast, plain, [COMPILED], TOLERANCE)
 
 
 def test_fp8_storage():
     plain = plain_setup("flux").but(model=load_unet("small-flux", "fp8_e4m3fn"))
-    assert_matches(compiled(plain), plain, ["inductor"], TOLERANCE)
+    assert_matches(compiled(plain), plain, [COMPILED], TOLERANCE)
 
 
 def test_the_layers_that_the_fast_flag_picks(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(comfy.ops, "pick_operations", lambda *_, **__: comfy.ops.fp8_ops)
         plain = plain_setup("flux")
-    assert_matches(compiled(plain), plain, ["inductor"], TOLERANCE)
+    assert_matches(compiled(plain), plain, [COMPILED], TOLERANCE)
 
 
 def test_the_fused_back_end_says_that_it_is_for_unets():
@@ -137,7 +137,7 @@ def test_each_kind_of_block_is_built_once(name, kinds):
     """Wan's first block is given other strides, and Krea 2's are told their number."""
     plain = plain_setup(name)
     fast = compiled(plain, dynamic="off", channels_last=False)  # Settings that no other test has built for.
-    assert_matches(fast, plain, ["inductor"], TOLERANCE)
+    assert_matches(fast, plain, [COMPILED], TOLERANCE)
     assert fast.status.builds + fast.status.cache_loads == kinds
 
 
@@ -160,7 +160,7 @@ def test_blocks_stay_compiled_when_the_static_loader_offloads_a_third_with_a_lor
     bare, patched, tolerance = plain_setup("wan", load_unet(f"small-{file}")), [], 0.08 if "." in file else TOLERANCE
     plain = with_lora(bare, 2.0)
     fast = compiled(plain)
-    result = assert_matches(offloading(fast), offloading(plain), ["inductor"], tolerance)
+    result = assert_matches(offloading(fast), offloading(plain), [COMPILED], tolerance)
     assert min(patched) > 0 and error(result, bare.sample()) > 5 * tolerance
     unload_models()
-    assert_matches(fast, plain, ["inductor"], tolerance)
+    assert_matches(fast, plain, [COMPILED], tolerance)

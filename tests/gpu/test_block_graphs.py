@@ -4,7 +4,7 @@ import comfy.ldm.flux.layers
 import pytest
 import torch
 from hosting import assert_matches, error, load_unet, loaded, unload_models
-from transformer_setups import TOLERANCE, compiled, plain_setup, prepare, sized, with_lora
+from transformer_setups import COMPILED, TOLERANCE, compiled, plain_setup, prepare, sized, with_lora
 
 pytestmark = pytest.mark.gpu
 
@@ -16,7 +16,7 @@ def _python_is_the_wait(models, monkeypatch):
 
 
 def replayed(fast, plain, tolerance=TOLERANCE):
-    result = assert_matches(fast.but(steps=8), plain.but(steps=8), ["inductor"], tolerance)
+    result = assert_matches(fast.but(steps=8), plain.but(steps=8), [COMPILED], tolerance)
     assert fast.status.piece_replays, fast.status.line()
     return result
 
@@ -48,5 +48,5 @@ def test_a_function_that_another_pack_replaces_runs_in_every_block(monkeypatch):
     before = replayed(fast, plain)
     monkeypatch.setattr(comfy.ldm.flux.layers, "attention", louder)
     result = fast.but(steps=8).sample()
-    assert (len(calls), fast.status.piece_replays, fast.paths) == (8 * 4, 0, {"inductor"})
+    assert (len(calls), fast.status.piece_replays, fast.paths) == (8 * 4, 0, {COMPILED})
     assert error(result, plain.but(steps=8).sample()) < TOLERANCE < error(result, before) / 3

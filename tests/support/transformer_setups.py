@@ -1,14 +1,21 @@
 """Small transformers, ready to sample."""
 
 import json
+import os
 
 import comfy.model_patcher
 import comfy.supported_models
 import pytest
 import torch
+from fuser import fuse_on_the_cpu
 from hosting import ON_GPU, Setup, conditioning, in_prompt, load_unet, loaded, noise
 
 TOLERANCE = 2e-2 if ON_GPU else 1e-4
+FUSES = ON_GPU or bool(os.environ.get("QUICKSTEP_TEST_FUSER"))
+"""On a CPU the blocks are only traced, unless that variable has g++ build the fuser's kernels for them."""
+COMPILED = "fused" if FUSES else "inductor"
+"""The route of compiled blocks."""
+COMPILED_LABEL = "Fused kernels" if FUSES else "Inductor"
 
 
 def from_config(kind, **config):
@@ -102,11 +109,13 @@ _TRACE_ONLY = "benchmark_epilogue_fusion"
 _builds = loaded("compile.backends.inductor.builds")
 _build = _builds.build
 _builds.build = lambda graph, *rest: graph.forward if not rest[-1].get(_TRACE_ONLY, True) else _build(graph, *rest)
+if FUSES and not ON_GPU:
+    fuse_on_the_cpu(pytest.MonkeyPatch(), loaded)
 
 
-def compiled(setup, build=ON_GPU, fullgraph=True, **settings):
-    config = {"fullgraph": fullgraph, "options": {} if build else {_TRACE_ONLY: False}}
-    return setup.compiled(config=json.dumps(config), backend="auto" if ON_GPU else "inductor", **settings)
+def compiled(setup, build=ON_GPU, fullgraph=True, backend="auto" if FUSES else "inductor", **settings):
+    config = {"fullgraph": fullgraph, "options": {} if build or backend != "inductor" else {_TRACE_ONLY: False}}
+    return setup.compiled(config=json.dumps(config), backend=backend, **settings)
 
 
 def prepare(models):

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from comfyui_quickstep.compile.backends.inductor.cache_use import counting_builds, one_build
+from comfyui_quickstep.compile.backends.dynamo.cache_use import counting_builds, one_build
 from comfyui_quickstep.compile.backends.onnx.store import stored
 from comfyui_quickstep.compile.cache import manifest as ledger
 from comfyui_quickstep.compile.cache.store import Cache

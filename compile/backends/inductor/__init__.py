@@ -1,30 +1,22 @@
 """torch.compile, one repeated block at a time."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import replace
-from functools import partial
 from typing import cast
 
 import torch
 
 from ...cache.store import users_own_variables
 from ...config.target import Target
-from ...modeling.pieces import Pieces
-from ...modeling.repeated_blocks import BlockArguments, TracingRules, WholeBlock
-from ...modeling.toolkit import Block
 from ...ops.attention import Attention
 from ...ops.kernels import reference
 from ...ops.operations import Operations
-from ...ops.operators import timings_in, tuned_attention
+from ...ops.operators import tuned_attention
 from ...ops.preload import preload
 from ...ops.triton_support import require_triton, why_no_triton
-from ...status.status import Status, summary
+from ...status.status import summary
 from ...utils.outcome import Route
-from ..base import Backend, Forward, listed
-from .cache_use import counting_builds
+from ..base import listed
+from ..dynamo import TracingBackend
 from .platform import require_inductor
-from .sizes import open_image_sizes
 
 
 class _TracedOperations(Operations):
@@ -34,44 +26,20 @@ class _TracedOperations(Operations):
         return tuned_attention if self.target.settings.fusions.attention else reference.attention
 
 
-class Inductor(Backend):
+class Inductor(TracingBackend):
     route = Route("inductor", "Inductor")
     operations = _TracedOperations
     first_call_activity = "Compiling blocks with Inductor"
-    traces = True
 
     def __init__(self, target: Target) -> None:
-        super().__init__(target)
         preload(inductor=True).join()
         require_inductor()
-        if target.device.type == "cuda" and target.fuses:
+        if target.device.type == "cuda":
             require_triton()
         from . import builds  # Imported on use, because Inductor takes seconds to import.
 
+        super().__init__(target, builds.compile_graph)
         self._builds = builds
-
-    def compile(self, block: Block, repeats: int) -> Forward:
-        if isinstance(block, WholeBlock):
-            return partial(self._run_whole_block, block)
-        return block if repeats < 2 else partial(self._run_block, block)
-
-    def _run_whole_block(self, block: WholeBlock, call: BlockArguments) -> object:
-        target = self.target
-        kind = (block.kind, target.dtype, target.device, call.rules.key)
-        key = self._builds.BuildKey(kind, target.settings, target.fuses)
-        return self._builds.compiled_whole_block(key)(block, call)
-
-    def _run_block(self, block: Block, *inputs: object) -> object:
-        target = self.target
-        target.poll_cancel()
-        key = self._builds.BuildKey((block.kind, target.dtype, target.device), target.settings, target.fuses)
-        with open_image_sizes(inputs) if target.settings.dynamic == "on" else nullcontext():
-            return self._builds.Trace(TracingRules(), Pieces()).run(self._builds.compiled_block(key), block, *inputs)
-
-    @contextmanager
-    def running(self, status: Status) -> Iterator[None]:
-        with super().running(status), counting_builds(self.target, status), timings_in(self.target.cache):
-            yield
 
     def explain(self, error: Exception) -> str | None:
         text = str(error)
@@ -91,13 +59,3 @@ class Inductor(Backend):
     def notes(self) -> list[str]:
         ignored = [name for name, value in self.target.settings.options if name in self._builds.FIXED_OPTIONS and value]
         return listed("ignored", ignored) + self.foreign_notes()
-
-
-class Traced(Inductor):
-    """Dynamo alone, which needs nothing installed. The traced graphs can be replayed as CUDA graphs."""
-
-    route = Route("traced", "Traced blocks")
-    first_call_activity = "Tracing blocks"
-
-    def __init__(self, target: Target) -> None:
-        super().__init__(replace(target, fuses=False))

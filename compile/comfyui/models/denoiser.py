@@ -35,7 +35,7 @@ _MOST_PROMPT_BYTES = 32 * 1024**2  # Training passes every caption of its data s
 def compile_model(model: Any, node: NodeState) -> Any:
     """A clone of `model` that runs through Quickstep. It replaces an earlier Compile node's work."""
     if model.load_device.type == "cuda":
-        preload(inductor=node.settings.wants_inductor or not is_unet(getattr(model.model, "diffusion_model", None)))
+        preload(inductor=node.settings.wants_inductor)
     node.status.unit = "step"
     node.expect(_forecast(model, node.settings))
     clone = plain_model(model)

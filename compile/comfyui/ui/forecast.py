@@ -5,6 +5,7 @@ import importlib.util
 import torch
 from torch import nn
 
+from ...backends import can_fuse
 from ...config.settings import Settings
 from ...ops.triton_support import why_triton_is_evidently_missing
 from ...status.status import Forecast
@@ -19,7 +20,7 @@ def forecast(
     """For a `module` that has a fast path."""
     if device.type not in ("cuda", "cpu"):
         return Forecast(False, f"there is no speed-up on {device.type} devices")
-    notes, builds = [], by_blocks or (has_back_ends and settings.wants_inductor)
+    notes, builds = [], (by_blocks and not can_fuse(device)) or (has_back_ends and settings.wants_inductor)
     if settings.backend in _OPTIONAL and has_back_ends and not by_blocks:
         if importlib.util.find_spec(settings.backend):
             builds = True

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ...ops.kernels.prebuilt import cuda_driver
+from ...ops.kernels.driver import cuda_driver
 from ...status.status import summary
 from ...utils.comparing import disagreement
 from ...utils.nested import fresh_containers, layout_of, map_tensors, tensors_in

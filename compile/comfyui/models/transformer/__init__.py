@@ -7,9 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from ....backends import can_fuse
 from ....config.settings import Settings
 from ....modeling.repeated_blocks import repeated_blocks
-from ....ops.preload import preload
 from ....runtime.run import NodeState
 from ....runtime.runner import RunRegion
 from ....runtime.self_check import InputBackup
@@ -49,9 +49,9 @@ def _module_at(module: nn.Module | None, path: str) -> nn.Module | None:
 
 
 def why_never_fast(settings: Settings, module: nn.Module, device: torch.device) -> Reason | None:
-    if settings.backend == "fused":
-        return Reason("the fused back end is for UNets; set backend to auto")
-    if device.type == "cpu" and not settings.wants_inductor:
+    if settings.backend == "fused" and not can_fuse(device):
+        return Reason("for a transformer, the fused back end needs an NVIDIA card; set backend to inductor")
+    if device.type == "cpu" and not (settings.wants_inductor or can_fuse(device)):
         return Reason("on a CPU, compiling a transformer rarely repays the wait; set backend to inductor to try")
     if not _blocks_of(module).by_place:
         return Reason(f"this kind of model ({type(module).__name__}) has no repeated blocks to compile")
@@ -64,8 +64,6 @@ def _require_blocks(node: NodeState, module: nn.Module, device: torch.device) ->
         node.status.note(f"the {node.settings.backend} back end is for UNets, so auto runs")
     if reason := why_never_fast(node.settings, module, device):
         raise Unsupported(*reason)
-    if device.type == "cuda" and preload(inductor=True).is_alive():
-        raise Unsupported("steps ran without the speed-up while the compiler was loading")
     blocks = _blocks_of(module)
     if not blocks.is_all_in_place(module) and (found := _Blocks(module)).by_place:
         blocks = _blocks[module] = found

@@ -78,7 +78,7 @@ class BlockCall(Call[BlockTwin, BlockInputs]):
         )
 
     def backends(self, settings: Settings) -> list[type[Backend]]:
-        return block_backend_chain(self.device)
+        return block_backend_chain(settings, self.device)
 
     def build_twin(self, kit: Toolkit) -> Twin[BlockTwin]:
         twin = BlockTwin(self.module, kit)

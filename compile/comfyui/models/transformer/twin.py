@@ -7,7 +7,7 @@ from typing import Any
 import comfy.ops
 from torch import nn
 
-from ....backends.inductor.sizes import open_number
+from ....backends.dynamo.sizes import open_number
 from ....modeling.copying import copy_attribute, copy_module
 from ....modeling.repeated_blocks import WholeBlock
 from ....modeling.toolkit import Toolkit

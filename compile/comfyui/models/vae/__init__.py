@@ -55,7 +55,7 @@ def _forecast(settings: Settings, kind: VideoKind | None, autoencoder: Any, devi
     if reason := _quantised(autoencoder.decoder) or why_never_fast(settings, autoencoder.decoder, device):
         return Forecast(False, reason.words)
     if device.type == "cuda":
-        preload(inductor=True)
+        preload(inductor=settings.wants_inductor)
     return forecast(settings, device, autoencoder.decoder, by_blocks=True)
 
 

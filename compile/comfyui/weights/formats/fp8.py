@@ -21,8 +21,6 @@ from .weight import (
 
 _FP8 = torch.float8_e4m3fn
 _LARGEST = torch.finfo(_FP8).max
-_CODE = 5
-"""comfy-kitchen's for that type."""
 _TILE = 16
 
 
@@ -43,7 +41,7 @@ class ScaledFp8(Weight):
 
     def __init__(self, layer: HostLayer, target: Target) -> None:
         super().__init__(layer, target)
-        self.one, self.fuses = _one(target.device), target.fuses
+        self.one = _one(target.device)
 
     @classmethod
     def reads(cls, layer: HostLayer) -> bool:
@@ -59,12 +57,7 @@ class ScaledFp8(Weight):
 
     def multiply(self, tokens: Tensor) -> Tensor:
         rows, scale = tokens.reshape(-1, tokens.shape[-1]), self.input_scale
-        if self.fuses:
-            rounded = (rows if scale is None else rows.float() / scale).clamp(-_LARGEST, _LARGEST).to(_FP8).contiguous()
-        else:
-            rounded = torch.ops.comfy_kitchen.quantize_fp8(
-                rows.contiguous(), self.one if scale is None else scale, _CODE
-            )
+        rounded = (rows if scale is None else rows.float() / scale).clamp(-_LARGEST, _LARGEST).to(_FP8).contiguous()
         bias = None if self.bias is None else self.bias.to(tokens.dtype)
         is_fused = tokens.dtype != torch.float32  # cuBLAS adds no bias to an fp32 result.
         operands = (rounded, self.data.t(), self.one if scale is None else scale, self.scale)

@@ -1,36 +1,22 @@
 """int8 weights. Each row of the layer's input is rounded to int8 too, with ConvRot after a rotation."""
 
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ....cache.store import Cache
 from ....config.target import Target
-from ....ops.operators import timings_in, tuned_int8_matmul
+from ....ops.operators import timings_in
 from ....ops.tuning import Autotuner
 from ....status.status import Status
 from ....utils.outcome import StaleTwin
 from ...protocols import HostLayer
+from .int8_operators import TYPE_CODES, convrot, hadamard_matrix, int8_matmul, kitchen_name
 from .weight import Borrow, Weight, borrow_quantised, has_a_known_layout, quantised_matmul, shape_of
 
 _TILE = 256
-_TYPE_CODES = (torch.float32, torch.float16, torch.bfloat16)
 _SAMPLE = (2048, 3072)
-
-
-@functools.cache
-def _rotation(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """ConvRot's Hadamard matrix, a Kronecker power of this one."""
-    matrix = smallest = 0.5 - torch.eye(4, dtype=torch.float32, device="cpu").flip(0).contiguous()
-    while len(matrix) < size:
-        matrix = torch.kron(matrix, smallest)
-    return matrix.to(device, dtype)
-
-
-def _rotated(rows: Tensor, rotation: Tensor) -> Tensor:
-    return (rows.reshape(-1, len(rotation)) @ rotation.to(rows.dtype)).view(rows.shape)
 
 
 def _quantised(rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -50,7 +36,7 @@ class Int8(Weight):
     def __init__(self, layer: HostLayer, target: Target) -> None:
         super().__init__(layer, target)
         self.group = _group(layer)
-        self.rotation = _rotation(self.group, target.dtype, target.device) if self.group else None
+        self.rotation = hadamard_matrix(self.group, target.dtype, target.device) if self.group else None
 
     @classmethod
     def reads(cls, layer: HostLayer) -> bool:
@@ -59,9 +45,7 @@ class Int8(Weight):
 
     @classmethod
     def pays(cls, target: Target) -> bool:
-        return target.fuses and (
-            target.device.type != "cuda" or _beats_the_host(target.dtype, target.device, target.cache)
-        )
+        return target.device.type != "cuda" or _beats_the_host(target.dtype, target.device, target.cache)
 
     def lend(self, layer: HostLayer, borrow: Borrow) -> dict[str, Tensor | None]:
         weight, bias = borrow_quantised(layer, borrow)
@@ -75,41 +59,39 @@ class Int8(Weight):
 
     def multiply(self, tokens: Tensor) -> Tensor:
         rows = tokens.reshape(-1, tokens.shape[-1])
-        rounded, scales = _quantised(rows if self.rotation is None else _rotated(rows, self.rotation))
-        product: Tensor = tuned_int8_matmul(rounded, scales, self.data, self.scale, self.bias, tokens.dtype)
+        rounded, scales = _quantised(rows if self.rotation is None else convrot(rows, self.rotation))
+        product = int8_matmul(rounded, scales, self.data, self.scale, self.bias, tokens.dtype)
         return product.view(*tokens.shape[:-1], self.out_features)
 
 
 class KitchenInt8(Int8):
-    """comfy-kitchen's one operation for all of it, where that is faster or there is no compiler."""
+    """comfy-kitchen's one operation for all of it, where our matmul is slower or does not run."""
 
     @classmethod
     def pays(cls, target: Target) -> bool:
         return True
 
     def multiply(self, tokens: Tensor) -> Tensor:
-        how = (_TYPE_CODES.index(tokens.dtype), self.group > 0, self.group or _TILE)
+        how = (TYPE_CODES.index(tokens.dtype), self.group > 0, self.group or _TILE)
         result: Tensor = torch.ops.comfy_kitchen.int8_linear(tokens, self.data, self.scale, self.bias, *how)
         return result
 
 
 @functools.lru_cache(maxsize=8)
 def _beats_the_host(dtype: torch.dtype, device: torch.device, cache: Cache) -> bool:
-    """Rounding the input is left out of our time, since the compiler folds it into a neighbouring kernel."""
+    """Rotating and rounding the input are left out of our time, since they are fused into the kernel before."""
     random = torch.Generator(device).manual_seed(0)
     rows = torch.randn(_SAMPLE, generator=random, device=device, dtype=dtype)
     weight = _quantised(torch.randn(_SAMPLE[1], _SAMPLE[1], generator=random, device=device))
-    rotation, type_code = _rotation(_TILE, dtype, device), _TYPE_CODES.index(dtype)
-    rounded = _quantised(_rotated(rows, rotation))
+    rounded = _quantised(convrot(rows, hadamard_matrix(_TILE, dtype, device)))
 
-    def ours(rows: Tensor) -> Any:
-        _rotated(rows, rotation)
-        return tuned_int8_matmul(*rounded, *weight, None, dtype)
+    def ours(_: Tensor) -> Tensor:
+        return int8_matmul(*rounded, *weight, None, dtype)
 
-    def theirs(rows: Tensor) -> Any:
-        return torch.ops.comfy_kitchen.int8_linear(rows, *weight, None, type_code, True, _TILE)
+    def theirs(rows: Tensor) -> Tensor:
+        product: Tensor = torch.ops.comfy_kitchen.int8_linear(rows, *weight, None, TYPE_CODES.index(dtype), True, _TILE)
+        return product
 
     with cache.building(Status()), timings_in(cache):
-        return (
-            Autotuner("int8 layer", {"host": theirs, "ours": ours}, cache, Int8.tolerance).winner(_SAMPLE, rows) is ours
-        )
+        tuner = Autotuner("int8 layer", {kitchen_name(): theirs, "ours": ours}, cache, Int8.tolerance)
+        return tuner.winner(_SAMPLE, rows) is ours

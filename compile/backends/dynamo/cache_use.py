@@ -1,4 +1,4 @@
-"""Has torch.compile work in our cache. Checking the cache takes time, so it waits until a step really builds."""
+"""Has the compilers work in our cache. Checking the cache takes time, so it waits until a step really builds."""
 
 import time
 from collections.abc import Iterator
@@ -10,32 +10,39 @@ from ...config.target import Target
 from ...status.status import Status
 
 
-class _Use:
+class CacheUse:
     def __init__(self, target: Target, status: Status) -> None:
-        self.target, self._status = target, status
+        self.target, self.status = target, status
+        self.cached_graphs = 0
+        """Those that were traced in this step, and for which the fuser had to build nothing."""
         self.until_the_end = ExitStack()
         self._checked: Cache | None = None
 
     def in_checked_cache(self) -> AbstractContextManager[None]:
         if self._checked is None:
-            self._checked = self.until_the_end.enter_context(self.target.cache.checked(self._status))
+            self._checked = self.until_the_end.enter_context(self.target.cache.checked(self.status))
         return self._checked.in_use()
 
 
-_use: ContextVar[_Use] = ContextVar("cache_use")
+_use: ContextVar[CacheUse] = ContextVar("cache_use")
+
+
+def current_use() -> CacheUse:
+    """Within `counting_builds`."""
+    return _use.get()
 
 
 @contextmanager
 def counting_builds(target: Target, status: Status) -> Iterator[None]:
-    """Surrounds a step, and tells `status` what torch.compile has built in it."""
+    """Surrounds a step, and tells `status` what has been built in it."""
     from torch._dynamo.utils import counters
 
     graphs, hits = counters["stats"]["unique_graphs"], counters["inductor"]["fxgraph_cache_hit"]
-    use = _Use(target, status)
+    use = CacheUse(target, status)
     with use.until_the_end:
         use.until_the_end.callback(_use.reset, _use.set(use))
         yield
-    loads = counters["inductor"]["fxgraph_cache_hit"] - hits
+    loads = counters["inductor"]["fxgraph_cache_hit"] - hits + use.cached_graphs
     status.cache_loads += loads
     if (builds := counters["stats"]["unique_graphs"] - graphs - loads) > 0:
         status.builds += builds

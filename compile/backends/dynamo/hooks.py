@@ -15,6 +15,7 @@ import torch
 from torch import fx
 from torch._dynamo import config, exc
 from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.output_graph import SubgraphTracer
 from torch._dynamo.symbolic_convert import InliningInstructionTranslator
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._dynamo.variables import UserFunctionVariable
@@ -25,10 +26,11 @@ from ...utils.outcome import NotWhole
 from ..base import MOST_SHAPES, Forward
 from .sizes import open_in_frame
 
-GraphCompiler = Callable[[fx.GraphModule, list[object]], Forward]
+DynamoBackend = Callable[[fx.GraphModule, list[object]], Forward]
 
 _RUN_AS_WRITTEN = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
 _CANNOT_BE_WHOLE = (exc.Unsupported, exc.UserError, exc.UncapturedHigherOrderOpError, exc.FailOnRecompileLimitHit)
+_FIRST_VERSION = "quickstep_first_version"
 _MOST_BUILDS_OF_A_FUNCTION = 4096
 """The host's functions are shared by all models and settings."""
 
@@ -61,7 +63,7 @@ def current_trace() -> Trace:
     return _current.get()
 
 
-def compile_function(function: Forward, compiler: GraphCompiler, is_whole: bool, **settings: bool) -> Forward:
+def compile_function(function: Forward, compiler: DynamoBackend, is_whole: bool, **settings: bool) -> Forward:
     """Like `torch.compile`. Call the result through `Trace.run`. `settings` are those of Dynamo's config.
 
     If `is_whole`, the result raises `NotWhole` where it would need a second graph.
@@ -74,9 +76,23 @@ def compile_function(function: Forward, compiler: GraphCompiler, is_whole: bool,
 
 def written_inputs(graph: fx.GraphModule) -> tuple[int, ...]:
     """Tracing has run the graph on fake tensors, whose version counters show each write."""
-    examples = [node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder")]
-    tensors = {place: each for place, each in enumerate(examples) if isinstance(each, torch.Tensor)}
-    return tuple(place for place, each in tensors.items() if each.is_inference() or each._version)
+    metas = [node.meta for node in graph.graph.find_nodes(op="placeholder")]
+    tensors = ((place, meta) for place, meta in enumerate(metas) if isinstance(meta.get("example_value"), torch.Tensor))
+    return tuple(place for place, meta in tensors if meta["example_value"]._version != meta.get(_FIRST_VERSION))
+
+
+@contextmanager
+def _noting_versions() -> Iterator[None]:
+    """The counter of a fake view does not start at 0."""
+    usual = SubgraphTracer.create_graph_input
+
+    def create_graph_input(*args: Any, **kwargs: Any) -> fx.Proxy:
+        proxy: fx.Proxy = usual(*args, **kwargs)
+        proxy.node.meta[_FIRST_VERSION] = getattr(proxy.node.meta.get("example_value"), "_version", None)
+        return proxy
+
+    with mock.patch.object(SubgraphTracer, "create_graph_input", create_graph_input):
+        yield
 
 
 class _FrameCallback:
@@ -100,7 +116,7 @@ class _FrameCallback:
             raise NotWhole
         try:
             sizes = open_in_frame(frame.f_locals, trace.open_sizes)
-            with compile_lock, config.patch(self._settings), _inlining_by_the_rules(trace), sizes:
+            with compile_lock, config.patch(self._settings), _inlining_by_the_rules(trace), _noting_versions(), sizes:
                 converted = self._convert(frame, *details)
         except Exception as error:
             if self._is_whole and isinstance(error, _CANNOT_BE_WHOLE):

@@ -1,0 +1,62 @@
+"""Turns a transformer's traced blocks into row kernels in CUDA C. It needs nothing that torch does not bring."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+
+import torch
+
+from ...config.settings import Settings
+from ...config.target import Target
+from ...ops.preload import preload
+from ...utils.outcome import BackendError
+from ..base import Forward, Fused, listed
+from ..dynamo import TracingBackend
+from ..dynamo.cache_use import current_use, one_build
+from ..dynamo.graph import TracedGraph
+from . import nvrtc
+from .codegen import Kernel
+from .graph import FusedGraph
+from .program import BuiltKernel
+
+_OLDEST_CARD = (7, 5)
+
+
+class Fuser(TracingBackend):
+    route = Fused.route
+    first_call_activity = "Fusing blocks"
+
+    def __init__(self, target: Target) -> None:
+        if target.device.type == "cuda" and torch.cuda.get_device_capability(target.device) < _OLDEST_CARD:
+            raise BackendError("fused kernels need an RTX 20 series card or later; nothing to do")
+        nvrtc.library()
+        preload(inductor=False).join()  # Dynamo imports Triton too, if it is there.
+        super().__init__(target, _fuse)
+
+    def notes(self) -> list[str]:
+        ignored = [name for name in self.target.settings.inductor_only() if name not in ("dynamic", "fullgraph")]
+        return listed("ignored here (only the inductor back end reads them)", ignored) + self.foreign_notes()
+
+
+def _fuse(graph: TracedGraph, settings: Settings) -> Forward:
+    return FusedGraph(graph.forward, graph.written, _StepBuilder())
+
+
+class _StepBuilder:
+    """A graph serves every model that has its kind of block, so it builds for whichever step is running."""
+
+    def building(self) -> AbstractContextManager[None]:
+        current_use().target.poll_cancel()
+        return one_build()
+
+    def device(self) -> torch.device:
+        return torch.empty(0, device=current_use().target.device).device
+
+    def load(self, kernels: Sequence[Kernel], is_new_graph: bool) -> dict[Kernel, BuiltKernel]:
+        use = current_use()
+        loaded, built = nvrtc.load(kernels, self.device(), use.target.cache)
+        use.cached_graphs += is_new_graph and not built
+        use.status.builds += bool(built) and not is_new_graph
+        return loaded
+
+    def note_unfused(self) -> None:
+        current_use().status.note("a part of a block could not be fused, and runs on torch's kernels")
