@@ -6,6 +6,7 @@ import comfy.model_management
 import pytest
 import torch
 from hosting import (
+    ON_GPU,
     Setup,
     compile_part,
     load_unet,

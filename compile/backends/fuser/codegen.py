@@ -183,7 +183,7 @@ class KernelWriter:
         self._stores.append(f"EACH_CHUNK({width}) if (IS_WITHIN({width})) store({pointer}, {vector});")
 
     def finish(self) -> Launch:
-        """All stores come last. In place they wait for the whole row's loads, since threads read each other's columns."""
+        """All stores come last. In place they wait for all loads, since threads read each other's columns."""
         spare = len(GRID_LIMITS) - len(self.grid)
         if spare < 0 or any(map(int.__gt__, self.grid, GRID_LIMITS)) or len(self._operands) > _MOST_OPERANDS:
             raise Unfusable("a launch has too many rows or operands")

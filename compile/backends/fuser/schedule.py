@@ -66,10 +66,10 @@ class _Scheduler:
         self._last_use |= dict.fromkeys((*self._inputs, *(each.buffer for each in views_in(recording.outputs))), end)
 
     def run(self) -> Schedule:
-        for self._now, op in enumerate(self._recording.ops):
+        for op in self._recording.ops:
             if op in self._left_to_torch or not self._defer(op):
                 self._call(op)
-        self._now = len(self._recording.ops)
+            self._now += 1
         results = dict.fromkeys(each.buffer for each in views_in(self._recording.outputs))
         homes = {each: self._store_unshared(each) for each in results if each not in self._inputs}
         for buffer, home in [(each, self._store(each)) for each in self._inputs]:
