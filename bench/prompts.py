@@ -12,6 +12,12 @@ from .texts import SHORT_TEXT
 Link = list[Any]
 
 _SOCKETS = {"UNet": "model", "VAE": "vae", "CLIP": "clip", "ControlNet": "control_net", "UpscaleModel": "upscale_model"}
+_VARIANTS: dict[str, tuple[str, dict[str, str]] | None] = {
+    "-override": ("RaceAttentionOverride", {}),
+    "-int8-attention": ("ModelAttentionBackend", {"attention": "comfy kitchen attention"}),
+    "-before-ada": None,
+}
+"""The endings of a model's name, each with the node that it puts on the model for all contestants."""
 
 
 class Prompt(dict[str, Any]):
@@ -47,9 +53,13 @@ class Model:
     """For models that make sound too: the shapes of their latents at a width and a height."""
 
     @property
+    def variant(self) -> str:
+        return next(filter(self.name.endswith, _VARIANTS), "")
+
+    @property
     def architecture(self) -> str:
-        """With its format. A name that ends in "-override" also puts an attention override on the model."""
-        return self.name.removesuffix("-override")
+        """With its format."""
+        return self.name.removesuffix(self.variant)
 
     def file_in(self, folder: str) -> str:
         """The random-weight LoRA or ControlNet that fits it."""
@@ -84,8 +94,10 @@ MODELS = {
         Model("krea2.fp8", 1024, (128, 12 * 2560)),
         Model("wan14b.fp8", 640, (512, 4096), frames=81),
         Model("flux.fp8-override", 1024, (512, 4096)),
+        Model("flux.fp8-before-ada", 1024, (512, 4096)),
         Model("flux.q4k", 1024, (512, 4096), budgets=(8,)),
         Model("h3.int8", 864, (128, 5120), budgets=(8,), height=480, streams=_h3_streams),
+        Model("h3.int8-int8-attention", 864, (128, 5120), budgets=(8,), height=480, streams=_h3_streams),
         Model("ltx2.fp8", 1280, (1024, 7680), budgets=(8,), height=704, streams=_ltx2_streams),
         Model("small-h3.int8", 64, (20, 5120), streams=_h3_streams),
         Model("small-sd15", 128),
@@ -215,7 +227,8 @@ class Job:
         random = prompt.add("positive", "RaceRandomConditioning", tokens=tokens, width=width)
         if name.endswith(".gguf"):
             return prompt.add("loader", "UnetLoaderGGUF", unet_name=name), random, random
-        return prompt.add("loader", "UNETLoader", unet_name=name, weight_dtype="default"), random, random
+        loader = "RaceLoaderBeforeAda" if self.model.variant == "-before-ada" else "UNETLoader"
+        return prompt.add("loader", loader, unet_name=name, weight_dtype="default"), random, random
 
     def _control(self, prompt: Prompt, positive: Link, negative: Link) -> tuple[Link, Link]:
         loaded = prompt.add("control", "ControlNetLoader", control_net_name=file_name(self.model.file_in("controlnet")))
@@ -241,8 +254,8 @@ class Job:
             )
         if self.probe:
             model = prompt.add("probe", self.probe, model=model)
-        if self.model.architecture != self.model.name:
-            model = prompt.add("override", "RaceAttentionOverride", model=model)
+        if node := _VARIANTS.get(self.model.variant):
+            model = prompt.add("variant", node[0], model=model, **node[1])
         if self.attention_patch:
             model = prompt.add("patch", "RaceAttentionPatch", model=model)
         return prompt.add("fp32", "ModelComputeDtype", model=model, dtype="fp32") if self.fp32 else model

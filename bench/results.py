@@ -12,7 +12,8 @@ from .server import Server
 FORMAT_VERSION = 1
 # The names of the figures that the report reads.
 STEP, GPU_TIME = "step, ms", "GPU time, ms"
-MEMORY = "peak GPU memory while sampling, GiB"
+OUTSIDE_ATTENTION, REST = "GPU time outside attention, ms", "GPU time outside attention and matmuls, ms"
+MEMORY, ACTIVATIONS = "peak GPU memory while sampling, GiB", "peak memory of activations, GiB"
 FIRST_IMAGE = "first image with empty caches, s"
 JOB_TIME, JOB_GPU_TIME = "whole job, s", "GPU time of the whole job, ms"
 

@@ -18,7 +18,7 @@ from .client import Outcome
 from .lane import Kernels, Lane, gpu_ms
 from .prompts import MODELS, Model, Prompt
 from .random_weights import file_name
-from .results import GPU_TIME, MEMORY, STEP
+from .results import ACTIVATIONS, GPU_TIME, MEMORY, OUTSIDE_ATTENTION, REST, STEP
 from .server import Server
 from .texts import LONG_TEXT
 from .whole_jobs import ESRGAN, WHOLE_JOBS, upscaled, whole_job
@@ -37,7 +37,8 @@ _VAES = {
 _CONTEXT_BYTES = GIB // 2
 _SECONDS_TO_NOTICE = 2.0  # Dynamic VRAM reads the card's free memory no more often.
 _KINDS_OF_KERNEL = {
-    "attention": r"flash|sdpa|fmha|^_attend",
+    "row kernels": r"^quickstep_rows",
+    "attention": r"flash|sdpa|fmha|^_attend|attn_kernel",
     "convolutions": r"^(?!.*(convrot|triton_|convert))(?:.*(fprop|conv|cudnn))|^_unfold|^_weave",
     "matmuls": r"nvjet|gemm|Gemm|cublas|cutlass|^_multiply",
     "unpacking": r"^_unpack_gguf",
@@ -247,10 +248,16 @@ def profile(lane: Lane) -> None:
     for name, (milliseconds, _) in kernels.items():
         kind = next(kind for kind, pattern in _KINDS_OF_KERNEL.items() if re.search(pattern, name))
         lane.figures[f"profile: {kind}, ms"] = lane.figures.get(f"profile: {kind}, ms", 0.0) + milliseconds
-    attention_ms = lane.figures.get("profile: attention, ms", 0.0)
-    lane.figures["GPU time outside attention, ms"] = lane.figures[GPU_TIME] - attention_ms
+    attention_ms, matmul_ms = (lane.figures.get(f"profile: {kind}, ms", 0.0) for kind in ("attention", "matmuls"))
+    lane.figures[OUTSIDE_ATTENTION] = lane.figures[GPU_TIME] - attention_ms
+    lane.figures[REST] = lane.figures[OUTSIDE_ATTENTION] - matmul_ms
     slowest = sorted(kernels.items(), key=lambda item: -item[1][0])[:45]
     lane.figures["kernels, ms and launches"] = [[name[:130], round(ms, 3), count] for name, (ms, count) in slowest]
+
+
+def activations(lane: Lane) -> None:
+    if torch.cuda.is_available():
+        lane.figures[ACTIVATIONS] = lane.probe("RacePeakMemory", steps=2) / GIB
 
 
 @contextmanager
@@ -316,6 +323,7 @@ SCENARIOS = {
         f"{name}-vae": Scenario(partial(other_vae, f"vae/{name}", *details), files=(f"vae/{name}",))
         for name, details in _VAES.items()
     },
+    "activations": Scenario(activations, for_transformers=True),
     "large": Scenario(large),
     "budgets": Scenario(budgets, for_transformers=True),
     "short-prompts": Scenario(short_prompts, files=("checkpoints/sd15",)),

@@ -24,6 +24,7 @@ def doctor(host: str | None) -> None:
         "PyTorch": diagnostics.pytorch,
         "CUDA graphs": diagnostics.gpu,
         "fused": _fused,
+        "NVRTC": diagnostics.nvrtc,
         "inductor": diagnostics.inductor,
         "nexfort": _nexfort,
         "onnxruntime": _onnxruntime,

@@ -29,6 +29,7 @@ def bug_report(status: dict[str, Any]) -> str:
     checks: dict[str, Callable[[], str]] = {
         "ComfyUI's version": partial(diagnostics.host_version, Path(management.__file__).parent),
         "CUDA graphs": diagnostics.gpu,
+        "NVRTC": diagnostics.nvrtc,
         "inductor": diagnostics.inductor,
     }
     sections = {

@@ -5,7 +5,9 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
+import comfy.model_management as management
 import folder_paths
 import nodes
 import torch
@@ -80,6 +82,14 @@ class RaceRandomConditioning:
         return ([[context, {"pooled_output": pooled}]],)
 
 
+class RaceLoaderBeforeAda(nodes.UNETLoader):  # type: ignore[misc]
+    """Loads an fp8 file as on an RTX 30 card, where the host unpacks each weight before its matmul."""
+
+    def load_unet(self, unet_name: str, weight_dtype: str) -> object:
+        with mock.patch.object(management, "supports_fp8_compute", return_value=False):
+            return super().load_unet(unet_name, weight_dtype)
+
+
 class RaceAttentionPatch:
     """Does what an IPAdapter does on every cross-attention: reads the sigma, and attends twice."""
 
@@ -138,6 +148,23 @@ class RaceProfile:
             return result
 
         return _around_sampler(model, profiled)
+
+
+class RacePeakMemory:
+    """Saves the most bytes that torch has held in a sampler's run, over those at its start."""
+
+    INPUT_TYPES, RETURN_TYPES, FUNCTION = _inputs(model="MODEL"), ("MODEL",), "run"
+
+    def run(self, model: Any) -> tuple[Any]:
+        def measured(executor: Callable[..., object], *args: object, **kwargs: object) -> object:
+            torch.cuda.synchronize()
+            torch.cuda.reset_peak_memory_stats()
+            before, result = torch.cuda.memory_allocated(), executor(*args, **kwargs)
+            torch.cuda.synchronize()
+            _save("RacePeakMemory", torch.cuda.max_memory_allocated() - before)
+            return result
+
+        return _around_sampler(model, measured)
 
 
 class RaceStepClock:

@@ -72,7 +72,9 @@ class ModuleGuards:
         if any(each.is_current(root) for each in self._accepted):
             return True
         snapshot = self._look(root)
-        if snapshot.unsupported_reason or not self._accepted or snapshot.changes_since(self._accepted[0], root):
+        if snapshot.unsupported_reason or not self._accepted:
+            return False
+        if snapshot.changes_since(self._accepted[0], root) is not None:
             return False
         self._accepted = [snapshot, self._accepted[0]]
         return True

@@ -94,7 +94,7 @@ def test_a_family_matches_by_its_path(name):
     if name in PLAIN:
         assert fast.paths == {"host"} and PLAIN[name] in line, line
     else:
-        assert fast.paths == {"fused"} and not fast.status.plain_blocks, line
+        assert fast.paths == {"fused"} and not fast.status.plain_blocks and "could not be fused" not in line, line
     assert all(each < TOLERANCE for each in differences(actual, expected))
     if name in PLAIN or name in ROUTED:
         return

@@ -103,7 +103,7 @@ def test_comfyui_reads_the_project_file():
 def test_with_nothing_else_installed_doctor_says_how_to_get_the_rest(bare, tmp_path):
     assert all(name in succeeds(bare, "--help") for name in ("demo", "bench", "install", "doctor"))
     lines = succeeds(bare, "doctor", cwd=tmp_path).splitlines()[1:]
-    assert len(lines) == 9 and all(line[13:].startswith("no ") for line in lines)
+    assert len(lines) == 10 and all(line[13:].startswith("no ") for line in lines)
     assert all("--host" in line for line in lines[:2]) and all("pip install torch" in line for line in lines[2:])
 
 

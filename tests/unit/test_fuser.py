@@ -1,7 +1,5 @@
 """The fuser's kernels give torch's results, in as few passes as the graph allows, from one build for all sizes."""
 
-from itertools import pairwise
-
 import comfy_kitchen
 import pytest
 import torch
@@ -10,7 +8,8 @@ from comfyui_quickstep.compile.backends.fuser import chunking
 from comfyui_quickstep.compile.backends.fuser.codegen import Launch
 from comfyui_quickstep.compile.backends.fuser.kitchen_rules import KITCHEN_RULES
 from comfyui_quickstep.compile.backends.fuser.rules import RULES
-from comfyui_quickstep.compile.ops.operators import tuned_attention
+from comfyui_quickstep.compile.ops.int8 import convrot, hadamard_matrix
+from fuser.blocks import int8_layer, int8_layer_inputs, packed_block, packed_inputs, rotations
 from fuser.graphs import DEVICE, Fused, noise
 
 aten, kitchen = torch.ops.aten, torch.ops.comfy_kitchen
@@ -56,18 +55,13 @@ EXAMPLES = {
     "aten.sum": lambda x, y: x.sum(-1)[..., None] * y,
     "aten.mean": lambda x, y: x.unflatten(2, (2, 32)).mean(-1, keepdim=True) * y.unflatten(2, (2, 32)),
     "aten.amax": lambda x, y: (x - 9).amax(2, keepdim=True) * y,
+    "aten._fused_rms_norm": lambda x, y: F.rms_norm(x, (64,), y[0, 0]),  # A CPU takes the norm apart.
     "aten.native_layer_norm": lambda x, y: F.layer_norm(x + 9, (64,), y[0, 0], y[0, 1]),
 }
 
 
-def rotations(tokens, pairs, dtype=torch.float32):
-    return noise(1, tokens, 1, pairs, 2, 2, dtype=dtype)
-
-
 def test_each_rule_has_an_example():
-    assert RULES.keys() - EXAMPLES.keys() == {"aten._fused_rms_norm", "quickstep.convrot"}, (
-        "they have tests of their own"
-    )
+    assert RULES.keys() - EXAMPLES.keys() == {"quickstep.convrot"}, "it has a test of its own"
 
 
 def test_each_rule_matches_torch():
@@ -96,6 +90,17 @@ def test_fp8_has_the_bits_that_torch_gives():
     values = torch.cat((steps, halfway, halfway * 1.001, halfway * 0.999, torch.tensor([500.0] * 7)))
     fused = Fused(lambda x: [x.clamp(-448, 448).to(FP8)]).check(torch.stack((values, -values)).to(DEVICE))
     assert fused.launches == 1
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_an_int8_layers_input_is_activated_rotated_and_rounded_in_one_pass(dtype):
+    fused = Fused(int8_layer).check(*int8_layer_inputs(dtype), tolerance=1.5e-2)
+    assert (fused.launches, fused.calls) == (1, {"quickstep.int8_matmul": 1})
+
+
+def test_the_rotation_is_convrots():
+    rows, matrix = noise(3, 1280), hadamard_matrix(256, torch.float32, DEVICE)
+    assert not Fused(lambda x, matrix: [convrot(x, matrix)]).check(rows, matrix).calls
 
 
 def test_a_nan_is_not_lost_in_a_maximum():
@@ -128,36 +133,6 @@ def test_each_of_kitchens_operators_is_fused(name):
         return [each.contiguous() for each in (results if len(tensors) == 2 else [results])]
 
     assert not Fused(graph).check(noise(2, 5, 384), rotations(5, 32), noise(64)).calls
-
-
-def packed_block(x, modulation, table, head_scale, qkv, out, up, down, *bounds):
-    """Like MiniMax H3's: segments of rows have their own modulation, and all is written in place."""
-    segments = list(enumerate(pairwise(bounds)))
-
-    def modulated():
-        normed = F.rms_norm(x, x.shape[1:], eps=1e-5)
-        for row, (start, end) in segments:
-            normed[start:end].mul_(1 + modulation[row, 0]).add_(modulation[row, 1])
-        return normed
-
-    def add(branch):
-        for row, (start, end) in segments:
-            x[start:end].addcmul_(branch[start:end], modulation[row, 2])
-
-    q, k, v = F.linear(modulated(), qkv)[None].chunk(3, -1)
-    heads = (each.unflatten(2, (2, 128)) for each in (q, k))
-    comfy_kitchen.rms_rope_split_half_(*heads, table, head_scale, head_scale, epsilon=1e-5, rot_dim=96)
-    add(F.linear(tuned_attention(q, k, v.clone(), 2)[0], out))
-    gate, value = F.linear(modulated(), up).chunk(2, -1)
-    add(F.linear(F.silu(gate) * value, down))
-    return [x]
-
-
-def packed_inputs(*bounds, dtype=torch.bfloat16):
-    shapes = ((768, 256), (256, 256), (1024, 256), (256, 512))
-    weights = [noise(*shape, dtype=dtype) / shape[1] ** 0.5 for shape in shapes]
-    small = (noise(9, 3, 256, dtype=dtype) / 3, rotations(bounds[-1], 48, dtype) / 2, noise(128, dtype=dtype))
-    return (noise(bounds[-1], 256, dtype=dtype), *small, *weights, *bounds)
 
 
 def test_one_build_serves_all_sizes_and_numbers_of_segments():

@@ -21,14 +21,19 @@ from .program import BuiltKernel
 _OLDEST_CARD = (7, 5)
 
 
+def require_fuser(device: torch.device | None = None) -> None:
+    """Raises `BackendError` if this machine cannot build the fuser's kernels."""
+    if torch.cuda.is_available() and torch.cuda.get_device_capability(device) < _OLDEST_CARD:
+        raise BackendError("fused kernels need an RTX 20 series card or later; nothing to do")
+    nvrtc.library()
+
+
 class Fuser(TracingBackend):
     route = Fused.route
     first_call_activity = "Fusing blocks"
 
     def __init__(self, target: Target) -> None:
-        if target.device.type == "cuda" and torch.cuda.get_device_capability(target.device) < _OLDEST_CARD:
-            raise BackendError("fused kernels need an RTX 20 series card or later; nothing to do")
-        nvrtc.library()
+        require_fuser(target.device)
         preload(inductor=False).join()  # Dynamo imports Triton too, if it is there.
         super().__init__(target, _fuse)
 

@@ -147,7 +147,7 @@ class KernelWriter:
             return replace(value, fits=buffer.dtype)
         width, offsets = len(address.columns), self._by_vector(address.columns)
         lanes = np.broadcast_to(mask, width).reshape(offsets.shape)
-        used, starts = lanes.any(1), offsets.min(1, where=lanes, initial=buffer.layout.end)
+        used, starts = np.asarray(lanes.any(1)), offsets.min(1, where=lanes, initial=buffer.layout.end)
         picks = (offsets - starts[:, None]).max(0, where=lanes, initial=0)
         if ((offsets != starts[:, None] + picks) & lanes).any() or picks.max() >= _WIDEST_WINDOW:
             raise Unfusable("neighbouring columns lie far apart in memory")

@@ -50,7 +50,7 @@ class Contents:
         contents: Contents | None = self
         while contents is not None:
             yield contents
-            contents = contents.pending and contents.pending.earlier
+            contents = contents.pending.earlier if contents.pending else None
 
     def read(self, layout: Layout, at: Position) -> Value:
         if (write := self.pending) and write.destination.layout == layout:

@@ -33,7 +33,9 @@ def library_paths(torch_folder: Path, cuda_major: str, platform: str) -> Iterato
 @functools.cache
 def library() -> ctypes.CDLL:
     """Raises `BackendError` if it does not load."""
-    path = next(library_paths(Path(torch.__file__).parent, str(torch.version.cuda).partition(".")[0], sys.platform))
+    if torch.version.cuda is None:
+        raise BackendError("only the builds of PyTorch for NVIDIA cards have NVRTC; nothing to do")
+    path = next(library_paths(Path(torch.__file__).parent, torch.version.cuda.partition(".")[0], sys.platform))
     try:
         # NVRTC opens this second library by its name alone, which finds only one that is already loaded.
         for builtins in path.parent.glob("*nvrtc-builtins*") if path.is_absolute() else ():

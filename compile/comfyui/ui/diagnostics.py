@@ -45,6 +45,16 @@ def gpu() -> str:
     return torch.cuda.get_device_name()
 
 
+def nvrtc() -> str:
+    """The fuser's compiler."""
+    from ...backends.fuser import require_fuser
+    from ...backends.fuser.nvrtc import version
+
+    gpu()
+    require_fuser()
+    return "version {}.{}, which builds a transformer's fused kernels".format(*version())
+
+
 def inductor() -> str:
     import torch
 

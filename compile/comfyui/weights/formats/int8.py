@@ -7,22 +7,16 @@ from torch import Tensor
 
 from ....cache.store import Cache
 from ....config.target import Target
+from ....ops.int8 import TYPE_CODES, convrot, hadamard_matrix, int8_matmul, kitchen_name, quantised
 from ....ops.operators import timings_in
 from ....ops.tuning import Autotuner
 from ....status.status import Status
 from ....utils.outcome import StaleTwin
 from ...protocols import HostLayer
-from .int8_operators import TYPE_CODES, convrot, hadamard_matrix, int8_matmul, kitchen_name
 from .weight import Borrow, Weight, borrow_quantised, has_a_known_layout, quantised_matmul, shape_of
 
 _TILE = 256
 _SAMPLE = (2048, 3072)
-
-
-def _quantised(rows: Tensor) -> tuple[Tensor, Tensor]:
-    exact = rows.float()
-    scales = (exact.abs().amax(-1) / 127).clamp(min=1e-30)
-    return (exact * (1 / scales)[:, None]).round().to(torch.int8).contiguous(), scales
 
 
 def _group(layer: HostLayer) -> int:
@@ -59,7 +53,7 @@ class Int8(Weight):
 
     def multiply(self, tokens: Tensor) -> Tensor:
         rows = tokens.reshape(-1, tokens.shape[-1])
-        rounded, scales = _quantised(rows if self.rotation is None else convrot(rows, self.rotation))
+        rounded, scales = quantised(rows if self.rotation is None else convrot(rows, self.rotation))
         product = int8_matmul(rounded, scales, self.data, self.scale, self.bias, tokens.dtype)
         return product.view(*tokens.shape[:-1], self.out_features)
 
@@ -82,8 +76,8 @@ def _beats_the_host(dtype: torch.dtype, device: torch.device, cache: Cache) -> b
     """Rotating and rounding the input are left out of our time, since they are fused into the kernel before."""
     random = torch.Generator(device).manual_seed(0)
     rows = torch.randn(_SAMPLE, generator=random, device=device, dtype=dtype)
-    weight = _quantised(torch.randn(_SAMPLE[1], _SAMPLE[1], generator=random, device=device))
-    rounded = _quantised(convrot(rows, hadamard_matrix(_TILE, dtype, device)))
+    weight = quantised(torch.randn(_SAMPLE[1], _SAMPLE[1], generator=random, device=device))
+    rounded = quantised(convrot(rows, hadamard_matrix(_TILE, dtype, device)))
 
     def ours(_: Tensor) -> Tensor:
         return int8_matmul(*rounded, *weight, None, dtype)

@@ -1,4 +1,4 @@
-"""The two operators of an int8 layer that a compiler must know by name: ConvRot's rotation, and the matmul."""
+"""An int8 layer's arithmetic. ConvRot's rotation and the matmul are operators, so that a compiler knows them."""
 
 import functools
 import importlib.metadata
@@ -6,11 +6,11 @@ import importlib.metadata
 import torch
 from torch import Tensor
 
-from ....cache.store import Cache
-from ....ops.fused import kernels
-from ....ops.kernels import reference
-from ....ops.operators import cache_for_timings, operator
-from ....ops.tuning import Autotuner, Candidate, size_class
+from ..cache.store import Cache
+from .fused import kernels
+from .kernels import reference
+from .operators import cache_for_timings, operator
+from .tuning import Autotuner, Candidate, size_class
 
 TYPE_CODES = (torch.float32, torch.float16, torch.bfloat16)
 """In the order of comfy-kitchen's numbers for them."""
@@ -23,6 +23,13 @@ def hadamard_matrix(size: int, dtype: torch.dtype, device: torch.device) -> Tens
     while len(matrix) < size:
         matrix = torch.kron(matrix, smallest)
     return matrix.to(device, dtype)
+
+
+def quantised(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows in int8, and a scale for each."""
+    exact = rows.float()
+    scales = (exact.abs().amax(-1) / 127).clamp(min=1e-30)
+    return (exact * (1 / scales)[:, None]).round().to(torch.int8).contiguous(), scales
 
 
 @functools.cache
