@@ -69,7 +69,7 @@ def _tuner(cache: Cache) -> Autotuner:
 def _int8_matmul(
     rows: Tensor, row_scales: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    inputs = (rows, row_scales, weight, scales, bias, dtype)
+    inputs = (rows, row_scales, weight, scales, bias if bias is None else bias.to(dtype), dtype)
     if not rows.is_cuda:
         return reference.int8_matmul(*inputs)
     return _tuner(cache_for_timings())((weight.shape, size_class(rows.shape[0]), dtype), *inputs)

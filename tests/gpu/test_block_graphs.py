@@ -3,7 +3,7 @@
 import comfy.ldm.flux.layers
 import pytest
 import torch
-from hosting import assert_matches, error, load_unet, loaded, unload_models
+from hosting import assert_matches, error, load_unet, loaded, not_foreign, unload_models
 from transformer_setups import COMPILED, TOLERANCE, compiled, plain_setup, prepare, sized, with_lora
 
 pytestmark = pytest.mark.gpu
@@ -50,3 +50,16 @@ def test_a_function_that_another_pack_replaces_runs_in_every_block(monkeypatch):
     result = fast.but(steps=8).sample()
     assert (len(calls), fast.status.piece_replays, fast.paths) == (8 * 4, 0, {COMPILED})
     assert error(result, plain.but(steps=8).sample()) < TOLERANCE < error(result, before) / 3
+
+
+def test_a_block_that_uploads_a_tensor_is_not_captured(monkeypatch):
+    def with_an_upload(*inputs, **named):
+        result = usual(*inputs, **named)
+        return result * torch.linspace(0.5, 1.5, result.shape[-1]).to(result)
+
+    usual = comfy.ldm.flux.layers.attention
+    monkeypatch.setattr(comfy.ldm.flux.layers, "attention", not_foreign(with_an_upload))
+    plain = plain_setup("flux").but(steps=8)
+    fast = compiled(plain)
+    assert_matches(fast, plain, [COMPILED], TOLERANCE)
+    assert not fast.status.piece_replays and "between the CPU and the GPU" in fast.status.line()

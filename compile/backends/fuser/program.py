@@ -69,8 +69,12 @@ def _launch(launch: Launch, kernel: BuiltKernel) -> Callable[[Tensors], None]:
 
 def _call(op: Op) -> Callable[[Tensors], None]:
     args, kwargs = [_getter(each) for each in op.args], {name: _getter(each) for name, each in op.kwargs.items()}
+    has_two_devices = len({each.device for buffers in buffers_of(op) for each in buffers}) > 1
 
     def run(tensors: Tensors) -> None:
+        # The warm-up looks for torch's warning of a wait, which a call through `torch.ops` does not pass on.
+        if has_two_devices and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("a block copies a tensor between the CPU and the GPU")
         returned = op.target(*[get(tensors) for get in args], **{name: get(tensors) for name, get in kwargs.items()})
         results = (returned,) if isinstance(returned, Tensor) else tree_leaves(returned)
         for view, result in zip(op.results, results, strict=False):
