@@ -81,6 +81,11 @@ class Expr:
     def without_last_axis(self) -> "Expr":
         return Expr(self.shape[:-1], lambda at: self.at(at.moved(*at.indexes, at.constant(0))))
 
+    def unsqueezed(self, axis: int) -> "Expr":
+        axis %= len(self.shape) + 1
+        shape = (*self.shape[:axis], 1, *self.shape[axis:])
+        return Expr(shape, lambda at: self.at(at.moved(*at.indexes[:axis], *at.indexes[axis + 1 :])))
+
     def rotated(self) -> "Expr":
         """Each group of 256 along the last axis, times ConvRot's Hadamard matrix."""
 
