@@ -113,7 +113,8 @@ class _Snapshot:
         shape = self._shape(root)
         self._seen.append([*shape[:-1], list(map(copy.copy, shape[-1]))])
         members = [_members(kind) for kind in self._classes]
-        self._structure = (shape[0], list(foreign), members, shape[-2])
+        self._structure = (shape[0], list(foreign), members)
+        self._globals = [(home, name, home[name]) for home in namespaces for name in _function_names(home)]
 
     def is_current(self, root: nn.Module) -> bool:
         try:
@@ -125,6 +126,9 @@ class _Snapshot:
 
     def changes_since(self, earlier: "_Snapshot", root: nn.Module) -> Changes | None:
         if not _equal(self._structure, earlier._structure) or self._settings.keys() != earlier._settings.keys():
+            return Changes()
+        # Only a rebound global counts. Dynamo adds globals of its own to the modules that it traces, and removes them.
+        if any(home.get(name, function) is not function for home, name, function in earlier._globals):
             return Changes()
         changed = [
             Setting(module, name)

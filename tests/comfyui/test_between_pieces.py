@@ -11,7 +11,7 @@ import comfy.samplers
 import nodes
 import pytest
 import torch
-from families import family_setup, streams_of
+from families import family_setup, resized, streams_of
 from hosting import conditioning, error, fail_after_piece, loaded, node, not_foreign
 from transformer_setups import (
     COMPILED,
@@ -217,6 +217,26 @@ def test_inductor_builds_the_pieces_and_only_the_first_change_of_size_compiles(n
 def test_a_patch_whose_result_changes_keeps_the_compiled_blocks():
     plain = plain_setup("flux").but(steps=3)
     assert_same(compiled(plain), plain, "other_work_from_the_fourth_call")
+
+
+@pytest.mark.usefixtures("dynamic_vram")
+def test_the_globals_that_dynamo_adds_to_the_hosts_modules_are_no_change():
+    """Dynamic VRAM's notes on the layers make the guards look afresh."""
+    torch._dynamo.reset()
+    gc.collect()
+    plain = plain_setup("flux")
+    fast = compiled(plain)
+    assert_same(fast, plain, "output_patch")
+    assert not fast.status.notes
+
+
+@pytest.mark.usefixtures("traceable_cpu_attention")
+def test_pieces_serve_any_number_of_steps_and_any_prompt():
+    plain = family_setup("MiniMax H3").but(steps=3)
+    fast = compiled(plain)
+    assert_same(fast, plain, "attention_override")
+    assert_same(*(resized(each, "MiniMax H3", tokens=23).but(steps=2) for each in (fast, plain)), "attention_override")
+    assert (fast.status.builds, fast.status.cache_loads) == (0, 0)
 
 
 def test_a_patch_that_changes_the_options_keeps_the_compiled_blocks():

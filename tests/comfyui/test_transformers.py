@@ -6,7 +6,7 @@ import comfy.ops
 import pytest
 from families import family_setup, resized, streams_of
 from hosting import ON_GPU, assert_matches, error, fail_after_piece, load_unet, node, unload_models
-from transformer_setups import COMPILED, MODELS, TOLERANCE, compiled, plain_setup, prepare, sized, with_lora
+from transformer_setups import COMPILED, FUSES, MODELS, TOLERANCE, compiled, plain_setup, prepare, sized, with_lora
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -125,11 +125,12 @@ def test_the_layers_that_the_fast_flag_picks(monkeypatch):
     assert_matches(compiled(plain), plain, [COMPILED], TOLERANCE)
 
 
-def test_the_fused_back_end_says_that_it_is_for_unets():
+@pytest.mark.skipif(FUSES, reason="the fuser runs here")
+def test_the_fused_back_end_says_that_it_needs_an_nvidia_card():
     plain = plain_setup("flux")
     fast = plain.but(model=node("QuickstepCompileUNet", model=plain.model, backend="fused"))
     assert_matches(fast, plain, ["host"], 1e-6)
-    assert "set backend to auto" in fast.status.line()
+    assert "needs an NVIDIA card; set backend to inductor" in fast.status.line()
 
 
 @pytest.mark.parametrize(("name", "kinds"), [("wan", 1), ("krea2", 1), ("flux", 2)])

@@ -30,7 +30,7 @@ def test_replays_equal_launches_through_loras_sizes_and_unloading(name, file):
     assert torch.equal(replayed(fast, plain, tolerance), launched)
     assert error(replayed(with_lora(fast), with_lora(plain), tolerance), launched) > 0.2
     assert torch.equal(replayed(fast, plain, tolerance), launched)
-    assert fast.status.piece_replays == 8 * (2 if name == "flux" else 1), "a change of LoRA captures nothing"
+    assert fast.status.piece_replays == 8 * (4 if name == "flux" else 2), "a change of LoRA captures nothing"
     replayed(sized(fast, name, 10, 14), sized(plain, name, 10, 14), tolerance)
     unload_models()
     (runner,) = loaded("compile.comfyui.host")._runners[fast.model.model.diffusion_model].values()

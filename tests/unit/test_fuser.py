@@ -152,6 +152,15 @@ def test_the_queries_and_keys_are_written_in_place_and_the_values_are_not_copied
     assert len({view.buffer for view in attention.views}) == 1
 
 
+def test_a_result_that_another_is_computed_from_is_not_copied():
+    def graph(x, weight):
+        keys, values = F.linear(x, weight).chunk(2, -1)
+        return [keys.mul_(2), values.clone()]
+
+    fused = Fused(graph).check(noise(5, 64), noise(128, 64))
+    assert (fused.launches, fused.calls) == (2, {"aten.mm": 1})
+
+
 def feed_forward(x, gate, up, down):
     return [x + gate * F.linear(F.gelu(F.linear(F.layer_norm(x, (64,)), up, down[0])), down)]
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from itertools import combinations
+from itertools import chain, combinations
 from typing import cast
 
 import torch
@@ -59,18 +59,29 @@ def open_in_frame(variables: Mapping[str, object], sizes: Collection[int]) -> It
     tensors = tensors_in([each for each in variables.values() if type(each) is not dict])
     numbers = [f"L[{name!r}]" for name, each in variables.items() if type(each) is int and each in sizes]
     axes = ((each, {axis for axis, size in enumerate(each.shape[:-1]) if size in sizes}) for each in tensors)
-    sources = ",".join([*numbers, *_indexes(variables, "L")])
+    listed = (_numbers_in(each, f"L[{name!r}]") for name, each in variables.items() if type(each) is list)
+    sources = ",".join([*numbers, *chain(*listed), *_changing_options(variables, "L")])
     with _opened(axes), torch.compiler.config.patch(dynamic_sources=sources):  # type: ignore[attr-defined]
         yield
 
 
-def _indexes(table: Mapping[str, object], source: str, depth: int = 2) -> Iterator[str]:
-    """Dynamo's names for the options that number the blocks. Some versions would compile a block for each number."""
+def _numbers_in(value: object, source: str, depth: int = 2) -> Iterator[str]:
+    """Dynamo's names for the whole numbers in a list, such as the bounds of MiniMax H3's segments."""
+    if type(value) is int:
+        yield source
+    elif depth and isinstance(value, list | tuple):
+        for place, item in enumerate(value):
+            yield from _numbers_in(item, f"{source}[{place}]", depth - 1)
+
+
+def _changing_options(table: Mapping[str, object], source: str, depth: int = 2) -> Iterator[str]:
+    """Dynamo's names for the block's number and the sampler's sigmas. Some versions guard options that no code reads."""
     for name, value in table.items():
-        if type(value) is int and str(name).endswith("_index"):
+        is_a_schedule = isinstance(value, Tensor) and str(name).endswith("sigmas")
+        if is_a_schedule or (type(value) is int and str(name).endswith("_index")):
             yield f"{source}[{name!r}]"
         elif type(value) is dict and depth:
-            yield from _indexes(value, f"{source}[{name!r}]", depth - 1)
+            yield from _changing_options(value, f"{source}[{name!r}]", depth - 1)
 
 
 @contextmanager

@@ -71,6 +71,8 @@ class _Scheduler:
                 self._call(op)
             self._now += 1
         results = dict.fromkeys(each.buffer for each in views_in(self._recording.outputs))
+        for buffer in results:  # Afterwards no result is still to be computed from another's memory.
+            self._store(buffer)
         homes = {each: self._store_unshared(each) for each in results if each not in self._inputs}
         for buffer, home in [(each, self._store(each)) for each in self._inputs]:
             if home is not buffer:
