@@ -17,6 +17,8 @@ QUICK = ("MiniMax H3", "LTX-2", "Flux.2", "Qwen-Image 2.1")
 PLAIN = {"SeedVR2": "a block is given a Cache"}
 # Their experts are picked by the values, where Dynamo must break the graph.
 ROUTED = ("Hunyuan3D 2.1",)
+# The number of each expert's tokens depends on the values, and the fuser needs all sizes beforehand.
+NOT_FUSED = ("HiDream-I1",)
 # The graphs beyond one for each kind of block, at the first size and at the two later ones.
 FURTHER_GRAPHS = {
     "Qwen-Image 2.1": (2, 0, 0),  # The pass over the prompt, in a piece on each side of the closure that caches.
@@ -94,7 +96,8 @@ def test_a_family_matches_by_its_path(name):
     if name in PLAIN:
         assert fast.paths == {"host"} and PLAIN[name] in line, line
     else:
-        assert fast.paths == {"fused"} and not fast.status.plain_blocks and "could not be fused" not in line, line
+        assert fast.paths == {"fused"} and not fast.status.plain_blocks, line
+        assert ("could not be fused" in line) == (name in NOT_FUSED), line
     assert all(each < TOLERANCE for each in differences(actual, expected))
     if name in PLAIN or name in ROUTED:
         return

@@ -17,7 +17,7 @@ from comfyui_quickstep.compile.cache.store import Cache
 from comfyui_quickstep.compile.ops.kernels import driver
 from comfyui_quickstep.compile.utils.outcome import BackendError
 from fuser.blocks import int8_layer, int8_layer_inputs, packed_block, packed_inputs
-from fuser.graphs import DEVICE, noise
+from fuser.graphs import ALL_SIZES, DEVICE, noise
 
 needs_nvrtc = pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUDA build of torch")
 ELF = b"\x7fELF"
@@ -36,7 +36,8 @@ int cuLaunchKernel(void* function, unsigned x, unsigned y, unsigned z, unsigned 
 
 
 def kernels_of(graph, *inputs):
-    return {step.kernel for step in schedule(record(graph, inputs), DEVICE).steps if isinstance(step, Launch)}
+    steps = schedule(record(graph, inputs), DEVICE, ALL_SIZES).steps
+    return {step.kernel for step in steps if isinstance(step, Launch)}
 
 
 def fp8_input(x):

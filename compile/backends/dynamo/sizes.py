@@ -75,7 +75,7 @@ def _numbers_in(value: object, source: str, depth: int = 2) -> Iterator[str]:
 
 
 def _changing_options(table: Mapping[str, object], source: str, depth: int = 2) -> Iterator[str]:
-    """Dynamo's names for the block's number and the sampler's sigmas. Some versions guard options that no code reads."""
+    """Dynamo's names for the block's number and the sampler's sigmas. Some versions guard even unread options."""
     for name, value in table.items():
         is_a_schedule = isinstance(value, Tensor) and str(name).endswith("sigmas")
         if is_a_schedule or (type(value) is int and str(name).endswith("_index")):

@@ -8,6 +8,7 @@ import torch
 from ...config.settings import Settings
 from ...config.target import Target
 from ...ops.preload import preload
+from ...utils.nested import tensors_in
 from ...utils.outcome import BackendError
 from ..base import Forward, Fused, listed
 from ..dynamo import TracingBackend
@@ -43,7 +44,11 @@ class Fuser(TracingBackend):
 
 
 def _fuse(graph: TracedGraph, settings: Settings) -> Forward:
-    return FusedGraph(graph.forward, graph.written, _StepBuilder())
+    from torch.fx.experimental.symbolic_shapes import is_concrete_int  # Imported on use, like Dynamo.
+
+    examples = tensors_in([node.meta.get("example_value") for node in graph.module.graph.nodes])
+    fixed_sizes = {int(size) for each in examples for size in each.shape if is_concrete_int(size)}
+    return FusedGraph(graph.forward, graph.written, fixed_sizes, _StepBuilder())
 
 
 class _StepBuilder:

@@ -1,7 +1,7 @@
 """One traced graph, with a program for each set of sizes. Programs share their kernels, so a new size builds none."""
 
 import logging
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -34,9 +34,18 @@ class Builder(Protocol):
 
 
 class FusedGraph:
-    def __init__(self, traced: Callable[..., Sequence[object]], written: Sequence[int], builder: Builder) -> None:
-        """`written` has the places of the inputs that the graph changes."""
-        self._traced, self._written, self._builder = traced, written, builder
+    def __init__(
+        self,
+        traced: Callable[..., Sequence[object]],
+        written: Sequence[int],
+        fixed_sizes: Container[int],
+        builder: Builder,
+    ) -> None:
+        """`written` has the places of the inputs that the graph changes.
+
+        Only `fixed_sizes`, which are the same in every call, are written into a kernel's source as a number of heads.
+        """
+        self._traced, self._written, self._fixed_sizes, self._builder = traced, written, fixed_sizes, builder
         self.programs: dict[Hashable, Program | None] = {}
         """None stands for sizes at which the graph could not be fused."""
 
@@ -59,7 +68,7 @@ class FusedGraph:
 
     def _program(self, inputs: Sequence[object]) -> Program | None:
         try:
-            plan = in_chunks(schedule(record(self._traced, inputs), self._builder.device()))
+            plan = in_chunks(schedule(record(self._traced, inputs), self._builder.device(), self._fixed_sizes))
         except Exception:  # Fake tensors have an error of their own for each thing that depends on the values.
             logger.debug("Quickstep: a graph could not be fused", exc_info=True)
             return None

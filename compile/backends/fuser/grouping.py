@@ -1,7 +1,7 @@
 """Stage 3: computes tensors in as few launches as their rows allow. All that leads to them goes into one kernel."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -39,10 +39,10 @@ class _Transfer(NamedTuple):
     destination: Index
 
 
-def launches_for(requests: Sequence[Request], open_sizes: Collection[int]) -> list[Launch]:
+def launches_for(requests: Sequence[Request], fixed_sizes: Container[int]) -> list[Launch]:
     """The first request gives the rows. Any other has one value for each row of that matrix, as int8's scales have."""
     first = requests[0]
-    rows, columns = ([0], [1]) if requests[1:] else _rows_and_columns(first.destination.layout, open_sizes)
+    rows, columns = ([0], [1]) if requests[1:] else _rows_and_columns(first.destination.layout, fixed_sizes)
     layouts = [layout for each in requests for layout in (each.source, each.destination.layout)]
     grid, rows = _merged(rows, layouts)
     transfers = [
@@ -83,16 +83,16 @@ def as_stored_view(contents: Contents, layout: Layout) -> View | None:
     return None if is_broadcast else View(buffer, Layout(layout.shape, (*strides, 1), offset))
 
 
-def _rows_and_columns(layout: Layout, open_sizes: Collection[int]) -> tuple[list[int], list[int]]:
+def _rows_and_columns(layout: Layout, fixed_sizes: Container[int]) -> tuple[list[int], list[int]]:
     """A row is the innermost axis. If that axis is one head, the row takes in a token's other heads."""
     columns, rows = layout.axes[:1], layout.axes[1:]
     width = math.prod(layout.shape[axis] for axis in columns)
     if width > _WIDEST_HEAD or not rows:
         return rows, columns
-    tokens = max(rows, key=lambda axis: (layout.shape[axis] in open_sizes, layout.shape[axis]))
+    tokens = max(rows, key=lambda axis: (layout.shape[axis] not in fixed_sizes, layout.shape[axis]))
     for axis in rows:
         size = layout.shape[axis]
-        counts_tokens = axis in (0, tokens) or size in open_sizes or size > _MOST_HEADS
+        counts_tokens = axis in (0, tokens) or size not in fixed_sizes or size > _MOST_HEADS
         if not counts_tokens and width * size <= _WIDEST_ROW_OF_HEADS:
             columns, width = [*columns, axis], width * size
     return [axis for axis in rows if axis not in columns], columns

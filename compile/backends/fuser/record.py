@@ -49,8 +49,6 @@ class Recording(NamedTuple):
     """None stands for a number."""
     ops: list[Op]
     outputs: list[object]
-    open_sizes: frozenset[int]
-    """The numbers among the inputs, which are the sizes that Dynamo has left open."""
 
 
 def record(graph: Callable[..., Sequence[object]], inputs: Sequence[object]) -> Recording:
@@ -62,7 +60,7 @@ def record(graph: Callable[..., Sequence[object]], inputs: Sequence[object]) -> 
         with recorder:
             outputs = graph(*fakes)
         views = tree_map_only(FakeTensor, recorder.view_of, list(outputs))
-    return Recording(buffers, recorder.ops, views, frozenset(int(each) for each in inputs if isinstance(each, int)))
+    return Recording(buffers, recorder.ops, views)
 
 
 class _Recorder(TorchDispatchMode):

@@ -3,7 +3,7 @@
 Memory is written once. It is overwritten only where the recording writes in place and nothing needs the old values.
 """
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Container, Hashable, Iterable, Sequence
 from itertools import combinations
 from typing import NamedTuple
 
@@ -41,19 +41,22 @@ def views_in(outputs: object) -> list[View]:
     return [leaf for leaf in tree_leaves(outputs) if isinstance(leaf, View)]
 
 
-def schedule(recording: Recording, device: torch.device) -> Schedule:
+def schedule(recording: Recording, device: torch.device, fixed_sizes: Container[int]) -> Schedule:
     """Whether an operator can be fused shows only when its result is needed. If it cannot, we begin again."""
     left_to_torch: set[Hashable] = set()
     while True:
         try:
-            return _Scheduler(recording, device, left_to_torch).run()
+            return _Scheduler(recording, device, fixed_sizes, left_to_torch).run()
         except Unfusable as error:
             assert error.op is not None and error.op not in left_to_torch
             left_to_torch.add(error.op)
 
 
 class _Scheduler:
-    def __init__(self, recording: Recording, device: torch.device, left_to_torch: set[Hashable]) -> None:
+    def __init__(
+        self, recording: Recording, device: torch.device, fixed_sizes: Container[int], left_to_torch: set[Hashable]
+    ) -> None:
+        self._fixed_sizes = fixed_sizes
         self._recording, self._device, self._left_to_torch = recording, device, left_to_torch
         self._inputs = [each for each in recording.inputs if each is not None]
         self._contents = {each: Contents(stored_in=each) for each in self._inputs}
@@ -134,7 +137,7 @@ class _Scheduler:
                 else:
                     groups.append([request])
         for requests in groups:
-            self._steps += launches_for(requests, self._recording.open_sizes)
+            self._steps += launches_for(requests, self._fixed_sizes)
             for contents, source, destination in requests:
                 assert contents.write is not None
                 if source == destination.layout and source.end == contents.write.destination.buffer.layout.end:
@@ -150,7 +153,7 @@ class _Scheduler:
             if buffer.layout.overlaps_itself:
                 raise CannotRecord("a tensor that overlaps itself is written to")
             home = buffer.like(buffer.layout)
-            self._steps += launches_for([Request(contents, buffer.layout, home.whole)], self._recording.open_sizes)
+            self._steps += launches_for([Request(contents, buffer.layout, home.whole)], self._fixed_sizes)
             contents.stored_in = home
         return contents.stored_in
 
@@ -177,7 +180,7 @@ class _Scheduler:
             return
         requests = (Request(contents, each, View(home, each)) for each in regions)
         try:
-            self._steps += [launch for each in requests for launch in launches_for([each], self._recording.open_sizes)]
+            self._steps += [launch for each in requests for launch in launches_for([each], self._fixed_sizes)]
         except Overwrites:
             return
         contents.stored_in = home

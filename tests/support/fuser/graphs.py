@@ -16,6 +16,7 @@ from . import load_on_the_cpu
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
+ALL_SIZES = range(2**31)
 CACHE = Cache(Path(tempfile.gettempdir(), "quickstep-test-kernels"))
 
 
@@ -27,7 +28,7 @@ class Fused:
     """`function` returns a sequence."""
 
     def __init__(self, function, written=()):
-        self.function, self.graph = function, FusedGraph(function, written, self)
+        self.function, self.graph = function, FusedGraph(function, written, ALL_SIZES, self)
         self.kernels, self.was_unfused = set(), False
 
     def building(self):
