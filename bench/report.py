@@ -53,7 +53,6 @@ _STAGES = ("text", "sampling", "decode", "upscale")
 _WITHOUT_TRITON = (
     ("SDXL's step at batch 8", "sdxl", "step at batch 8, ms"),
     ("Decoding a 1024² picture", "sdxl", "1024² decode, ms"),
-    ("Flux fp8's step", "flux.fp8", STEP),
 )
 _PEERS = {
     "built-in": "ComfyUI's TorchCompileModel",
