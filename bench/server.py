@@ -94,15 +94,20 @@ class Server:
             port = probe.getsockname()[1]
         self.url = f"http://127.0.0.1:{port}"
         arguments = [*host_arguments(base, models, files), "--listen", "127.0.0.1", "--port", str(port), *flags]
+        self._command = [str(python), "-B", str(host / "main.py"), *arguments]
+        self._environment = {**os.environ, **(environment or {})}
+        self.process = self._start()
+
+    def _start(self) -> "subprocess.Popen[bytes]":
         with self.log.open("wb") as log:
-            self.process = subprocess.Popen(
-                [str(python), "-B", str(host / "main.py"), *arguments],
-                cwd=base,
-                env={**os.environ, **(environment or {})},
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=subprocess.STDOUT,
-            )
+            streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": subprocess.STDOUT}
+            return subprocess.Popen(self._command, cwd=self.base, env=self._environment, **streams)
+
+    def restart(self) -> None:
+        """At the same address, and with the same folders."""
+        self.stop()
+        self.process = self._start()
+        self.wait_until_ready()
 
     def __enter__(self) -> "Server":
         try:

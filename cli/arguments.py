@@ -3,8 +3,10 @@
 import argparse
 import contextlib
 import shlex
+from typing import Any
 
-from ..bench.places import typed_path
+from ..bench.places import PACK, typed_path
+from ..compile.utils.version import own_version
 from .environment import PINNED_HOSTS
 
 COMPILERS = {
@@ -15,6 +17,7 @@ COMPILERS = {
     "oneflow": ("auto", "default"),
 }
 """The back end and mode that each `--compiler` means. The last three are OneDiff's names."""
+_ONLY_IN_A_CLONE = ("test", "types", "report")
 _RACE_FLAGS = ("models", "checkpoint", "contestants", "scenarios", "ablation", "flags", "together", "pack", "output")
 _PIPELINE_FLAGS = (
     *("variant", "scheduler", "prompt", "seed", "compiler", "compiler_config", "output_image", "print_output"),
@@ -43,10 +46,13 @@ def _parser() -> argparse.ArgumentParser:
     shared.add_argument("--host-version", choices=PINNED_HOSTS, help="get and use this pinned ComfyUI")
     shared.add_argument("--current-python", action="store_true", help="make no environment and install nothing")
     parser = argparse.ArgumentParser(prog="quickstep", description="Try, test and measure Quickstep.")
-    commands = parser.add_subparsers(dest="command", required=True)
+    parser.add_argument("--version", action="version", version=f"Quickstep {own_version()}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, help: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, parents=[shared], help=help, description=help, allow_abbrev=False)
+        is_listed = name not in _ONLY_IN_A_CLONE or (PACK / "run.py").is_file()
+        listing: dict[str, Any] = {"help": help} if is_listed else {}
+        return commands.add_parser(name, parents=[shared], description=help, allow_abbrev=False, **listing)
 
     demo = command("demo", "sample with and without Compile UNet, and print the difference")
     demo.add_argument("--checkpoint", type=typed_path, metavar="FILE", help="your own, in place of random weights")

@@ -7,11 +7,13 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..compile.comfyui.compat.versions import why_too_old
-from ..compile.comfyui.ui.notify import expect_status, status_listener
+from ..compile.comfyui.ui.notify import expect_status, show, status_listener
 from ..compile.config.settings import BACKENDS, DYNAMIC, MODES, Settings, parse_settings
 from ..compile.config.text import SettingsError
+from ..compile.status.headline import as_error
 from ..compile.status.status import Status, summary
 from ..compile.utils.outcome import PLAIN, Cause
+from .every_workflow import keep_out_of_saved_files
 from .parts import Attach, Source
 
 CATEGORY = "Quickstep"
@@ -33,11 +35,13 @@ def compile_schema(part: str, socket: Any, input_name: str, description: str, *a
 
 
 def _settings_inputs() -> list[Any]:
+    """All are optional, so that a client of the API may leave them out."""
     return [
         io.Combo.Input(
             "backend",
             options=list(BACKENDS),
             default="auto",
+            optional=True,
             tooltip="auto picks the best for this model and card. fused runs Quickstep's own kernels and is "
             "ready in seconds. inductor runs torch.compile and takes longer to build. nexfort and onnxruntime "
             "are optional installs; without them, auto runs.",
@@ -46,18 +50,21 @@ def _settings_inputs() -> list[Any]:
             "mode",
             options=list(MODES),
             default="default",
+            optional=True,
             advanced=True,
             tooltip="torch.compile's mode. Any but default makes auto pick inductor. max-autotune takes minutes.",
         ),
         io.Boolean.Input(
             "channels_last",
             default=True,
+            optional=True,
             advanced=True,
             tooltip="Keep images in the memory layout that convolutions are fastest in.",
         ),
         io.Boolean.Input(
             "cuda_graphs",
             default=True,
+            optional=True,
             advanced=True,
             tooltip="Record the GPU work once and replay it, with no Python in between. Costs some memory, "
             "and is given up by itself when memory is short.",
@@ -66,6 +73,7 @@ def _settings_inputs() -> list[Any]:
             "dynamic",
             options=list(DYNAMIC),
             default="auto",
+            optional=True,
             advanced=True,
             tooltip="For inductor and nexfort. on compiles once for all sizes, and off for each size. auto is "
             "on for a transformer, and for a UNet after the first change of size. fused never builds for a size.",
@@ -74,6 +82,7 @@ def _settings_inputs() -> list[Any]:
             "config",
             default="",
             multiline=True,
+            optional=True,
             advanced=True,
             placeholder='config (optional JSON), such as {"fusions": {"geglu": false}}',
             tooltip="JSON with any of the keys mode, options, memory_format, dynamic, fullgraph, fusions, provider, "
@@ -99,7 +108,8 @@ class CompileNode(io.ComfyNode):
     @classmethod
     def fingerprint_inputs(cls, **_: Any) -> str:
         """Never changes. ComfyUI asks for it at the start of each job, even of a node that it has cached."""
-        expect_status(cls.hidden.unique_id)
+        expect_status(cls.hidden.unique_id, cls.define_schema().display_name)
+        keep_out_of_saved_files(cls.hidden.unique_id)
         return ""
 
     @classmethod
@@ -108,7 +118,11 @@ class CompileNode(io.ComfyNode):
 
         A loader gives None for a part that its file lacks. `part` tells a status from another of the same node.
         """
-        settings = parse_settings(**inputs)
+        try:
+            settings = parse_settings(**inputs)
+        except SettingsError as error:  # A linked config is known only now.
+            show(cls.hidden.unique_id + part, as_error(f"config: {error}"))
+            raise
         status = Status(status_listener(cls.hidden.unique_id, _facts(source, settings), part))
         if source is None:
             _report_plain(status, "there is nothing to speed up: the loader's file lacks this part")

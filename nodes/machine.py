@@ -1,16 +1,14 @@
 """The card and the versions that a report was measured with."""
 
 import platform
-import re
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 import comfy.model_management as management
 import comfyui_version
 import torch
 
-_PROJECT_FILE = Path(__file__).resolve().parents[1] / "pyproject.toml"
+from ..compile.utils.version import own_version
 
 
 def describe_machine(device: torch.device) -> dict[str, Any]:
@@ -21,16 +19,11 @@ def describe_machine(device: torch.device) -> dict[str, Any]:
         "gpu_bytes": card.total_memory if card else None,
         "system": platform.system(),
         "comfyui": comfyui_version.__version__,
-        "quickstep": _own_version(),
+        "quickstep": own_version(),
         "torch": str(torch.__version__),
         "triton": installed("triton", "triton-windows", "triton-rocm", "pytorch-triton", "pytorch-triton-rocm"),
         "python": platform.python_version(),
     }
-
-
-def _own_version() -> str | None:
-    match = re.search(r'^version = "(.+)"', _PROJECT_FILE.read_text("utf-8"), re.MULTILINE)
-    return match[1] if match else None
 
 
 def installed(*names: str) -> str | None:

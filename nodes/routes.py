@@ -10,10 +10,12 @@ import nodes
 from aiohttp import web
 from server import PromptServer
 
+from ..compile.comfyui.ui.prompts import Prompt, running_job_id
 from ..compile.comfyui.ui.status_store import STATUS_STORE
-from .benchmark.embedding import drop_results
+from .benchmark.result_store import has_results, results_of
 from .bug_report import bug_report
-from .model_files import parts_that_gain
+from .placement import COMPILE_NODES, Placement
+from .queueing import on_prompt
 
 _PACK = Path(__file__).parents[1]
 _SERVED = {"extensions": "web", "workflow_templates": "workflows"}
@@ -23,7 +25,7 @@ def register_routes() -> None:
     if hasattr(PromptServer, "instance"):
         for name, answer in _ANSWERS.items():
             PromptServer.instance.routes.post(f"/quickstep/{name}")(_handler(answer))
-        PromptServer.instance.add_on_prompt_handler(drop_results)
+        PromptServer.instance.add_on_prompt_handler(on_prompt)
         pack = "".join(f"\\U{ord(letter):08x}" for letter in _PACK.name)  # As a pattern, free of braces.
         for prefix, folder in _SERVED.items():
             PromptServer.instance.routes.get(f"/{prefix}/{{pack:{pack}}}/{{file:.+}}")(_files_in(_PACK / folder))
@@ -51,10 +53,21 @@ def _handler(answer: Callable[..., Any]) -> Any:
     return handle
 
 
+def _state(jobs: list[str]) -> dict[str, object]:
+    """A result is large, so only its job is named."""
+    return {**STATUS_STORE.state(set(jobs), running_job_id()), "with_results": list(filter(has_results, jobs))}
+
+
+def _additions(prompt: Prompt) -> dict[str, object]:
+    placement = Placement(prompt)
+    additions = [each._asdict() | {"kind": COMPILE_NODES[each.socket][0]} for each in placement.additions()]
+    return {"additions": additions, "has_a_diffusion_model": placement.has_a_diffusion_model()}
+
+
 _ANSWERS: dict[str, Callable[..., Any]] = {
-    "state": lambda jobs: STATUS_STORE.state(set(jobs)),
-    "result": STATUS_STORE.result,
+    "state": _state,
+    "results": results_of,
     "report": lambda job, node: bug_report(dict(STATUS_STORE.state({job})["statuses"][node] or {})),
     "input-errors": lambda kind, inputs: nodes.NODE_CLASS_MAPPINGS[kind].input_errors(**inputs),
-    "parts-that-gain": parts_that_gain,
+    "additions": _additions,
 }

@@ -32,29 +32,37 @@ function store(node, result) {
 }
 
 /** The tone and the text of the line above the result. */
-function noticeFor(node, phase, state) {
-  const result = node.properties[KEY];
-  const errors = inputErrors(node);
+function noticeFor(places, state) {
+  const result = places[0].node.properties[KEY];
+  const [errors, phase] = [places.flatMap(inputErrors), places.map((place) => state.phases[idOf(place)]).find(Boolean)];
   if (errors.length) return ["error", errors.join(" ")];
   if (phase) return state.isOffline ? ["idle", "No connection to ComfyUI"] : ["working", `Measuring ${phase}`];
+  if (result && state.isOutdated(result.job)) return ["outdated", "Outdated: the workflow has changed since this result"];
   if (!result || (result.job && result.job === state.started.at(-1))) return ["idle", ""];
   const date = new Date(result.report?.created);
   return ["idle", `From an earlier job${isNaN(date) ? "" : `, ${date.toLocaleString()}`}`];
 }
 
+/** The node's result from the latest of the workflow's jobs that has one, unless the node holds that or a later one. */
+async function newResultFor(places, jobs) {
+  const held = places[0].node.properties[KEY];
+  for (const job of jobs.slice(jobs.indexOf(held?.job) + 1).reverse()) {
+    const results = await ask("results", { job });
+    const result = places.map((place) => results[idOf(place)]).find(Boolean);
+    if (result) return result;
+  }
+  return null;
+}
+
 async function drawAll() {
-  const [tab, state] = [activeTab(), tabState()];
-  const places = allPlaces().filter(({ node }) => panels.has(node));
-  for (const node of new Set(places.map((place) => place.node))) {
-    const ids = places.filter((place) => place.node === node).map(idOf);
-    const job = state.started.findLast((each) => ids.some((id) => state.results[id] === each));
-    if (job && node.properties[KEY]?.job !== job) {
-      const result = await ask("result", { job, node: ids.find((id) => state.results[id] === job) });
-      if (tab !== activeTab() || isLoading()) return;
-      if (result) store(node, result);
-    }
-    const now = tabState();
-    const [tone, text] = noticeFor(node, ids.map((id) => now.phases[id]).find(Boolean), now);
+  const [tab, jobs] = [activeTab(), tabState().with_results];
+  const everywhere = allPlaces().filter(({ node }) => panels.has(node));
+  for (const node of new Set(everywhere.map((place) => place.node))) {
+    const places = everywhere.filter((place) => place.node === node);
+    const result = await newResultFor(places, jobs);
+    if (tab !== activeTab() || isLoading()) return;
+    if (result && result.job !== node.properties[KEY]?.job) store(node, result);
+    const [tone, text] = noticeFor(places, tabState());
     const { notice } = panels.get(node);
     notice.hidden = !text;
     notice.dataset.tone = tone;

@@ -1,21 +1,14 @@
 // The commands that add the Compile nodes to a workflow, and remove them.
 
 import { app } from "../../scripts/app.js";
-import { isBenchmark } from "./benchmark.js";
-import { allPlaces, downstream, isOn, linksFrom } from "./graph.js";
+import { allPlaces, BYPASSED, downstream, hasMode, idOf, isUsed, linksFrom, readersBy } from "./graph.js";
+import { SETTINGS_NODE } from "./input_errors.js";
 import { redraw } from "./jobs.js";
-import { insert, takeOut } from "./rewiring.js";
+import { insertAll, takeOut } from "./rewiring.js";
 import { ask } from "./server.js";
 import { activeTab } from "./tabs.js";
 
-const COMPILE_NODES = {
-  MODEL: "QuickstepCompileUNet",
-  VAE: "QuickstepCompileVAE",
-  CLIP: "QuickstepCompileCLIP",
-  CONTROL_NET: "QuickstepCompileControlNet",
-  UPSCALE_MODEL: "QuickstepCompileUpscaleModel",
-};
-const SETTINGS_NODE = "QuickstepOneDiffSettings";
+const COMPILE_NODE = /^QuickstepCompile(UNet|VAE|CLIP|ControlNet|UpscaleModel)$/;
 
 const isOurs = (node) => Boolean(node.comfyClass?.startsWith("Quickstep"));
 
@@ -36,55 +29,52 @@ function asOneStep(change) {
   }
 }
 
-/** A Benchmark's baseline is meant to stay as it is. */
-function linksToSpeedUp(node, slot) {
-  return linksFrom(node, slot).filter((link) => {
-    const target = node.graph.getNodeById(link.target_id);
-    return !(target && isBenchmark(target) && target.inputs[link.target_slot].name === "baseline");
+/** The links that get the Compile node. One that leads to a `spared` input stays, and so does one to an unused node of ours. */
+function linksToSpeedUp(place, slot, spared) {
+  const passes = (reader) => reader.node.isVirtualNode || hasMode(reader, BYPASSED);
+  const beyond = (reader) => (passes(reader) ? reader.node.outputs.flatMap((_, next) => downstream(reader, next, passes)) : []);
+  const isSpared = (reader) => spared.some(([id, name]) => id === idOf(reader) && name === reader.input?.name);
+  return linksFrom(place.node, slot).filter((link) => {
+    const first = readersBy(place, link);
+    const isIdle = first.length && first.every((reader) => COMPILE_NODE.test(reader.node.type) && !isUsed(reader));
+    return !isIdle && !first.flatMap((reader) => [reader, ...beyond(reader)]).some(isSpared);
   });
 }
 
-/** The outputs that make a model of their own, which is in use and not compiled. Each is `{ node, slot, type }`. */
-function loadedModels() {
-  const places = allPlaces().filter(isOn);
-  const loaders = new Set(places.map(({ node }) => node).filter((node) => !node.subgraph && !node.isVirtualNode && !isOurs(node)));
-  const outputs = [...loaders].flatMap((node) => (node.outputs ?? []).map(({ type }, slot) => ({ node, slot, type })));
-  return outputs.filter(({ node, slot, type }) => {
-    if (!Object.hasOwn(COMPILE_NODES, type) || node.inputs?.some((input) => input.type === type)) return false;
-    const passes = (reader, output) => reader.node.isVirtualNode || [type, "*"].includes(output.type);
-    const later = places.filter((place) => place.node === node).flatMap((place) => downstream(place, slot, passes));
-    const isCompiled = later.some((reader) => reader.node.type === COMPILE_NODES[type] || /TorchCompile/i.test(reader.node.type));
-    return linksToSpeedUp(node, slot).length && !isCompiled;
-  });
-}
-
-/** Any diffusion model may gain, and most upscale models. The other parts' files tell whether they are of a kind that does. */
-async function gains({ node, type }) {
-  if (type === "MODEL" || type === "UPSCALE_MODEL") return true;
-  if (/audio/i.test(node.type)) return false; // It may read the same file as the video's VAE.
-  const names = (node.widgets ?? []).map(({ value }) => value).filter((value) => typeof value === "string");
-  return (await ask("parts-that-gain", { names })).includes(type);
-}
-
+/** The server decides, on the prompt that the workflow resolves to. A loader in a subgraph may be in it several times. */
 async function speedUp() {
-  const [tab, asked] = [activeTab(), loadedModels()];
-  const answers = await Promise.all(asked.map(gains));
+  const tab = activeTab();
+  const { additions, has_a_diffusion_model } = await ask("additions", { prompt: (await app.graphToPrompt()).output });
   if (tab !== activeTab()) return;
-  const isChosen = ({ node, slot }) => asked.some((each, index) => answers[index] && each.node === node && each.slot === slot);
-  const chosen = loadedModels().filter(isChosen); // The workflow may have changed meanwhile.
-  if (!chosen.length) return tell("info", "Nothing to add", "No loader here lacks a Compile node that could help it.");
-  const nodes = chosen.map(({ type }) => LiteGraph.createNode(COMPILE_NODES[type]));
-  asOneStep(() => chosen.forEach(({ node, slot }, index) => insert(nodes[index], node, linksToSpeedUp(node, slot))));
-  tell("success", "Quickstep added", `${nodes.map(({ title }) => title).join(", ")}. Run the workflow to see the gain.`);
+  const places = new Map(allPlaces().map((place) => [idOf(place), place]));
+  const chosen = [];
+  for (const { loader, slot, kind, spared } of additions) {
+    const place = places.get(loader);
+    const links = place ? linksToSpeedUp(place, slot, spared) : [];
+    const isNew = !chosen.some((each) => each.source === place?.node && each.links[0].origin_slot === slot);
+    if (links.length && isNew) chosen.push({ node: LiteGraph.createNode(kind), source: place.node, links });
+  }
+  if (!chosen.length && !has_a_diffusion_model) {
+    return tell("info", "These models cannot be sped up", "Quickstep needs a model from ComfyUI's own loaders, or one like them.");
+  }
+  if (!chosen.length) return tell("info", "Nothing to add", "Each model here that could gain already has a compile node.");
+  asOneStep(() => insertAll(chosen));
+  tell("success", "Quickstep added", `${chosen.map(({ node }) => node.title).join(", ")}. Run the workflow to see the gain.`);
+}
+
+/** OneDiff's Replace All puts a string primitive between the settings and a Compile node. */
+function removeIdleSettings(place) {
+  const passing = downstream(place, 0, () => true).map(({ node }) => node);
+  if (!passing.every((node) => node.type === "PrimitiveString")) return;
+  for (const node of [place.node, ...passing]) node.graph?.remove(node);
 }
 
 function removeCompileNodes() {
   const places = allPlaces();
-  const all = [...new Set(places.map(({ node }) => node))];
-  const compiles = all.filter((node) => Object.values(COMPILE_NODES).includes(node.type));
+  const compiles = [...new Set(places.map(({ node }) => node))].filter((node) => COMPILE_NODE.test(node.type));
   asOneStep(() => {
     for (const node of compiles) takeOut(node, places);
-    for (const node of all) if (node.type === SETTINGS_NODE && !linksFrom(node, 0).length) node.graph.remove(node);
+    places.filter(({ node }) => node.type === SETTINGS_NODE).forEach(removeIdleSettings);
   });
   const left = new Set(allPlaces().filter(({ node }) => isOurs(node)).map(({ node }) => node.title));
   const summary = `Removed ${compiles.length} Compile node${compiles.length === 1 ? "" : "s"}`;

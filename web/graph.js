@@ -34,8 +34,45 @@ export const linksFrom = (node, slot) => linksAt("origin", node, slot);
 
 export const linkTo = (node, slot) => linksAt("target", node, slot)[0];
 
-/** The places that read an output, each with its `input`. */
-export const readers = ({ node, parents }, slot) => linksFrom(node, slot).flatMap((link) => ends(node.graph, link, parents));
+/** Where an input comes from: a `value` that was typed, also into a subgraph's node or a primitive, or a `source` place. */
+export function origin({ node, parents }, name) {
+  const link = linkTo(node, node.inputs.findIndex((input) => input.name === name));
+  if (!link) return { value: node.widgets?.find((widget) => widget.name === name)?.value };
+  const source = node.graph.getNodeById(link.origin_id);
+  if (!source) {
+    const outer = { node: parents.at(-1), parents: parents.slice(0, -1) };
+    return outer.node ? origin(outer, node.graph.inputs[link.origin_slot].name) : {};
+  }
+  const passedOn = source.type === "Reroute" ? source.inputs[0].name : /^Primitive/.test(source.type) ? "value" : undefined;
+  return passedOn === undefined ? { source: { node: source, parents } } : origin({ node: source, parents }, passedOn);
+}
+
+/** Seeds, prompts and file names change from job to job, and leave the speed as it is. */
+function bearsOnSpeed({ name, type, value, serialize, options, linkedWidgets }) {
+  const isKept = serialize !== false && options?.serialize !== false && typeof value !== "object";
+  const isPrompt = type === "customtext" && name !== "config";
+  return isKept && !isPrompt && !linkedWidgets?.length && !/seed|filename_prefix|save_as/.test(name);
+}
+
+/** A short text that changes with the workflow's wiring and settings. */
+export function graphSignature() {
+  const described = allPlaces().flatMap((place) => {
+    const links = [...place.node.graph.links.values()];
+    const inputs = links.filter((link) => `${link.target_id}` === `${place.node.id}`);
+    if (!inputs.length && !links.some((link) => `${link.origin_id}` === `${place.node.id}`)) return [];
+    const sources = inputs.map((link) => `${link.target_slot} ${link.origin_id} ${link.origin_slot}`).sort();
+    const values = (place.node.widgets ?? []).filter(bearsOnSpeed).map(({ value }) => value);
+    return JSON.stringify([idOf(place), place.node.type, place.node.mode, sources, values]);
+  });
+  let hash = 0;
+  for (const letter of described.sort().join()) hash = (Math.imul(hash, 31) + letter.codePointAt(0)) | 0;
+  return `${described.length} ${hash}`;
+}
+
+/** The places that read by way of one of the node's links, each with its `input`. */
+export const readersBy = ({ node, parents }, link) => ends(node.graph, link, parents);
+
+const readers = (place, slot) => linksFrom(place.node, slot).flatMap((link) => readersBy(place, link));
 
 function ends(graph, link, parents) {
   const node = graph.getNodeById(link.target_id);

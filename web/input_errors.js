@@ -1,29 +1,36 @@
 // Has the server read a node's text inputs as they are typed, since a folded input would hide its error.
 
+import { origin } from "./graph.js";
 import { redraw } from "./jobs.js";
 import { ask } from "./server.js";
 
+export const SETTINGS_NODE = "QuickstepOneDiffSettings";
 const TEXT_INPUTS = ["config", "sweep", "save_as"];
-const latest = new WeakMap();
+const MOST_ANSWERS = 200;
+const answers = new Map();
 
-/** Messages such as "config: …". They are empty until the server has answered, and then the page is redrawn. */
-export function inputErrors(node) {
-  const isLinked = (name) => node.inputs.some((input, slot) => input.name === name && node.isInputConnected(slot));
-  const typed = node.widgets.filter(({ name, value }) => TEXT_INPUTS.includes(name) && value && !isLinked(name));
-  const inputs = Object.fromEntries(typed.map(({ name, value }) => [name, value]));
-  const key = JSON.stringify(inputs);
-  if (latest.get(node)?.key !== key) {
-    const question = { key, errors: [] };
-    latest.set(node, question);
-    if (typed.length) {
-      ask("input-errors", { kind: node.comfyClass, inputs }).then(
-        (errors) => {
-          question.errors = Object.entries(errors).map(([name, message]) => `${name}: ${message}`);
-          return redraw();
-        },
-        () => latest.delete(node),
-      );
-    }
+/** They are empty until the server has answered, and then the page is redrawn. */
+function errorsOf(kind, name, text) {
+  const key = JSON.stringify([kind, name, text]);
+  if (text && !answers.has(key)) {
+    if (answers.size >= MOST_ANSWERS) answers.clear();
+    answers.set(key, []);
+    ask("input-errors", { kind, inputs: { [name]: text } }).then(
+      (errors) => {
+        answers.set(key, Object.entries(errors).map(([input, message]) => `${input}: ${message}`));
+        return redraw();
+      },
+      () => answers.delete(key),
+    );
   }
-  return latest.get(node).errors;
+  return answers.get(key) ?? [];
+}
+
+/** Messages such as "config: …". The text may have been typed into a subgraph's node, a primitive or OneDiff Settings. */
+export function inputErrors(place) {
+  return TEXT_INPUTS.flatMap((name) => {
+    const { value, source } = origin(place, name);
+    if (source?.node.type !== SETTINGS_NODE) return errorsOf(place.node.comfyClass, name, value);
+    return errorsOf(SETTINGS_NODE, "mode", origin(source, "mode").value).map((each) => `${source.node.title}, ${each}`);
+  });
 }

@@ -1,83 +1,91 @@
-// Knows which jobs each workflow tab has queued, and asks the server what its nodes have to show for them.
+// Knows which jobs each open workflow has queued, and asks the server what its nodes have to show for them.
 
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
+import { graphSignature } from "./graph.js";
 import { ask } from "./server.js";
 import { activeTab, isLoading, loaded } from "./tabs.js";
 
-const STORAGE_KEY = "Quickstep.Jobs";
+const STORAGE_KEY = "Quickstep.OpenWorkflows";
 const MOST_JOBS = 500;
-const MOST_TABS = 40;
-const NOTHING = { started: [], statuses: {}, phases: {}, results: {} };
+const MOST_WORKFLOWS = 40;
+const NOTHING = { started: [], statuses: {}, phases: {}, titles: {}, with_results: [] };
 const NEWS = [
-  ...["quickstep.status", "quickstep.benchmark", "execution_cached"],
+  ...["quickstep.status", "quickstep.benchmark", "quickstep.ended", "execution_cached"],
   ...["execution_success", "execution_error", "execution_interrupted"],
 ];
-const jobsByTab = new WeakMap();
-const states = new WeakMap();
+const readStorage = () => JSON.parse(localStorage.getItem(STORAGE_KEY) ?? "{}");
+
+/**
+ * A workflow's jobs belong to one spell of editing, for which its undo history stands. So they end when the workflow
+ * is closed, and two tabs that were opened from one file each have their own.
+ */
+const sessions = new WeakMap();
+const beforeReload = readStorage();
+const ownNames = new Set();
 const listeners = [];
 let isOffline = false;
 let isAsking = false;
 let isStale = false;
 
-/** Its fields are those of `StatusStore.state` in compile/comfyui/ui/status_store.py. */
-export const tabState = () => ({ ...(states.get(activeTab()) ?? NOTHING), isOffline });
+const nameOf = (tab) => `${tab.path} ${tab.activeState?.id}`;
+
+/** `jobs` has each job's id with the signature of the graph that was queued. `signature` is the graph's present one. */
+function sessionOf(tab) {
+  if (!sessions.has(tab.changeTracker)) sessions.set(tab.changeTracker, { jobs: new Map(), state: NOTHING });
+  return sessions.get(tab.changeTracker);
+}
+
+/** The active tab's. It takes over the jobs from before a reload, if the graph has come back as it was left. */
+function activeSession() {
+  const [session, name] = [sessionOf(activeTab()), nameOf(activeTab())];
+  session.signature = graphSignature();
+  const earlier = beforeReload[name];
+  if (earlier?.signature === session.signature) session.jobs = new Map([...earlier.jobs, ...session.jobs]);
+  if (earlier) ownNames.add(name);
+  delete beforeReload[name];
+  return session;
+}
+
+/** The fields of the server's answer to "state", and `isOutdated(job)`: whether the graph has changed since that job. */
+export function tabState() {
+  const { state, jobs, signature } = sessionOf(activeTab());
+  return { ...state, isOffline, isOutdated: (job) => Boolean(jobs.get(job)) && jobs.get(job) !== signature };
+}
 
 /** `listener` is called when the state or the graph may have changed. It may be asynchronous. */
 export const onChange = (listener) => listeners.push(listener);
 
-export const redraw = () => Promise.all(isLoading() ? [] : listeners.map((listener) => listener()));
-
-const nameOf = (tab) => `${tab.path} ${tab.activeState?.id}`;
-
-const storedJobs = () => JSON.parse(localStorage.getItem(STORAGE_KEY) ?? "{}");
-
-function jobsOf(tab) {
-  if (!jobsByTab.has(tab)) jobsByTab.set(tab, new Set(storedJobs()[nameOf(tab)]));
-  return jobsByTab.get(tab);
+export async function redraw() {
+  if (isLoading()) return;
+  activeSession();
+  await Promise.all(listeners.map((listener) => listener()));
 }
 
-function store(tab) {
-  if (!jobsByTab.get(tab)?.size) return;
-  const others = Object.entries(storedJobs()).filter(([name]) => name !== nameOf(tab));
-  const latest = [...others, [nameOf(tab), [...jobsOf(tab)].slice(-MOST_JOBS)]].slice(-MOST_TABS);
+/** For a reload. What other windows have stored stays. */
+function remember() {
+  const open = app.extensionManager.workflow.openWorkflows.filter((tab) => sessions.get(tab.changeTracker)?.jobs.size);
+  const ours = open.map((tab) => [nameOf(tab), { signature: sessionOf(tab).signature, jobs: [...sessionOf(tab).jobs] }]);
+  for (const [name] of ours) ownNames.add(name);
+  const others = Object.entries(readStorage()).filter(([name]) => !ownNames.has(name));
   try {
-    localStorage.setItem(STORAGE_KEY, JSON.stringify(Object.fromEntries(latest)));
+    localStorage.setItem(STORAGE_KEY, JSON.stringify(Object.fromEntries([...others, ...ours].slice(-MOST_WORKFLOWS))));
   } catch {
     // The browser's storage is full, which costs only the status after a reload.
   }
 }
 
-function claim(tab, job) {
-  if (!tab || !job || jobsOf(tab).has(job)) return;
-  jobsOf(tab).add(job);
-  store(tab);
-  refresh();
-}
-
-/** The frontend's own record tells apart two tabs opened from one file. It is private, and may go. */
-function jobRecord() {
-  const execution = app.extensionManager._p?.state?.value?.execution;
-  // `queuedJobs` lacks a job that ended before it was confirmed, on the frontends that have the paths.
-  return execution?.jobIdToSessionWorkflowPath ?? execution?.queuedJobs ?? execution?.queuedPrompts;
-}
-
-/** Call just after a job is queued. */
-export function claimQueuedJobs() {
-  const record = jobRecord() ?? {};
-  if (record instanceof Map) {
-    const [job, path] = [...record].at(-1) ?? [];
-    claim(app.extensionManager.workflow.getWorkflowByPath(path), job);
-  } else {
-    const [job, details] = Object.entries(record).at(-1) ?? [];
-    claim(details?.workflow, job);
-  }
-}
-
-function claimByWorkflowId({ prompt_id, workflow_id }) {
+/** The server sends this as soon as it has the prompt, when the tab that queued it is nearly always still showing. */
+function claim({ prompt_id, workflow_id }) {
   const tabs = [activeTab(), ...app.extensionManager.workflow.openWorkflows];
-  const isUnclaimed = !tabs.some((tab) => jobsByTab.get(tab)?.has(prompt_id));
-  if (workflow_id && isUnclaimed) claim(tabs.find((tab) => tab?.activeState?.id === workflow_id), prompt_id);
+  const isShowing = !isLoading() && app.rootGraph.id === workflow_id;
+  const tab = isShowing ? activeTab() : tabs.find((each) => each?.changeTracker && each.activeState?.id === workflow_id);
+  if (!tab) return;
+  const { jobs, signature } = isShowing ? activeSession() : sessionOf(tab);
+  jobs.set(prompt_id, signature);
+  if (jobs.size > MOST_JOBS) jobs.delete(jobs.keys().next().value);
+  remember();
+  refresh();
 }
 
 /** Asks once more than it has begun to, however often it is called meanwhile. */
@@ -88,29 +96,22 @@ export async function refresh() {
   while (isStale) {
     await loaded();
     isStale = false;
-    await askForTab(activeTab()).catch((error) => isOffline || console.warn(error));
+    await askFor(activeSession()).catch((error) => isOffline || console.warn(error));
   }
   isAsking = false;
 }
 
-async function askForTab(tab) {
+async function askFor(session) {
   await redraw();
-  const jobs = jobsOf(tab);
-  if (!jobs.size) return;
-  const state = await ask("state", { jobs: [...jobs] });
-  states.set(tab, state);
+  if (!session.jobs.size) return;
+  const state = (session.state = await ask("state", { jobs: [...session.jobs.keys()] }));
   await redraw();
-  const holdResults = Object.values(state.results);
-  for (const job of state.started.slice(0, -1)) if (!holdResults.includes(job)) jobs.delete(job);
+  for (const job of state.started.slice(0, -1)) if (!state.with_results.includes(job)) session.jobs.delete(job);
 }
 
 export function followJobs() {
-  for (const event of NEWS) {
-    api.addEventListener(event, ({ detail }) => {
-      if (!jobRecord()) claimByWorkflowId(detail);
-      refresh();
-    });
-  }
+  api.addEventListener("quickstep.queued", ({ detail }) => claim(detail));
+  for (const event of NEWS) api.addEventListener(event, refresh);
   for (const [event, isLost] of [["reconnecting", true], ["reconnected", false]]) {
     api.addEventListener(event, () => {
       isOffline = isLost;
@@ -119,6 +120,5 @@ export function followJobs() {
   }
   api.addEventListener("graphChanged", () => loaded().then(redraw));
   document.addEventListener("litegraph:set-graph", () => loaded().then(redraw), true);
-  // A tab has a new name once it is saved.
-  window.addEventListener("pagehide", () => app.extensionManager.workflow.openWorkflows.forEach(store));
+  window.addEventListener("pagehide", remember);
 }

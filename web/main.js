@@ -5,11 +5,22 @@ import { addBenchmarkPanel, followBenchmarks, isBenchmark } from "./benchmark.js
 import { commands } from "./commands.js";
 import { html } from "./dom.js";
 import { followJobs, refresh } from "./jobs.js";
+import { explainLostLinks } from "./onediff.js";
 import { addStatusPanel, followStatus, hasStatus } from "./status.js";
 
 app.registerExtension({
   name: "Quickstep",
   commands,
+  settings: [
+    {
+      id: "Quickstep.SpeedUpEveryWorkflow", // nodes/every_workflow.py reads it.
+      name: "Speed up every workflow",
+      category: ["Quickstep", "Speed", "Speed up every workflow"],
+      tooltip: "The server adds the Compile nodes to each job. Your graphs, files and pictures hold none of them.",
+      type: "boolean",
+      defaultValue: false,
+    },
+  ],
   menuCommands: [{ path: ["Edit"], commands: commands.map(({ id }) => id) }],
   getCanvasMenuItems: () => [
     null,
@@ -27,7 +38,8 @@ app.registerExtension({
     else return;
     setTimeout(refresh); // By then it is in a graph.
   },
-  afterConfigureGraph() {
+  afterConfigureGraph(missingNodes) {
+    explainLostLinks(missingNodes);
     setTimeout(refresh);
   },
   // A frontend that keeps each tab's graph configures nothing when the user changes tabs.

@@ -3,6 +3,7 @@
 import { linksFrom, linkTo } from "./graph.js";
 
 const GAP = 50;
+const ROOM_FOR_A_STATUS = 50;
 const GRID = 40;
 const FARTHEST = 60;
 
@@ -15,13 +16,22 @@ function join(graph, from, to) {
   else source.connect(from.origin_slot, target, to.target_slot, reroute);
 }
 
-/** `node` has one output, and `links` all leave one output of `source`. */
-export function insert(node, source, links) {
-  const { graph } = source;
-  node.pos = freePlace(node, source);
-  graph.add(node);
-  source.connect(links[0].origin_slot, node, 0);
-  for (const link of links) join(graph, { origin_id: node.id, origin_slot: 0 }, link);
+/** Each new `node` has one output, and its `links` all leave one output of its `source`. A graph's nodes form one column. */
+export function insertAll(additions) {
+  for (const graph of new Set(additions.map(({ source }) => source.graph))) {
+    const column = additions.filter(({ source }) => source.graph === graph);
+    const heights = column.map(({ node }) => node.size[1] + ROOM_FOR_A_STATUS + GAP);
+    const width = Math.max(...column.map(({ node }) => node.size[0]));
+    let [x, y] = freePlace([width, heights.reduce((sum, each) => sum + each) - GAP], column[0].source);
+    column.forEach(({ node, source, links }, index) => {
+      node.pos = [x, y];
+      node.setSize([width, node.size[1]]);
+      y += heights[index];
+      graph.add(node);
+      source.connect(links[0].origin_slot, node, 0);
+      for (const link of links) join(graph, { origin_id: node.id, origin_slot: 0 }, link);
+    });
+  }
 }
 
 /** Joins what feeds the node's first input to all that read its output. `places` are the workflow's. */
@@ -46,8 +56,7 @@ function bridge(node, input, output, places) {
 }
 
 /** The nearest to the right of `source` that covers no node. */
-function freePlace(node, source) {
-  const [width, height] = node.size;
+function freePlace([width, height], source) {
   const covers = ([x, y], { pos, size }) =>
     x < pos[0] + size[0] + GAP && pos[0] < x + width + GAP && y < pos[1] + size[1] + GAP && pos[1] < y + height + 2 * GAP;
   const steps = Array.from({ length: 2 * FARTHEST + 1 }, (_, index) => (index - FARTHEST) * GRID);

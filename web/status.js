@@ -1,5 +1,6 @@
 // The status on every Compile node, and under each subgraph node that holds one.
 
+import { app } from "../../scripts/app.js";
 import { button, copy } from "./buttons.js";
 import { captionsOf } from "./captions.js";
 import { html } from "./dom.js";
@@ -10,6 +11,8 @@ import { ask } from "./server.js";
 import { addPanel } from "./widget.js";
 
 const LINE_HEIGHT = 16;
+const ADDED = "/quickstep";
+const addedPanel = html("details", { class: "quickstep quickstep-added", open: "" }, html("summary", {}, "Quickstep"), html("div"));
 const panels = new WeakMap();
 const drawn = new WeakMap();
 
@@ -26,15 +29,23 @@ const idle = (headline, remark) => ({ tone: "idle", headline, remark });
 function statusAt(place, state) {
   if (hasMode(place, MUTED)) return idle("Muted");
   if (hasMode(place, BYPASSED)) return idle("Bypassed", "Nothing is sped up here.");
-  const [error] = inputErrors(place.node);
+  const [error] = inputErrors(place);
   if (error) return { tone: "error", headline: "This setting cannot be used", remark: error };
   if (!isUsed(place)) return idle("Not in use", "Its output leads to nothing that is saved or shown.");
+  return reported(idOf(place) + (place.part ?? ""), state);
+}
+
+/** What the server has for the node of that id in the prompt. */
+function reported(node, state) {
   if (state.isOffline) return idle("No connection to ComfyUI");
-  const node = idOf(place) + (place.part ?? "");
-  const status = state.statuses[node];
-  if (!status) return idle(state.started.length ? "Not run in the latest job" : "Not run yet");
-  const remark = status.is_earlier ? `From an earlier job · ${status.remark}` : status.remark;
-  return { ...status, remark, address: { job: state.started.at(-1), node } };
+  const [status, job] = [state.statuses[node], state.started.at(-1)];
+  if (!status) return idle(job ? "Not run in the latest job" : "Not run yet");
+  if (!status.facts) return status;
+  const shown = { ...status, address: { job, node } };
+  if (state.isOutdated(job) && !state.is_running) {
+    return { ...shown, ...idle("Outdated", `The workflow has changed since this job: ${status.headline}`) };
+  }
+  return status.is_earlier ? { ...shown, remark: `From an earlier job · ${status.remark}` } : shown;
 }
 
 /** Says which of several it is. `owner` shows it, and is its node or one of its parents. */
@@ -69,20 +80,32 @@ export function addStatusPanel(node) {
   panels.set(node, addPanel(node, "quickstep-statuses", LINE_HEIGHT));
 }
 
+/** Each row is a label and a status. */
+function drawRows(panel, rows) {
+  while (panel.children.length > rows.length) panel.lastChild.remove();
+  rows.forEach((row, index) => drawRow(panel.children[index] ?? panel.appendChild(newRow()), ...row));
+}
+
+/** The nodes that the server has added under Speed up every workflow are in no graph, so they share one panel. */
+function drawAddedNodes(state) {
+  const added = Object.keys(state.statuses).filter((node) => node.includes(ADDED)).sort();
+  drawRows(addedPanel.lastChild, added.map((node) => [state.titles[node], reported(node, state)]));
+  if (!added.length) addedPanel.remove();
+  else if (!addedPanel.isConnected) app.canvas.canvas.parentElement.append(addedPanel);
+}
+
 function drawAll() {
-  const [state, everywhere] = [tabState(), allPlaces()];
-  const ours = everywhere.filter(({ node }) => hasStatus(node)).flatMap(withParts);
+  const state = tabState();
+  const ours = allPlaces().filter(({ node }) => hasStatus(node)).flatMap(withParts);
   const statuses = new Map(ours.map((place) => [place, statusAt(place, state)]));
   const holders = [...new Set(ours.flatMap(({ parents }) => parents))];
   const captions = captionsOf(holders).map((caption, index) => [holders[index], caption]);
   for (const [owner, panel] of new Map([...ours.map(({ node }) => [node, panels.get(node)]), ...captions])) {
     const places = ours.filter(({ node, parents }) => node === owner || parents.includes(owner));
-    while (panel.children.length > places.length) panel.lastChild.remove();
-    places.forEach((place, index) => {
-      const uses = places.filter(({ node, part }) => node === place.node && !part).length;
-      drawRow(panel.children[index] ?? panel.appendChild(newRow()), labelOf(place, owner, uses), statuses.get(place));
-    });
+    const usesOf = (place) => places.filter(({ node, part }) => node === place.node && !part).length;
+    drawRows(panel, places.map((place) => [labelOf(place, owner, usesOf(place)), statuses.get(place)]));
   }
+  drawAddedNodes(state);
 }
 
 export const followStatus = () => onChange(drawAll);

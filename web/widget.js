@@ -2,7 +2,6 @@
 
 import { app } from "../../scripts/app.js";
 import { html } from "./dom.js";
-import { claimQueuedJobs } from "./jobs.js";
 import { amend, loaded } from "./tabs.js";
 
 const MARGIN = 10;
@@ -18,7 +17,6 @@ export function addPanel(node, name, height) {
     getMaxHeight: needed,
   });
   widget.serialize = false; // Keeps it out of the saved workflow.
-  widget.afterQueued = claimQueuedJobs;
   ensureOnAdded(node);
 
   let drawn = false;

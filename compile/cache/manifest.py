@@ -6,6 +6,7 @@ Triton and Inductor trust any file that has the right name. Loading a library th
 import contextlib
 import json
 import os
+import shutil
 import time
 import uuid
 import zlib
@@ -68,6 +69,15 @@ class CacheManifest:
             for name, file, state in self._files():
                 if state.st_mtime >= since and name not in entries:
                     _delete(file)
+
+    def copy_to(self, root: Path) -> bool:
+        """Copies the builds with their checksums. Returns whether there were any. Raises `OSError`."""
+        files = list(self._files())
+        for file in [self._file, *(file for _, file, _ in files)] if files else ():
+            copy = root / file.relative_to(self._root)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
+        return bool(files)
 
     def _clear_out(self) -> int:
         marks = {mark: mark.stat().st_mtime for mark in self._marks.glob("*") if not mark.suffix}

@@ -22,7 +22,7 @@ from pathlib import Path
 
 from ..status.status import Status, summary
 from ..utils.odd_paths import by_plain_name, short_name
-from ..utils.user_folder import user_folder
+from ..utils.user_folder import user_folder, without_tilde
 from .files import is_disk_failure, mark_as_ours, own_folder_in, require_room, write_whole
 from .manifest import CacheManifest
 
@@ -95,8 +95,20 @@ def _last_change(folder: Path) -> int | None:
 
 
 @functools.cache
-def _spare_for(root: Path) -> "Cache":
-    return Cache(root).spare()
+def _spare_for(root: Path) -> tuple["Cache", bool]:
+    """A stand-in, and whether it has a copy of the cache's builds, as those that are baked into a container image."""
+    cache = Cache(root)
+    spare = cache.spare()
+    try:
+        return spare, cache._manifest.copy_to(spare.builds)
+    except OSError:  # What was not copied whole is built again.
+        return spare, False
+
+
+def chosen_folder() -> Path | None:
+    """The folder that the user has named for all caches."""
+    chosen = os.environ.get("QUICKSTEP_CACHE_DIR", "").strip().strip('"')
+    return without_tilde(chosen) if chosen else None
 
 
 @dataclass(frozen=True)
@@ -156,7 +168,7 @@ class Cache:
     def checked(self, status: Status) -> Iterator["Cache"]:
         """Deletes damaged builds, yields the cache to build in, and then records what is new in that cache.
 
-        If this cache cannot be written, one in the temp folder stands in. Raises `OSError` if neither can be opened.
+        If this cache cannot be written, a copy in the temp folder stands in. Raises `OSError` if neither opens.
         """
         with contextlib.ExitStack() as opened:
             cache, problem, is_open = self, _avoided.get(self.root), False
@@ -170,12 +182,19 @@ class Cache:
             except OSError as error:
                 problem = summary(error)
             if problem is not None:
-                status.note(self.trouble(problem))
-                with contextlib.suppress(*[OSError] * is_open):  # It may hold all that is needed.
-                    spare = _spare_for(self.root)
+                is_baked = False
+                try:
+                    spare, has_its_builds = _spare_for(self.root)
                     require_room(spare.root)
                     opened.enter_context(spare._manifest.building())
-                    cache = spare
+                    _adopt(spare.builds)
+                    cache, is_baked = spare, has_its_builds and not is_open
+                except OSError:
+                    if not is_open:  # An open one may hold all that is needed.
+                        raise
+                finally:
+                    if not is_baked:
+                        status.note(self.trouble(problem))
             yield cache
 
     def could_not_take(self, error: BaseException) -> bool:

@@ -11,9 +11,8 @@ from contextvars import ContextVar
 from types import FunctionType
 from typing import Any, TypeVar
 
-from comfy_execution.utils import get_executing_context
-
 from ..runtime.run import NodeState
+from .ui.prompts import running_job_id
 
 Owner = TypeVar("Owner")
 
@@ -42,7 +41,7 @@ class Entry(ABC):
         with ExitStack() as scope:
             scope.callback(_entered.reset, _entered.set(id(owner)))
             with self.node.error_boundary():
-                self.node.begin_for(get_executing_context())
+                self.node.begin_for(running_job_id())
                 for each in self.interceptors(owner, method):
                     scope.enter_context(each)
             yield

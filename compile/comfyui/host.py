@@ -14,7 +14,7 @@ import folder_paths
 import torch
 from torch import nn
 
-from ..cache.store import Cache
+from ..cache.store import Cache, chosen_folder
 from ..config.settings import Settings
 from ..runtime.foreign_code import GuardRules
 from ..runtime.host import Host
@@ -47,7 +47,7 @@ class _ComfyUI(Host):
     """For one model on one device."""
 
     def __init__(self, rules: GuardRules, device: torch.device) -> None:
-        super().__init__(Cache(Path(folder_paths.get_system_user_directory("quickstep"))), rules)
+        super().__init__(Cache(chosen_folder() or Path(folder_paths.get_system_user_directory("quickstep"))), rules)
         self.runner = Runner(self)
         self._buffers: BufferPatcher | None = BufferPatcher(device, self.runner.release)
 

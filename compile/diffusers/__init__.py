@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from ..cache.store import Cache
+from ..cache.store import Cache, chosen_folder
 from ..config.settings import parse_settings
 from ..utils.user_folder import user_folder, without_tilde
 from .fast_forward import FastForward, Turns
@@ -42,7 +42,7 @@ def compile_pipeline(
     """
     text = config if isinstance(config, str | None) else json.dumps(dict(config), default=str)
     settings = parse_settings(backend, mode, channels_last, cuda_graphs, dynamic, text)
-    cache = Cache(user_folder() / "cache" if cache_dir is None else without_tilde(cache_dir))
+    cache = Cache((chosen_folder() or user_folder() / "cache") if cache_dir is None else without_tilde(cache_dir))
     statuses, turns = {}, Turns()
     for name, kind in _PARTS.items():
         component, _, child = name.partition(".")

@@ -1,15 +1,15 @@
 """One back end over one twin. Each call is planned, checked if it is the first of its sort, and run."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Generic, NamedTuple
 
 from ..backends import Backend
 from ..modeling.pieces import Pieces
 from ..modeling.toolkit import Toolkit
-from ..status.gain import CallKind, Source
+from ..status.gain import CallKind
 from ..status.status import Status
 from ..utils.nested import fresh_containers, shapes_in, tensors_in
 from ..utils.outcome import TORCH, BackendError, NotWhole, Route, Unchecked
@@ -108,8 +108,7 @@ class FastPath(Generic[Model, Inputs]):
         if is_whole and self.kind.checked.get(key) is False:  # The foreign code is gone, so the next call is checked.
             del self.kind.checked[key]
         seconds = self.kind.plain_seconds.get(size) if is_whole and not plan.streams else None
-        source = Source.BLOCKS if call.is_a_block else Source.WHOLE_CALL
-        kind = CallKind((size, tuple(call.patch_names()), is_whole), seconds and 1000 * seconds, source)
+        kind = CallKind((size, tuple(call.patch_names()), is_whole), seconds and 1000 * seconds)
         return Outcome(result, TORCH if self._attempt.has_failed else route, kind, not call.runs_at_each_step)
 
     def finish(self) -> Exception | None:
@@ -237,12 +236,15 @@ class FastPath(Generic[Model, Inputs]):
     def _time_the_host(self, call: Call[Model, Inputs], backup: InputBackup, seconds: float, step: Step) -> None:
         """The check's call, which took `seconds`, has loaded weights and planned kernels. This call is a warm one."""
         size, slowdown = shapes_in(call.inputs), self._slowdown(call)
+        if call.is_a_block and not slowdown.wants_the_hosts_time(size):
+            return
         if seconds < (_LONGEST_REPEAT_SECONDS if call.runs_at_each_step else _LONGEST_REPEAT_OF_A_LONE_CALL):
             try:
                 seconds = _timed_reference(call, step.status)[1]
             finally:
                 backup.restore()
-            self.kind.plain_seconds[size] = seconds
+            if not call.is_a_block:  # A lone block's time says too little about a step: it includes the wait for it.
+                self.kind.plain_seconds[size] = seconds
         if slowdown.wants_the_hosts_time(size):
             slowdown.set_the_hosts_time(seconds)
 
@@ -304,13 +306,17 @@ class FastPath(Generic[Model, Inputs]):
                 return forward(fresh_containers(inputs))
             return self.backend.run_model(forward, self.twin.layers, fresh_containers(inputs))
 
-    def _preparing(self, size: Hashable, step: Step) -> AbstractContextManager[None]:
+    @contextmanager
+    def _preparing(self, size: Hashable, step: Step) -> Iterator[None]:
+        """A size counts as ready only once a call has ended, since a cancelled build begins again."""
         if self.kind.has_run_at(size):
-            return nullcontext()
+            yield
+            return
         self._host.end_recording()
+        with step.status.working(self.backend.first_call_activity):
+            yield
         if self.kind.add_size(size, step.number):
             step.note_new_size()
-        return step.status.working(self.backend.first_call_activity)
 
 
 def _timed_reference(call: Call[Model, Inputs], status: Status) -> tuple[object, float]:

@@ -86,7 +86,7 @@ class NodeState:
     status: Status
     run: Run | None = None
     """That of the sampler which is using the model."""
-    _user: object = None
+    _job: str | None = None
 
     def __deepcopy__(self, memo: object) -> "NodeState":
         return self
@@ -110,10 +110,10 @@ class NodeState:
             logger.warning("Quickstep: the fast path failed, so the plain one runs.", exc_info=error)
             self.stay_plain(*fault_from(error))
 
-    def begin_for(self, user: object) -> None:
-        """Start a new record when another node, or another job, begins to use the model."""
-        if user is not None and user != self._user:
-            self._user = user
+    def begin_for(self, job: str | None) -> None:
+        """The status covers one whole job, with all the nodes that use the model in that job."""
+        if job != self._job:
+            self._job = job
             self.status.begin()
 
     def expect(self, forecast: Forecast) -> None:

@@ -73,11 +73,7 @@ class Step:
 
     def add(self, outcome: Outcome) -> None:
         self._routes[outcome.route] += 1
-        self._is_alone, first, new = outcome.is_alone, self._kind, outcome.kind
-        if first is not None:
-            is_known = first.plain_ms is not None and new.plain_ms is not None
-            new = first._replace(plain_ms=(first.plain_ms or 0) + (new.plain_ms or 0) if is_known else None)
-        self._kind = new
+        self._is_alone, self._kind = outcome.is_alone, self._kind or outcome.kind
 
     def add_plain(self) -> None:
         self._routes[PLAIN] += 1

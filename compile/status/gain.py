@@ -15,7 +15,6 @@ class Source(enum.Enum):
     """Of the plain time."""
 
     WHOLE_CALL = "The plain time is of one warm call at this size"
-    BLOCKS = "The plain time is worked out from one block of each kind"
     BENCHMARK = "Both times are the Benchmark node's"
 
 
@@ -35,7 +34,7 @@ class Gain(NamedTuple):
         ours, plain = (f"{ms / scale:.{0 if ms >= 10 * scale else 1}f}" for ms in (self.ours_ms, self.plain_ms))
         times, ratio = f"({ours} {name} a {self.unit}, was {plain})", self.plain_ms / self.ours_ms
         if self.is_faster:
-            return f"{'About ' * (self.source is Source.BLOCKS)}{ratio:.1f}× as fast {times}"
+            return f"{ratio:.1f}× as fast {times}"
         is_slower = 1 / ratio >= max(_LEAST_GAIN, 1 + self.noise)
         return f"{'Slower than plain' if is_slower else 'No clear gain'} {times}"
 
@@ -50,7 +49,6 @@ class CallKind(NamedTuple):
 
     size: Hashable
     plain_ms: float | None
-    source: Source
 
 
 class StepTimes:
@@ -95,6 +93,4 @@ class StepTimes:
             return None
         ours = sum(count * statistics.median(self._times[kind]) for kind, count in self._calls.items())
         plain = sum(count * (kind.plain_ms or 0) for kind, count in self._calls.items())
-        gain = Gain(ours / self.steps, plain / self.steps, self._unit, next(iter(self._calls)).source)
-        # Blocks leave out the rest of the model and its loading, so they can show a gain but not the lack of one.
-        return gain if gain.is_faster or gain.source is not Source.BLOCKS else None
+        return Gain(ours / self.steps, plain / self.steps, self._unit, Source.WHOLE_CALL)

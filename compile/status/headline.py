@@ -1,13 +1,39 @@
 """A status as its node shows it: first whether it helped, then why."""
 
+from collections.abc import Iterable, Mapping
+
 from ..utils.outcome import PLAIN
 from . import formatting
+from .gain import Source
 from .status import STOPPED, Status
+
+Shown = Mapping[str, object]
+_NOT_RUN = "Not run"
 
 
 def as_shown(status: Status, is_cancelling: bool) -> dict[str, object]:
     tone, headline, remark = _lines(status, is_cancelling)
-    return {"tone": tone, "headline": headline, "remark": remark, "details": _details(status)}
+    is_forecast = not (status.routes or status.activity or status.seconds or status.is_stopped)
+    lines = {"tone": tone, "headline": headline, "remark": remark}
+    return {**lines, "details": _details(status), "is_forecast": is_forecast}
+
+
+def as_error(message: str) -> Shown:
+    return {"tone": "error", "headline": "This setting cannot be used", "remark": message, "line": message}
+
+
+def after_the_job(shown: Shown) -> Shown:
+    """What is still ahead when its job has ended was not run."""
+    if not shown.get("is_forecast"):
+        return shown
+    reason = shown.get("remark", "") if shown.get("tone") == "fallback" else ""
+    return {**shown, "tone": "idle", "headline": _NOT_RUN, "remark": reason, "line": reason, "is_earlier": False}
+
+
+def console_line(statuses: Iterable[tuple[str, Shown | None]]) -> str:
+    """For one job. Each status comes with its node's title."""
+    ran = [(title, each) for title, each in statuses if each and not each.get("is_earlier") and each.get("calls")]
+    return " | ".join(f"{title}: {each['headline']} · {each['line']}" for title, each in ran)
 
 
 def _lines(status: Status, is_cancelling: bool) -> tuple[str, str, str]:
@@ -22,9 +48,11 @@ def _lines(status: Status, is_cancelling: bool) -> tuple[str, str, str]:
         return ("idle", "Fast path ahead", line) if status.forecast.is_fast else ("fallback", "Plain speed ahead", line)
     if list(status.routes) == [PLAIN]:
         return "fallback", "Plain speed", line
+    if status.fallbacks and (gain is None or gain.source is not Source.BENCHMARK):  # Plain steps are not timed.
+        return "fallback", "Partly on the fast path", line
     if gain is not None:
         return "fast" if gain.is_faster and not status.fallbacks else "fallback", gain.words(), line
-    return ("fallback", "Partly on the fast path", line) if status.fallbacks else ("fast", "On the fast path", line)
+    return "neutral", "On the fast path", line
 
 
 def _details(status: Status) -> list[tuple[str, str]]:

@@ -23,7 +23,7 @@ class Forecast(NamedTuple):
 
 @dataclass
 class Status:
-    """The record of the latest run. `begin` clears it."""
+    """The record of the latest job. `begin` clears it."""
 
     listener: Callable[["Status"], None] | None = None
     routes: Counter[Route] = field(default_factory=Counter)
@@ -114,7 +114,11 @@ class Status:
 
     def set_benchmark(self, gain: Gain) -> None:
         """For the latest run, and for later ones that do the same work on the same routes."""
-        self.gain = self._benchmarks[self._job()] = gain
+        self._benchmarks[self._job()] = gain
+        self.show_gain(gain)
+
+    def show_gain(self, gain: Gain | None) -> None:
+        self.gain = gain
         self.publish()
 
     def stop(self) -> None:

@@ -13,6 +13,7 @@ _WORTH_KNOWING = 1.10
 # Clocks and temperature drift between the two sides by about this much, which repeats do not show.
 _LEAST_NOISE = 0.03
 _NOISE_OF_ONE_VALUE = 0.10
+_SHORTEST_GAUGE_SECONDS = 0.02
 _MEDIAN_OVER_MEAN_ERROR = 1.25
 
 
@@ -43,6 +44,8 @@ def compare_speed(
     else:
         step_noise = noise(model.timed[0].steps_ms, baseline.timed[0].steps_ms)
         total_noise = max(step_noise, _NOISE_OF_ONE_VALUE)
+    drift = _drift(model, baseline, differing_parts)
+    step_noise, total_noise = max(step_noise, drift), max(total_noise, drift)
     total = gain(our_seconds, their_seconds, total_noise, bool(differing_parts))
     saved = statistics.median(their_seconds) - statistics.median(our_seconds)
     cost = _warm_up_cost(model, baseline, saved)
@@ -52,6 +55,18 @@ def compare_speed(
         "warm_up_seconds": cost,
         "break_even_images": max(1, math.ceil(cost / saved)) * batch if total["finding"] == FASTER else None,
     }
+
+
+def _drift(model: Measurement, baseline: Measurement, differing_parts: Collection[str]) -> float:
+    """How far the machine's speed has changed between the sides, by a part that ran the same code on both."""
+    if "vae" not in differing_parts:
+        times = [[run.vae_seconds or 0.0 for run in side.timed] for side in (model, baseline)]
+    elif set(differing_parts) == {"vae"}:
+        times = [[run.sampling_seconds for run in side.timed] for side in (model, baseline)]
+    else:
+        return 0.0
+    shorter, longer = sorted(map(statistics.median, times))
+    return longer / shorter - 1 if shorter >= _SHORTEST_GAUGE_SECONDS else 0.0
 
 
 def _warm_up_cost(model: Measurement, baseline: Measurement, saved: float) -> float:

@@ -5,6 +5,7 @@ import io
 import itertools
 import json
 import re
+import time
 import unicodedata
 import uuid
 from collections.abc import Sequence
@@ -22,6 +23,7 @@ from .report import Report
 _FIRST_THUMBNAIL_PIXELS, _THUMBNAIL_PIXELS = 384, 224
 _LONGEST_NAME_BYTES = 200
 _AROUND = "\"'“”„‘’‚«» \t\r\n\xa0\u202f\u3000"
+_DATE, _DATE_FIELD = re.compile(r"%date:([^%]*)%"), re.compile(r"yyyy|yy|MM?|dd?|hh?|mm?|ss?")
 _FORBIDDEN = re.compile(r'[<>:"|?*\x00-\x1f]')
 
 
@@ -32,6 +34,7 @@ class SaveNameError(ValueError):
 def save_name(text: str | None) -> str:
     """`text` as a path under the output folder, without a suffix. Empty if nothing is to be saved."""
     visible = "".join(letter for letter in text or "" if unicodedata.category(letter) != "Cf")
+    visible = _DATE.sub(lambda date: _DATE_FIELD.sub(_date_field, date[1]), visible)
     name = re.sub(r"\.(json|csv)$", "", visible.strip(_AROUND).replace("\\", "/"), flags=re.IGNORECASE)
     if not name:
         return ""
@@ -43,6 +46,12 @@ def save_name(text: str | None) -> str:
     if len(name.encode(errors="replace")) > _LONGEST_NAME_BYTES:
         raise SaveNameError("The name to save as is too long for a file name.")
     return "/".join([*filter(None, parts[:-1]), parts[-1].strip(".") or "benchmark"])
+
+
+def _date_field(field: re.Match[str]) -> str:
+    """In the letters of Save Image's `%date:yyyy-MM-dd%`."""
+    number, digits = time.localtime()["yMdhms".index(field[0][0])], len(field[0])
+    return f"{number % 100 if field[0] == 'yy' else number:0{digits}}"
 
 
 def json_text(report: Report) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 import comfy.samplers
 from comfy_api.latest import io
 
+from ...compile.comfyui.ui.prompts import running_job
 from ..compile_node import CATEGORY
 from .embedding import KEY, embed_result
 from .exports import markdown
@@ -15,6 +16,7 @@ from .files import SaveNameError, json_text, save_name
 from .panel import announce, clear_phase, publish, shown_result
 from .samplers import GuidedSampler, NamedSampler, Pipeline, Sampler
 from .session import Session
+from .sides import nodes_of_one_side
 from .sweep import SweepError, parse_sweep
 
 
@@ -109,7 +111,8 @@ class _BenchmarkNode(io.ComfyNode):
             report = session.run()
         finally:
             clear_phase(node_id)
-        result = shown_result(report, session.trials[0], name)
+        report["settings"]["only_on_one_side"] = nodes_of_one_side(running_job().prompt, node_id)
+        result = shown_result(report, session.trials[0], name, session.notes)
         embed_result(cls.hidden.extra_pnginfo, node_id, result)
         ui = {KEY: [publish(node_id, result)]}
         return io.NodeOutput(session.latent, markdown(result["summary"]), json_text(report), ui=ui)

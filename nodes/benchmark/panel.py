@@ -12,6 +12,7 @@ from .exports import csv_rows
 from .files import keep_frames, save_report
 from .records import Trial
 from .report import Report
+from .result_store import keep_result
 from .summary import summarise
 
 PHASE_EVENT = "quickstep.benchmark"
@@ -28,9 +29,10 @@ def clear_phase(node_id: str) -> None:
     STATUS_STORE.set_phase(running_job().prompt_id, node_id, None)
 
 
-def shown_result(report: Report, main: Trial, save_as: str) -> dict[str, Any]:
+def shown_result(report: Report, main: Trial, save_as: str, notes: list[str]) -> dict[str, Any]:
     """What a workflow stores. Writes the pictures, and the report if it has a name."""
     summary, frames, saved_as = summarise(report), [], None
+    summary["notes"] += notes
     with _noting_failure("The pictures could not be kept", summary["notes"]):
         frames = keep_frames([side.pictures for side in (main.baseline, main.model) if side and side.pictures])
     with _noting_failure(f"The report could not be saved as {save_as}", summary["notes"]):
@@ -48,7 +50,8 @@ def shown_result(report: Report, main: Trial, save_as: str) -> dict[str, Any]:
 def publish(node_id: str, result: dict[str, Any]) -> dict[str, Any]:
     """Returns the node's output for the page and the API."""
     job = running_job()
-    STATUS_STORE.set_result(job.prompt_id, node_id, result)
+    if job.prompt_id is not None and job.workflow_id is not None:
+        keep_result(job.prompt_id, node_id, result)
     return {**result, "workflow_id": job.workflow_id}
 
 

@@ -17,6 +17,8 @@ from .sweep import Size, SweepError
 
 _RATIOS = ("downscale_ratio_spacial", "downscale_ratio_temporal")
 _MOST_COMPARED, _MOST_SHOWN = 4, 7
+_MOST_VIDEOS = 8
+"""In one batch. A larger number was meant as frames."""
 _SHORTEST_MS = 1e-3
 
 
@@ -71,6 +73,11 @@ def empty_latent(model: Any, like: Latent, size: Size) -> Latent:
     """An empty latent of `size`, with the channels and frames of `like`."""
     samples = _fitted(model, like)["samples"]
     parts = parts_of(samples)
+    if (size.batch or 0) > _MOST_VIDEOS and parts[0].ndim == 5 and parts[0].shape[2] > 1:
+        raise SweepError(
+            f"The sweep has x{size.batch}, which is a batch size and not a number of frames. "
+            "A video keeps the frames of the connected latent, so write only its width and height."
+        )
     shapes = [[size.batch or part.shape[0], *part.shape[1:]] for part in parts]
     if size.width and size.height:
         if len(shapes[0]) < 4:

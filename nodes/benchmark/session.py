@@ -17,7 +17,7 @@ from .records import Measurement, Memory, Trial, size_in_words
 from .report import Report, make_report
 from .samplers import Latent, Pipeline, Sampler
 from .sampling import Output, empty_latent, parts_of, run_once, shape_of
-from .sides import baseline_for, begin_records, differing_parts, route_of, tell_the_nodes
+from .sides import baseline_for, begin_records, differing_parts, gains_shown, route_of, tell_the_nodes
 from .summary import LABELS
 from .sweep import Size
 
@@ -54,9 +54,13 @@ class Session:
         self._sampler, self._runs, self._announce = sampler, runs, announce
         self._short = sampler.shortened(_STEPS_TO_SEE_MEMORY)
         self._latents = {shape_of(pipeline.model, latent): latent}
+        self.notes: list[str] = []
         for size in sweep:
             empty = empty_latent(pipeline.model, latent, size)
-            self._latents.setdefault(shape_of(pipeline.model, empty), empty)
+            self._latents.setdefault(shape := shape_of(pipeline.model, empty), empty)
+            if size.width and (size.width, size.height) != (shape.width, shape.height):
+                rounded = f"{size.width}×{size.height} ran as {shape.width}×{shape.height}"
+                self.notes.append(f"{rounded}, since the model has no size between")
         self.trials = [Trial(shape) for shape in self._latents]
         self.latent = latent
         steps = sampler.steps * (1 + runs) + self._short.steps
@@ -67,6 +71,7 @@ class Session:
             # Each side starts from an empty card. Else the second's peak would hold what the first left.
             management.unload_all_models()
             self._measure(name, self.trials[0])
+            main_gains = gains_shown(self._sides["model"])
             for trial in self.trials[1:]:
                 try:
                     self._measure(name, trial)
@@ -75,6 +80,8 @@ class Session:
                 except Exception as error:
                     logger.warning("Quickstep: a size in the sweep failed.", exc_info=error)
                     trial.error = "memory ran out" if is_out_of_memory(error) else summary(error)
+        for status, gain in main_gains:  # The Compile nodes go back to the connected latent's size.
+            status.show_gain(gain)
         self._progress.update_absolute(self._progress.total)
         model = self._sides["model"].model
         return make_report(self.trials, self._settings(model), describe_machine(model.load_device))

@@ -6,6 +6,9 @@ from dataclasses import replace
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
+import nodes
+
+from ...compile.comfyui.ui.prompts import Prompt, Recipe, links_of, recipe_of
 from ...compile.status.gain import Gain, Source
 from ...compile.status.status import Status
 from ...compile.utils.outcome import PLAIN
@@ -68,8 +71,35 @@ def tell_the_nodes(pipeline: Pipeline, trial: Trial) -> None:
             statuses[part][0].set_benchmark(gain)
 
 
+def gains_shown(pipeline: Pipeline) -> list[tuple[Status, Gain | None]]:
+    return [(status, status.gain) for statuses in _statuses(pipeline).values() for status in statuses]
+
+
+def nodes_of_one_side(prompt: Prompt, node_id: str) -> dict[str, list[str]] | None:
+    """With a connected baseline, the names of the nodes that lead to only one of the two sides."""
+    links = links_of(prompt.get(node_id, {}))
+    if "baseline" not in links:
+        return None
+    if "guider" in links:  # The guider's other inputs serve both sides.
+        links |= links_of(prompt[links["guider"][0]])
+    if "model" not in links:
+        return None
+    recipes: dict[str, dict[str, Recipe | None]] = {"baseline": {}, "model": {}}
+    for side, known in recipes.items():
+        recipe_of(prompt, links[side][0], known)
+    shared = set(recipes["baseline"].values()) & set(recipes["model"].values())
+    return {
+        side: [_display_name(recipe[0]) for recipe in reversed(known.values()) if recipe and recipe not in shared]
+        for side, known in recipes.items()
+    }
+
+
+def _display_name(kind: str) -> str:
+    return str(nodes.NODE_DISPLAY_NAME_MAPPINGS.get(kind) or kind)
+
+
 def begin_records(pipeline: Pipeline) -> None:
-    """A VAE's or ControlNet's record spans a whole node, and this node makes many runs."""
+    """A record spans a whole job, and this node makes many runs."""
     for statuses in _statuses(pipeline).values():
         for status in statuses:
             status.begin()

@@ -40,7 +40,7 @@ def summarise(report: Report) -> dict[str, Any]:
         "likeness": _likeness(main["comparison"]),
         "sweep": _sweep_table(results, labels) if len(results) > 1 else None,
         "tables": [_sides_table(sides, list(labels.values())), *_comparison_tables(main), _setup_table(report)],
-        "notes": _notes(results, labels),
+        "notes": [*_differences(settings.get("only_on_one_side"), labels), *_notes(results, labels)],
     }
 
 
@@ -137,6 +137,11 @@ def _setup_table(report: Report) -> Table:
         ["Versions", ", ".join(f"{name} {machine[key]}" for key, name in _VERSIONS.items() if machine[key])],
         ["Date", report["created"].replace("T", " ").replace("Z", " UTC")],
     ]
+
+
+def _differences(names: dict[str, list[str]] | None, labels: dict[str, str]) -> list[str]:
+    """Another pack's speed-up on one side is part of the gain, and no path names it."""
+    return [f"Only {labels[side]} has: {', '.join(each)}" for side, each in (names or {}).items() if each]
 
 
 def _notes(results: Sequence[dict[str, Any]], labels: dict[str, str]) -> list[str]:

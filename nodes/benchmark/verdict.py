@@ -48,6 +48,7 @@ def gain_in_words(gain: dict[str, Any]) -> str:
 def break_even(result: dict[str, Any]) -> str:
     images = result["comparison"]["break_even_images"]
     if images is None:
-        return "never pays off"
+        is_unknown = result["comparison"]["end_to_end"]["finding"] in (TOO_NOISY, SAME_CODE)
+        return "these runs do not show whether that pays off" if is_unknown else "never pays off"
     noun = "video" if (result["latent_frames"] or 1) > 1 else "image"
     return "pays off at once" if images == result["batch"] else f"pays off after {formatting.counted(images, noun)}"

@@ -46,7 +46,7 @@ class CheckpointLoader(CompileNode):
 
     @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> str:
-        expect_status(cls.hidden.unique_id, _VAE)
+        expect_status(cls.hidden.unique_id, "Compile VAE", _VAE)
         return super().fingerprint_inputs(**inputs)
 
     @classmethod

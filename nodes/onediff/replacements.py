@@ -68,15 +68,16 @@ async def register_replacements() -> None:
     if hasattr(io, "NodeReplace") and hasattr(PromptServer, "instance"):
         for replacement in _replacements():
             await ComfyAPI().node_replacement.register(replacement)
-        PromptServer.instance.add_on_prompt_handler(_replace_in_prompt)
 
 
-def _replace_in_prompt(request: dict[str, Any]) -> dict[str, Any]:
+def replace_in_prompt(request: dict[str, Any]) -> dict[str, Any]:
     """For prompts sent through the API.
 
     The server would apply the replacements too, but fails on a node without a title, on an optional
     input that is left out, and on a renamed input that another replaced node feeds.
     """
+    if not hasattr(io, "NodeReplace"):
+        return request
     by_old_id = {
         each.old_node_id: each for each in _replacements() if each.old_node_id not in nodes.NODE_CLASS_MAPPINGS
     }

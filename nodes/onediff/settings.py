@@ -34,11 +34,15 @@ class OneDiffSettings(io.ComfyNode):
     @classmethod
     def validate_inputs(cls, mode: str | None = None, dynamic: object = None) -> bool | str:
         """Naming `dynamic` here also lets OneDiff's None, True and False past ComfyUI's own check."""
+        return cls.input_errors(mode, dynamic).get("mode", True)
+
+    @classmethod
+    def input_errors(cls, mode: str | None = None, dynamic: object = None, **_: object) -> dict[str, str]:
         try:
             parse_settings(config=_config(mode, dynamic, False))
         except SettingsError as error:
-            return str(error)
-        return True
+            return {"mode": str(error)}
+        return {}
 
     @classmethod
     def execute(cls, mode: str, dynamic: object = None, fullgraph: bool = False) -> io.NodeOutput:

@@ -2,10 +2,12 @@
 
 import json
 import re
+from itertools import combinations
 
 import pytest
 from browser import RENDERERS, workflow
 from hosting import ON_GPU
+from PIL import Image
 from playwright.sync_api import expect
 from small_workflows import (
     BENCHMARK,
@@ -17,6 +19,7 @@ from small_workflows import (
     in_subgraph,
     lines,
     open_small,
+    record_change,
     undo,
     wiring,
 )
@@ -103,10 +106,9 @@ def test_the_flux_workflow_runs_compiled_blocks(ui):
     }"""
     ui.on_nodes("CLIPTextEncode", random_text)
     ui.fill(UNET, backend="auto" if ON_GPU else "inductor")
-    for steps in (400, 2) if ON_GPU else (2,):  # On a GPU, steps go on as plain ComfyUI while the compiler loads.
-        ui.fill("KSampler", steps=steps)
-        ui.run()
-    expect(ui.page.locator(".quickstep-status", has_text=re.compile("Inductor.*Blocks compiledAll"))).to_have_count(1)
+    ui.run()
+    route = "Fused kernels" if ON_GPU else "Inductor"
+    expect(ui.page.locator(".quickstep-status", has_text=re.compile(f"{route}.*Blocks compiledAll"))).to_have_count(1)
 
 
 @pytest.mark.parametrize("name", NEED_REAL_ENCODERS[1:])
@@ -233,3 +235,99 @@ def test_a_loader_that_is_switched_off_gets_no_node(ui, mode):
     ui.on_nodes("ControlNetLoader", f"node.mode = {mode}")
     command(ui, SPEED_UP)
     assert UNET in str(wiring(ui)) and "QuickstepCompileControlNet" not in str(wiring(ui))
+
+
+def test_the_added_nodes_form_a_column_that_covers_nothing(ui):
+    open_small(ui, "SD1.5")
+    command(ui, REMOVE)
+    command(ui, SPEED_UP)
+    ui.fill("CLIPTextEncode", text=f"picture {next(NUMBERS)}")
+    ui.look_at(-500, -300, scale=0.6)
+    ui.run()
+    boxes = ui.page.evaluate("app.rootGraph.nodes.map((node) => [node.type, ...node.pos, ...node.size])")
+    assert [x for kind, x, *_ in boxes if "Quickstep" in kind].count(ui.on_nodes(UNET, "node.pos[0]")[0]) == 3
+    for (first, x, y, width, height), (second, u, v, across, down) in combinations(boxes, 2):
+        is_apart = x + width <= u or u + across <= x or y + height <= v - 30 or v + down <= y - 30
+        assert is_apart or "Quickstep" not in first + second, (first, second)
+
+
+def test_a_promoted_file_counts_and_a_bypassed_or_unused_compile_node_does_not(ui):
+    open_small(ui, "SD1.5")
+    unused = "{ node.getInputNode(0).connect(0, node.getOutputNodes(0)[0], 0) }"
+    ui.on_nodes(UNET, unused)
+    bypassed = """{
+        const other = Object.assign(app.rootGraph.add(LiteGraph.createNode("TorchCompileModel")), { mode: 4 });
+        node.getInputNode(0).connect(0, other, 0);
+        other.connect(0, node, 0);
+    }"""
+    ui.on_nodes("KSampler", bypassed)
+    promote = """{
+        const file = node.widgets[0].value;
+        const { node: outer, subgraph } = app.rootGraph.convertToSubgraph(new Set([node]));
+        const [inner] = subgraph.nodes;
+        subgraph.addInput("file", "COMBO").connect(inner.inputs[0], inner);
+        inner.widgets[0].value = "absent.safetensors";
+        outer.widgets.at(-1).value = file;
+    }"""
+    ui.on_nodes("CheckpointLoaderSimple", promote)
+    record_change(ui)
+    command(ui, SPEED_UP)
+    assert {(UNET, "KSampler"), ("QuickstepCompileVAE", "VAEDecode"), ("QuickstepCompileCLIP", "CLIPTextEncode")} <= {
+        link[:2] for link in wiring(ui)
+    }
+
+
+def test_a_workflow_without_a_model_of_comfyuis_kind_is_told_so(ui):
+    ui.open({**workflow("SD1.5"), "nodes": [], "links": []}, f"tab {next(NUMBERS)}")
+    command(ui, SPEED_UP)
+    expect(ui.page.get_by_text("These models cannot be sped up").last).to_be_visible()
+
+
+def test_removing_takes_the_settings_that_replaced_onediffs_boosters(ui):
+    open_small(ui, "SD1.5")
+    boosters = """{
+        const [settings, text] = ["QuickstepOneDiffSettings", "PrimitiveString"].map((kind) =>
+            app.rootGraph.add(LiteGraph.createNode(kind)));
+        settings.connect(0, text, 0);
+        text.connect(0, node, node.findInputSlot("config"));
+    }"""
+    ui.on_nodes(UNET, boosters)
+    command(ui, REMOVE)
+    assert not re.search("Quickstep|PrimitiveString", str(ui.page.evaluate("app.rootGraph.nodes.map((n) => n.type)")))
+
+
+def test_onediffs_file_in_api_format_gets_the_steps_that_convert_it(ui):
+    open_small(ui, "SD1.5")
+    command(ui, REMOVE)
+    prompt = ui.page.evaluate("app.graphToPrompt()")["output"]
+    (loader,) = (node for node in prompt.values() if node["class_type"] == "CheckpointLoaderSimple")
+    loader["class_type"], loader["inputs"]["vae_speedup"] = "OneDiffCheckpointLoaderSimple", "disable"
+    ui.page.evaluate("(prompt) => app.loadApiJson(prompt, 'onediff')", prompt)
+    steps = ui.page.get_by_text(re.compile("In a text editor")).last.inner_text()
+    text = json.dumps(prompt)
+    for old, new in re.findall(r"(\w+) with (\w+)", steps):
+        text = text.replace(old, new)
+    ui.page.evaluate("(prompt) => app.loadApiJson(prompt, 'converted')", json.loads(text))
+    ui.settle()
+    ui.run()
+    assert "kernels" in ui.page.locator(".quickstep-status").first.text_content()
+    ui.requests[:] = [url for url in ui.requests if "/comfy-nodes/" not in url]  # The frontend looks a missing node up.
+
+
+def test_the_setting_speeds_up_a_graph_that_stays_as_it_is(ui):
+    open_small(ui, "SD1.5")
+    command(ui, REMOVE)
+    ui.fill("CLIPTextEncode", text=f"picture {next(NUMBERS)}")
+    plain, panel = wiring(ui), ui.page.locator(".quickstep-added")
+    ui.set("Quickstep.SpeedUpEveryWorkflow", True)
+    try:
+        ui.run()
+    finally:
+        ui.set("Quickstep.SpeedUpEveryWorkflow", False)
+    expect(panel.locator(".quickstep-status summary", has_text="kernels")).to_have_count(3)
+    expect(panel).to_contain_text("Compile UNet")
+    (saved,) = ui.on_nodes("SaveImage", "app.nodeOutputs[node.id].images[0].filename")
+    with Image.open(ui.server.base / "output" / saved) as picture:
+        assert wiring(ui) == plain and "QuickstepCompile" not in picture.info["prompt"] + picture.info["workflow"]
+    open_small(ui, "SD1.5")
+    expect(panel).to_have_count(0)

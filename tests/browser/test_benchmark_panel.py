@@ -317,3 +317,50 @@ def test_the_template_and_its_result_fit_a_small_window(ui, result):
     finally:
         ui.page.set_viewport_size(size)
         ui.page.evaluate("app.extensionManager.workflow.closeWorkflow(app.extensionManager.workflow.activeWorkflow)")
+
+
+def test_a_discarded_run_never_replaces_the_saved_result(ui, result):
+    tab = open_with_result(ui, result)
+    workflows = "app.extensionManager.workflow"
+    ui.page.evaluate(f"{workflows}.saveWorkflow({workflows}.activeWorkflow)")
+    ui.run()
+    assert stored(ui) != result
+    for reloads in (False, True):
+        command(ui, "Workspace.CloseWorkflow", wait=False)
+        if not reloads:
+            ui.page.get_by_role("dialog").get_by_role("button", name=re.compile("anyway|^No$|Don.t save")).click()
+        ui.page.wait_for_function(f"(name) => {workflows}.activeWorkflow.filename !== name", arg=tab)
+        if reloads:
+            ui.reload()
+        ui.page.evaluate("app.extensionManager.command.execute('Workspace.ToggleSidebarTab.workflows')")
+        ui.page.locator(".comfyui-workflows-browse").get_by_text(tab, exact=True).click()
+        ui.page.wait_for_function(f"(name) => {workflows}.activeWorkflow.filename === name", arg=tab)
+        ui.page.evaluate("app.extensionManager.command.execute('Workspace.ToggleSidebarTab.workflows')")
+        expect(notice(ui)).to_contain_text("From an earlier job")
+        ui.page.wait_for_timeout(500)
+        assert stored(ui) == result
+
+
+def test_a_result_is_outdated_by_another_size(ui):
+    open_small(ui, "Benchmark")
+    ui.run()
+    expect(verdict(ui)).to_be_visible()
+    ui.fill("EmptyLatentImage", width=48)
+    record_change(ui)
+    expect(notice(ui)).to_contain_text("Outdated")
+
+
+def test_a_hidden_tabs_result_outlives_a_restart_and_a_reload(ui):
+    other, tab = (open_small(ui, "Benchmark") for _ in range(2))
+    ui.fill(BENCHMARK, steps=400 if ON_GPU else 8)
+    ui.page.evaluate("app.extensionManager.workflow.saveWorkflow(app.extensionManager.workflow.activeWorkflow)")
+    ui.fill(BENCHMARK, control_after_generate="fixed")
+    record_change(ui)
+    ui.queue()
+    expect(notice(ui)).to_contain_text("Measuring")
+    ui.switch_to(other)
+    assert ui.ending()["type"] == "execution_success"
+    ui.server.restart()
+    ui.reload()
+    ui.switch_to(tab)
+    expect(verdict(ui)).to_be_visible()

@@ -12,6 +12,7 @@ from small_workflows import (
     UNET,
     both_renderers,
     command,
+    in_subgraph,
     lines,
     open_small,
     record_change,
@@ -170,7 +171,7 @@ def test_each_use_of_a_subgraph_has_its_own_status_inside_and_outside(ui):
     for _ in ("outside", "inside"):
         expect(lines(ui)).to_have_count(2)
         expect(lines(ui).filter(has_text="Plain speed")).to_contain_text("Plain ComfyUI · only the")
-        expect(lines(ui).filter(has_text="Fast path ahead")).to_have_count(1)
+        expect(lines(ui).filter(has_text="Not run")).to_have_count(1)
         saved = ui.page.evaluate("app.rootGraph.serialize().nodes.filter((node) => node.type === inner.id)")
         assert [node.get("widgets_values") or [] for node in saved] == [[], []]
         ui.page.evaluate("app.canvas.setGraph(inner)")
@@ -192,3 +193,54 @@ def test_the_status_line_follows_a_cached_model_to_a_node_with_another_id(ui):
     ui.run()
     assert "77" in ui.page.evaluate("cached")
     expect(lines(ui)).to_contain_text(FAST)
+
+
+def test_it_is_outdated_by_a_setting_a_size_or_a_link_and_not_by_a_prompt(ui):
+    open_small(ui, "SD1.5")
+    ui.run()
+    ui.fill("CLIPTextEncode", text="another picture")
+    for kind, name, new, old in ((UNET, "backend", "fused", "auto"), ("EmptyLatentImage", "width", 48, 32)):
+        ui.fill(kind, **{name: new})
+        record_change(ui)
+        expect_status(ui, "idle", "Outdated", "The workflow has changed")
+        ui.fill(kind, **{name: old})
+        record_change(ui)
+        expect(lines(ui).get_by_role("status")).to_contain_text(FAST)
+    put_after_compile(ui, "FreeU_V2")
+    record_change(ui)
+    expect_status(ui, "idle", "Outdated")
+
+
+def test_it_waits_for_its_job_and_a_node_that_a_cancel_kept_from_running_says_so(ui):
+    open_small(ui, "Whole pipeline")
+    ui.run()
+    put_after_compile(ui, "WaitForFile", file=str(go := ui.server.base / f"go{next(NUMBERS)}"))
+    ui.fill("QuickstepCompileVAE", channels_last=False)
+    ui.queue()
+    expect(lines(ui).filter(has_text="Waiting for this job").first).to_be_visible()
+    expect(lines(ui).filter(has_text="earlier")).to_have_count(0)
+    command(ui, "Comfy.Interrupt")
+    go.touch()
+    assert ui.ending()["type"] == "execution_interrupted"
+    expect(lines(ui).filter(has_text=re.compile("ahead|Waiting"))).to_have_count(0)
+    expect(lines(ui).filter(has_text="Not run")).to_have_count(1)
+
+
+@pytest.mark.parametrize("source", ["PrimitiveString", "QuickstepOneDiffSettings", "a subgraph"])
+def test_a_typo_in_a_linked_or_promoted_config_is_named(ui, source):
+    open_small(ui, "SD1.5")
+    typo = "max-autotnue" if "OneDiff" in source else '{"mode": "max-autotnue"}'
+    link = """{
+        const added = app.rootGraph.add(LiteGraph.createNode(argument[0]));
+        added.widgets[0].value = argument[1];
+        added.connect(0, node, node.findInputSlot("config"));
+    }"""
+    ui.on_nodes(UNET, link, ["PrimitiveString", ""] if source == "a subgraph" else [source, typo])
+    if source == "a subgraph":
+        promote = """([id, typo]) => {
+            app.rootGraph.remove(app.rootGraph.nodes.find((node) => node.type === "PrimitiveString"));
+            app.rootGraph.getNodeById(id).widgets.find((widget) => widget.name === "config").value = typo;
+        }"""
+        ui.page.evaluate(promote, [in_subgraph(ui, UNET), typo])
+    record_change(ui)
+    expect_status(ui, "error", "max-autotnue")

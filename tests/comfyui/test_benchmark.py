@@ -241,6 +241,18 @@ def test_reports_are_saved_under_new_numbers(plain):
     assert float(row["step_ms_median"]) == reports[1]["results"][0]["model"]["step_ms"]["median"]
 
 
+def test_a_rounded_size_is_said_and_the_compile_node_ends_with_the_main_sizes_gain(plain):
+    fast = plain.but(steps=2).compiled()
+    _, text, report = benchmark(fast, sweep="44x44")
+    assert "44×44 ran as 40×40" in text
+    assert fast.status.gain.ours_ms == pytest.approx(report["results"][0]["model"]["step_ms"]["median"], rel=1e-3)
+
+
+def test_a_number_of_frames_is_not_taken_for_a_batch_of_videos():
+    with pytest.raises(ValueError, match="x81, which is a batch size and not a number of frames"):
+        benchmark(family_setup("Wan text-to-video"), sweep="832x480x81")
+
+
 def test_a_name_may_hold_the_size(plain):
     benchmark(without_the_model(plain), save_as="sized_%width%x%height%")
     assert Path(folder_paths.get_output_directory(), f"sized_{SIZE}x{SIZE}_00001.json").is_file()

@@ -5,6 +5,7 @@ import io
 import json
 import math
 import random
+import time
 
 import pytest
 import torch
@@ -188,6 +189,22 @@ def test_noise_that_could_hide_a_gain_is_told_apart():
     assert (step["outcome"], step["finding"]) == ("no gain", "too noisy")
 
 
+def test_a_noisy_result_makes_no_claim_about_its_warm_up():
+    tables = summarise(report_of(side(38, 45, 55), side(42, 50, 60)))["tables"]
+    assert "never" not in str(tables) and "do not show whether" in str(tables)
+
+
+def test_the_same_decode_on_both_sides_shows_how_far_the_machine_has_drifted():
+    ours, theirs = side(10, 10, 10, vae=1.0), side(10.2, 10.2, 10.2, vae=1.7)
+    assert line(ours, theirs).startswith("Too noisy to tell")
+    assert "as fast" in summarise(report_of(ours, theirs, differing=("model", "vae")))["headline"]
+
+
+def test_a_name_may_hold_the_date(monkeypatch):
+    monkeypatch.setattr(time, "localtime", lambda: (2027, 3, 9, 14, 5, 0))
+    assert save_name("%date:yyyy-MM-dd%/day %date:d.M.yy hhmm%") == "2027-03-09/day 9.3.27 1405"
+
+
 def test_a_difference_between_two_runs_of_the_same_code_is_not_credited():
     ours, theirs = side(40, 40, 40), side(50, 50, 50)
     report = report_of(ours, theirs, differing=())
@@ -196,6 +213,7 @@ def test_a_difference_between_two_runs_of_the_same_code_is_not_credited():
     assert (
         "{headline} {rest}".format(**summarise(report)) == "The same code ran on both sides, so any difference is noise"
     )
+    ours, theirs = side(40, 40, 40, vae=0.5), side(50, 50, 50, vae=2.0)
     assert summarise(report_of(ours, theirs, differing=["vae"]))["rest"].startswith(
         "end to end, the same code per step"
     )
@@ -209,7 +227,8 @@ def test_chance_is_rarely_called_a_gain():
 
 
 def test_a_faster_vae_alone_is_a_gain_end_to_end():
-    assert line(side(50, 50, vae=0.5), side(50, 50, vae=2.0)).startswith("2.00× as fast end to end, no gain per step")
+    summary = summarise(report_of(side(50, 50, vae=0.5), side(50, 50, vae=2.0), differing=("model", "vae")))
+    assert "{headline} {rest}".format(**summary).startswith("2.00× as fast end to end, no gain per step")
 
 
 @pytest.mark.parametrize("latent", [1.5, math.nan])

@@ -104,6 +104,16 @@ def test_a_cache_that_cannot_be_written_is_named_and_the_build_goes_elsewhere(st
         assert f"check that {cache_in(tmp_path)} is writable" in compiles(server)["line"]
 
 
+def test_a_read_only_cache_is_used_where_the_variable_points(built, host_folder, models, mount, tmp_path):
+    mount("size=512m")
+    shutil.copytree(built, cache_in(tmp_path), dirs_exist_ok=True)
+    subprocess.run(["mount", "-o", "remount,ro", cache_in(tmp_path)], check=True)
+    environment = {"TRITON_INTERPRET": "0", "QUICKSTEP_CACHE_DIR": str(cache_in(tmp_path))}
+    with Server(host_folder, tmp_path / "other", models(), environment=environment) as server:
+        status = compiles(server)
+    assert status["warm_up"] == "cached" and "cache" not in " ".join(status["notes"])
+
+
 def test_a_disk_that_fills_up_in_a_build_costs_one_job_its_speed(start, mount, tmp_path):
     def fill_at_the_first_kernel(*_):
         if any(ON_GPU or ".main." in file.name for file in libraries(cache_in(tmp_path))):

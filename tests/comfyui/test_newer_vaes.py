@@ -131,11 +131,12 @@ def test_a_hook_on_one_of_h3s_blocks_counts(plain):
     assert error(assert_same_video(fast, plain, 1, 2, 4, 4, paths=(COMPILED, "host")), before) > 10 * TOLERANCE
 
 
+@pytest.mark.skipif(FUSES, reason="the fuser runs here")
 def test_with_the_fused_back_end_h3s_decoder_stays_plain_and_says_why(plain):
     fast = node("QuickstepCompileVAE", vae=plain, config="", **{**DEFAULTS, "backend": "fused"})
-    assert "set backend to auto" in vae_status(fast).line()
+    assert "needs an NVIDIA card" in vae_status(fast).line()
     assert_same_video(fast, plain, 1, 2, 4, 4, paths=("host",))
-    assert "set backend to auto" in vae_status(fast).line()
+    assert "needs an NVIDIA card" in vae_status(fast).line()
 
 
 @pytest.mark.parametrize("config", [QUICK, pytest.param("", marks=pytest.mark.slow)], ids=["quick", "kernels"])

@@ -1,6 +1,7 @@
 """The package, installed outside the checkout from a wheel and from a git URL, and its `quickstep` command."""
 
 import os
+import re
 import subprocess
 import sys
 import sysconfig
@@ -101,7 +102,9 @@ def test_comfyui_reads_the_project_file():
 
 
 def test_with_nothing_else_installed_doctor_says_how_to_get_the_rest(bare, tmp_path):
-    assert all(name in succeeds(bare, "--help") for name in ("demo", "bench", "install", "doctor"))
+    listed = {line.split()[0] for line in succeeds(bare, "--help").splitlines() if line.startswith("    ")}
+    assert {"demo", "bench", "install", "doctor"} <= listed and not listed & {"test", "types", "report"}
+    assert re.fullmatch(r"Quickstep \d+(\.\d+)+", succeeds(bare, "--version").strip())
     lines = succeeds(bare, "doctor", cwd=tmp_path).splitlines()[1:]
     assert len(lines) == 10 and all(line[13:].startswith("no ") for line in lines)
     assert all("--host" in line for line in lines[:2]) and all("pip install torch" in line for line in lines[2:])

@@ -71,6 +71,7 @@ def test_nodes_keep_their_inputs_and_outputs_in_order(node_id):
     assert all(added["group"] == "optional" for added in now["inputs"][len(then["inputs"]) :])
     assert len(now["inputs"]) >= len(then["inputs"])
     for old, new in zip(then["inputs"], now["inputs"], strict=False):
+        assert new.pop("group") in (old.pop("group"), "optional")
         assert set(old.pop("options", ())) <= set(new.pop("options", ())) and old == new
 
 

@@ -3,12 +3,14 @@
 import time
 
 import comfy.model_management
+import nodes
 import pytest
 import torch
 from hosting import (
     ON_GPU,
     Setup,
     compile_part,
+    in_prompt,
     load_unet,
     loaded,
     model_file,
@@ -52,15 +54,14 @@ def test_a_unets_gain_is_measured_at_the_size_of_its_check_alone(monkeypatch):
     assert shown(setup.status)["headline"] == "On the fast path", "the plain time is without patches"
 
 
-def test_a_transformers_gain_is_worked_out_from_its_blocks(models, monkeypatch):
+def test_a_transformer_claims_no_gain_from_its_blocks(models, monkeypatch):
     prepare(models)
     take_for_the_hosts_time(monkeypatch, 0.5)
     setup = compiled(plain_setup("wan").but(steps=3, cfg=1.0), build=False)
-    assert "A build comes first" in setup.status.line()
+    assert ("No long build" if ON_GPU else "A build comes first") in setup.status.line()
     setup.sample()
     count = len(setup.model.model.diffusion_model.blocks)
-    assert setup.status.gain.plain_ms == pytest.approx(500 * count)
-    assert shown(setup.status)["headline"].startswith("About ")
+    assert (shown(setup.status)["tone"], shown(setup.status)["headline"]) == ("neutral", "On the fast path")
     assert ("Blocks compiled", f"All {count}") in shown(setup.status)["details"]
     assert compiled(setup, build=False).status.line().startswith("Ready" if ON_GPU else "Ready, though")
 
@@ -92,7 +93,39 @@ def test_a_cancel_while_getting_ready_is_told_and_forgotten(monkeypatch):
         setup.sample()
     assert shown(setup.status)["headline"] == "Stopped before it was ready"
     setup.sample()
-    assert shown(status_of(setup.model))["tone"] == "fast"
+    assert shown(status_of(setup.model))["headline"] == "On the fast path"
+
+
+def test_a_build_that_was_cancelled_is_shown_and_timed_when_it_begins_again(monkeypatch):
+    def cancelled_once(*call, **named):
+        activities.append(setup.status.activity)
+        if len(activities) == 1:
+            raise comfy.model_management.InterruptProcessingException
+        return usual(*call, **named)
+
+    setup, activities = Setup.of(load_unet(), size=32, steps=1).compiled(), []
+    kind = loaded("compile.comfyui.models.unet").UNetCall
+    usual = kind.run_twin
+    monkeypatch.setattr(kind, "run_twin", cancelled_once)
+    with pytest.raises(comfy.model_management.InterruptProcessingException):
+        setup.sample()
+    setup.sample()
+    assert activities[1] == activities[0] != ""
+
+
+def test_the_status_covers_all_samplers_of_a_job():
+    setup = Setup.of(load_unet(), size=32, steps=1).compiled()
+    hooked = setup.model.model.diffusion_model.middle_block
+
+    def job():
+        with hooked.register_forward_hook(lambda *_: None):
+            nodes.KSampler().sample(**vars(setup.but(steps=3)), sampler_name="euler", scheduler="normal")
+        nodes.KSampler().sample(**vars(setup), sampler_name="euler", scheduler="normal")
+
+    in_prompt(job)
+    assert shown(setup.status)["headline"] == "Partly on the fast path" and "a layer has a hook" in setup.status.line()
+    setup.sample()
+    assert not setup.status.fallbacks and "hook" not in setup.status.line()
 
 
 def test_a_cancelled_decode_is_told_too(monkeypatch):

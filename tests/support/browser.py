@@ -1,6 +1,7 @@
 """Drives ComfyUI's real frontend in headless Chromium."""
 
 import json
+import re
 import shutil
 from contextlib import contextmanager
 from pathlib import Path
@@ -70,6 +71,7 @@ class Frontend:
             reduced_motion="reduce",
         )
         context.set_default_timeout(_PATIENCE_MS)
+        context.route(re.compile("^https:"), lambda route: route.abort())  # The server speaks plain HTTP.
         self.page = context.new_page()
         self.page.on("pageerror", lambda error: self.errors.append(error.stack or error.message))
         self.page.on("request", self._note_request)

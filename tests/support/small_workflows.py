@@ -44,8 +44,9 @@ def lines(ui):
     return ui.page.locator(".quickstep-status:visible")
 
 
-def command(ui, name):
-    ui.page.evaluate("(name) => app.extensionManager.command.execute(name)", name)
+def command(ui, name, wait=True):
+    """A command that asks the user something ends only with the answer."""
+    ui.page.evaluate(f"(name) => {'' if wait else 'void '}app.extensionManager.command.execute(name)", name)
     ui.settle()
 
 

@@ -15,44 +15,42 @@ from comfyui_quickstep.compile.utils.outcome import PLAIN, Route
 FAST = Route("fast", "Fast")
 
 
-def run(status, *steps, source=Source.WHOLE_CALL, size=1):
+def run(status, *steps, size=1):
     """Each step lists its calls, as our time and the plain one."""
     status.begin()
     for calls in steps:
         for ours, plain in calls:
             status.count(Counter([FAST]))
-            status.times.add(CallKind(size, plain, source), SimpleNamespace(milliseconds=lambda _, ms=ours: ms))
+            status.times.add(CallKind(size, plain), SimpleNamespace(milliseconds=lambda _, ms=ours: ms))
         status.end_step(wait=True)
     shown = as_shown(status, False)
     return shown["tone"], shown["headline"]
 
 
 @pytest.mark.parametrize(
-    ("steps", "source", "shown"),
+    ("steps", "shown"),
     [
-        ([[(92, 131)]] * 3, Source.WHOLE_CALL, ("fast", "1.4× as fast (92 ms a step, was 131)")),
-        ([[(46, 65.5)] * 2] * 3, Source.BLOCKS, ("fast", "About 1.4× as fast (92 ms a step, was 131)")),
+        ([[(92, 131)]] * 3, ("fast", "1.4× as fast (92 ms a step, was 131)")),
+        ([[(46, 65.5)] * 2] * 3, ("fast", "1.4× as fast (92 ms a step, was 131)")),
         (
             [[(10, 40)], [], [(900, 40)], [(10, 40)]],
-            Source.WHOLE_CALL,
             ("fast", "4.0× as fast (7.5 ms a step, was 30)"),
         ),
-        ([[(2000, 31000)]], Source.WHOLE_CALL, ("fast", "15.5× as fast (2.0 s a step, was 31)")),
-        ([[(100, 103)]], Source.WHOLE_CALL, ("fallback", "No clear gain (100 ms a step, was 103)")),
-        ([[(100, 80)]], Source.WHOLE_CALL, ("fallback", "Slower than plain (100 ms a step, was 80)")),
-        ([[(100, 80)]], Source.BLOCKS, ("fast", "On the fast path")),
-        ([[(10, 40), (10, None)]], Source.WHOLE_CALL, ("fast", "On the fast path")),
+        ([[(2000, 31000)]], ("fast", "15.5× as fast (2.0 s a step, was 31)")),
+        ([[(100, 103)]], ("fallback", "No clear gain (100 ms a step, was 103)")),
+        ([[(100, 80)]], ("fallback", "Slower than plain (100 ms a step, was 80)")),
+        ([[(10, 40), (10, None)]], ("neutral", "On the fast path")),
     ],
 )
-def test_the_headline(steps, source, shown):
-    assert run(Status(unit="step"), *steps, source=source) == shown
+def test_the_headline(steps, shown):
+    assert run(Status(unit="step"), *steps) == shown
 
 
 def test_a_step_that_got_ready_or_ran_plain_does_not_count():
     status = Status(unit="step")
     run(status, [(10, 40)])
     with status.working("Building"):
-        status.times.add(CallKind(1, None, Source.WHOLE_CALL), None)
+        status.times.add(CallKind(1, None), None)
     status.end_step()
     status.count(Counter([PLAIN]))
     status.end_step(wait=True)
@@ -81,13 +79,27 @@ def test_a_cached_node_keeps_its_own_record_and_an_equal_one_shares_it():
     board = StatusStore()
     for job in ("first", "second"):
         for node, recipe in (("1:5", "a"), ("2:5", "a"), ("3:5", "a"), ("9", job)):
-            board.expect(job, node, recipe)
+            board.expect(job, node, recipe, "Compile")
         for node in ("1:5", "2:5", "9") if job == "first" else ():
             board.set_status(job, node, {"of": node})
     assert board.state({"first"})["statuses"]["3:5"] == {"of": "1:5"}
     state = board.state({"second", "first", "queued"})
     assert state["started"] == ["first", "second"] and state["statuses"]["9"] is None
     assert state["statuses"]["2:5"] == {"of": "2:5", "is_earlier": True}
+
+
+def test_a_node_waits_while_its_job_runs_and_what_is_still_ahead_at_the_end_was_not_run():
+    board = StatusStore()
+    for job, node, status in (("first", "1", Status(routes=Counter([FAST]))), ("second", "2", Status())):
+        for each in "12":
+            board.expect(job, each, each, "Compile")
+        board.set_status(job, node, as_shown(status, False))
+
+    def headlines(running):
+        return [each["headline"] for each in board.state({"second"}, running)["statuses"].values()]
+
+    assert headlines(running="second") == ["Waiting for this job", "Fast path ahead"]
+    assert headlines(running=None) == ["On the fast path", "Not run"]
 
 
 def test_a_call_that_follows_a_failed_one_ends_the_stop():
@@ -103,5 +115,5 @@ def test_a_call_that_follows_a_failed_one_ends_the_stop():
 def test_a_status_can_be_copied_while_the_device_is_at_work():
     status = Status()
     status.count(Counter([FAST]))
-    status.times.add(CallKind(1, 40, Source.WHOLE_CALL), SimpleNamespace(event=threading.Lock()))
+    status.times.add(CallKind(1, 40), SimpleNamespace(event=threading.Lock()))
     assert copy.deepcopy(status).line() == "Fast"

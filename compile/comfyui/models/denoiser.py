@@ -20,6 +20,7 @@ from ...utils.stack import on_a_roomy_stack
 from ..protocols import BaseModel, Executor, Options
 from ..twin import require_plain_layers
 from ..ui.forecast import forecast
+from ..ui.prompts import running_job_id
 from .control_chain import compiled_links, drop_endless_range
 from .transformer import call_by_blocks, why_never_fast
 from .unet import is_unet, run_unet
@@ -86,12 +87,13 @@ def _other_runner(module: Any, wrappers: Any) -> Reason | None:
 
 def _sample(node: NodeState, executor: Executor, *args: object, **kwargs: object) -> object:
     status = node.status
-    status.begin()
+    node.begin_for(running_job_id())
+    calls = status.routes.total()
     try:
         with Run() as run, node.within(run):
             result = on_a_roomy_stack(partial(executor, *args, **kwargs))
         with logging_errors():
-            if not status.routes:
+            if status.routes.total() == calls:
                 node.stay_plain("another node runs the model in its own way", Cause.FOREIGN_CODE)
             status.reckon_gain(wait=True)
         return result

@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any
 
 import comfy.model_management as management
-from comfy_execution.utils import get_executing_context
 from torch import Tensor, nn
 
 from ...backends import Backend, Fused
@@ -26,6 +25,7 @@ from ...runtime.guards import Setting
 from ...runtime.run import NodeState
 from ..host import RULES, make_call
 from ..ui.forecast import forecast
+from ..ui.prompts import running_job_id
 
 _LEAST_SHARE = 3 / 4
 """Of the weights, in the convolutions that we speed up."""
@@ -65,7 +65,7 @@ def _why_not_fast(descriptor: Any, node: NodeState) -> str | None:
 
 
 def _upscale(node: NodeState, source: Any, model: nn.Module, image: Tensor) -> Any:
-    node.begin_for(get_executing_context())
+    node.begin_for(running_job_id())
     if node.settings.backend not in ("auto", "fused"):
         node.status.note(f"the {node.settings.backend} back end is not for this model, so fused runs")
     details = {"dtype": image.dtype, "device": image.device, "patcher": getattr(source, "patcher", source)}

@@ -1,10 +1,13 @@
 """Reads the prompt that ComfyUI is running."""
 
 from dataclasses import dataclass, field
-from typing import TypedDict, cast
+from typing import Any, TypedDict
 
 from comfy_execution.graph_utils import is_link
 from server import PromptServer
+
+HISTORY_KEY = "quickstep"
+"""Of the statuses in a job's `extra_data`, which ComfyUI keeps in its history."""
 
 
 class PromptNode(TypedDict, total=False):
@@ -13,6 +16,8 @@ class PromptNode(TypedDict, total=False):
 
 
 Prompt = dict[str, PromptNode]
+Link = tuple[str, int]
+"""The id of the node that an input comes from, and the place of that node's output."""
 Recipe = tuple[str, int]
 """A node's class, and a hash of all that leads to it, without the ids. ComfyUI gives equal nodes one output."""
 
@@ -24,16 +29,30 @@ class Job:
     prompt_id: str | None = None
     workflow_id: str | None = None
     prompt: Prompt = field(default_factory=dict)
+    history: dict[str, object] = field(default_factory=dict)
 
 
 def running_job() -> Job:
     """Read from the queue, because a clock's thread has no executing context."""
     server = getattr(PromptServer, "instance", None)
     for _, prompt_id, prompt, extra, *_ in list(server.prompt_queue.currently_running.values()) if server else ():
-        for key in ("extra_pnginfo", "workflow", "id"):
-            extra = extra.get(key) if isinstance(extra, dict) else None
-        return Job(prompt_id, extra if isinstance(extra, str) else None, prompt)
+        return Job(prompt_id, workflow_id_in(extra), prompt, extra.get(HISTORY_KEY, {}))
     return Job()
+
+
+def running_job_id() -> str | None:
+    return running_job().prompt_id
+
+
+def workflow_id_in(extra_data: object) -> str | None:
+    for key in ("extra_pnginfo", "workflow", "id"):
+        extra_data = extra_data.get(key) if isinstance(extra_data, dict) else None
+    return extra_data if isinstance(extra_data, str) else None
+
+
+def links_of(node: PromptNode) -> dict[str, Link]:
+    """By the input's name."""
+    return {name: link for name, value in node.get("inputs", {}).items() if (link := _as_link(value))}
 
 
 def recipe_of(prompt: Prompt, node_id: str, known: dict[str, Recipe | None]) -> Recipe | None:
@@ -49,14 +68,13 @@ def recipe_of(prompt: Prompt, node_id: str, known: dict[str, Recipe | None]) -> 
             known[current] = (prompt[current].get("class_type", ""), hash(tuple(inputs)))
         elif current in prompt and current not in known:
             known[current] = None  # Ends a cycle among nodes that never run.
-            sources = [link[0] for link in map(_as_link, prompt[current].get("inputs", {}).values()) if link]
+            sources = [source for source, _ in links_of(prompt[current]).values()]
             pending += [(current, True), *((source, False) for source in sources)]
     return known.get(node_id)
 
 
-def _as_link(value: object) -> tuple[str, int] | None:
-    """The id of the node that an input comes from, and the place of that node's output."""
-    return cast(tuple[str, int], value) if is_link(value) else None
+def _as_link(value: Any) -> Link | None:
+    return (value[0], value[1]) if is_link(value) else None
 
 
 def nodes_like(prompt: Prompt, recipe: Recipe, user: str | None) -> list[str]:

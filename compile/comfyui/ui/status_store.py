@@ -2,21 +2,22 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 from typing import TypedDict
 
-_MOST_JOBS = 2000
-_MOST_JOBS_WITH_RESULTS = 64
+from ...status.headline import Shown, after_the_job
 
-Shown = Mapping[str, object]
+_MOST_JOBS = 2000
+_WAITING: Shown = {"tone": "idle", "headline": "Waiting for this job", "remark": ""}
 
 
 class TabState(TypedDict):
     started: list[str | None]
+    is_running: bool
     statuses: dict[str, Shown | None]
     phases: dict[str, str | None]
-    results: dict[str, str | None]
+    titles: dict[str, str]
 
 
 @dataclass
@@ -24,14 +25,20 @@ class _Job:
     """Each is by the node's id in the prompt, which within subgraphs is such as "12:5"."""
 
     recipes: dict[str, Hashable] = field(default_factory=dict)
+    titles: dict[str, str] = field(default_factory=dict)
     statuses: dict[str, Shown] = field(default_factory=dict)
     phases: dict[str, str | None] = field(default_factory=dict)
-    results: dict[str, Shown] = field(default_factory=dict)
 
     def status_for(self, node: str, recipe: Hashable) -> Shown | None:
         """The node's own, else that of an equal node, whose output ComfyUI has given it."""
         alike = (each for each in (node, *self.statuses) if self.recipes.get(each) == recipe)
         return next((self.statuses[each] for each in alike if each in self.statuses), None)
+
+    def shown(self, is_running: bool) -> dict[str, Shown | None]:
+        found = {node: self.status_for(node, recipe) for node, recipe in self.recipes.items()} | self.statuses
+        if is_running:
+            return {node: each if each and not each.get("is_earlier") else _WAITING for node, each in found.items()}
+        return {node: each and after_the_job(each) for node, each in found.items()}
 
 
 class StatusStore:
@@ -39,15 +46,19 @@ class StatusStore:
         self._jobs: OrderedDict[str | None, _Job] = OrderedDict()
         self._lock = threading.Lock()
 
-    def expect(self, job: str | None, node: str, recipe: Hashable) -> None:
-        """At the start of a job. If ComfyUI has cached all that uses the node, the last that it did still holds."""
+    def expect(self, job: str | None, node: str, recipe: Hashable, title: str) -> Shown | None:
+        """At the start of a job. If ComfyUI has cached all that uses the node, the last that it did still holds.
+
+        Returns the node's status in this job so far.
+        """
         with self._lock:
             now = self._job(job)
             found = (each.status_for(node, recipe) for each in reversed(self._jobs.values()) if each is not now)
             earlier = next(filter(None, found), None)
-            now.recipes[node] = recipe
+            now.recipes[node], now.titles[node] = recipe, title
             if earlier is not None:
                 now.statuses.setdefault(node, {**earlier, "is_earlier": True})
+            return now.statuses.get(node)
 
     def set_status(self, job: str | None, node: str, status: Shown) -> None:
         with self._lock:
@@ -57,28 +68,19 @@ class StatusStore:
         with self._lock:
             self._job(job).phases[node] = phase
 
-    def set_result(self, job: str | None, node: str, result: Shown) -> None:
+    def state(self, jobs: Collection[str | None], running: str | None = None) -> TabState:
+        """That of a workflow which has queued `jobs`, while the server is `running` that job."""
         with self._lock:
-            self._job(job).results[node] = result
-            for old in [each for each in self._jobs.values() if each.results][:-_MOST_JOBS_WITH_RESULTS]:
-                old.results.clear()
-
-    def state(self, jobs: Collection[str]) -> TabState:
-        """That of a workflow tab which has queued `jobs`. A result is named by its job, because it is large."""
-        with self._lock:
-            started = {job: each for job, each in self._jobs.items() if job in jobs}
-            latest = next(reversed(started.values()), _Job())
-            shared = {node: latest.status_for(node, recipe) for node, recipe in latest.recipes.items()}
+            started = [job for job in self._jobs if job in jobs]
+            latest = self._jobs[started[-1]] if started else _Job()
+            is_running = running is not None and running in started[-1:]
             return {
-                "started": list(started),
-                "statuses": shared | latest.statuses,
+                "started": started,
+                "is_running": is_running,
+                "statuses": latest.shown(is_running),
                 "phases": dict(latest.phases),
-                "results": {node: job for job, each in started.items() for node in each.results},
+                "titles": dict(latest.titles),
             }
-
-    def result(self, job: str, node: str) -> Shown | None:
-        with self._lock:
-            return self._jobs.get(job, _Job()).results.get(node)
 
     def _job(self, job: str | None) -> _Job:
         if job not in self._jobs and len(self._jobs) >= _MOST_JOBS:

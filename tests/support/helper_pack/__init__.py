@@ -3,6 +3,8 @@
 import time
 from pathlib import Path
 
+import nodes
+
 JOBS = {}
 
 
@@ -29,10 +31,26 @@ class WaitForFile:
         return {"required": {"model": ("MODEL", {}), "file": ("STRING", {})}}
 
     def run(self, model, file):
-        deadline = time.monotonic() + 120
-        while not Path(file).exists() and time.monotonic() < deadline:
-            time.sleep(0.05)
+        wait_for(file)
         return (model,)
 
 
-NODE_CLASS_MAPPINGS = {"RunTestJob": RunTestJob, "WaitForFile": WaitForFile}
+class LoadAfterFile(nodes.CheckpointLoaderSimple):
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {**super().INPUT_TYPES()["required"], "file": ("STRING", {})}}
+
+    def load_checkpoint(self, ckpt_name, file):
+        loaded = super().load_checkpoint(ckpt_name)
+        Path(file).with_suffix(".waiting").touch()
+        wait_for(file)
+        return loaded
+
+
+def wait_for(file):
+    deadline = time.monotonic() + 120
+    while not Path(file).exists() and time.monotonic() < deadline:
+        time.sleep(0.05)
+
+
+NODE_CLASS_MAPPINGS = {"RunTestJob": RunTestJob, "WaitForFile": WaitForFile, "LoadAfterFile": LoadAfterFile}

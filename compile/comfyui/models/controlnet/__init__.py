@@ -9,7 +9,6 @@ from typing import Any
 from comfy.cldm.cldm import ControlNet
 from comfy.controlnet import ControlLora
 from comfy.model_management import get_torch_device
-from comfy_execution.utils import get_executing_context
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -18,6 +17,7 @@ from ....utils.outcome import Unsupported
 from ....utils.scoped import CALL, Interceptor
 from ...host import make_call
 from ...ui.forecast import forecast
+from ...ui.prompts import running_job_id
 from ..control_chain import compiled_links
 from .call import ControlNetCall, Keywords, encode_hint
 from .control_lora import ControlLoraCall, ControlLoraRegion
@@ -93,7 +93,7 @@ class _ControlEntry:
         call = None
         if kwargs.get("hint", control.cond_hint) is control.cond_hint:  # Otherwise an earlier link shares the model.
             with self.node.error_boundary():
-                self.node.begin_for(get_executing_context())
+                self.node.begin_for(running_job_id())
                 call = self._describe(control, args, kwargs)
         return control.control_model(*args, **kwargs) if call is None else make_call(call, self.node)
 
