@@ -108,9 +108,13 @@ class CompileNode(io.ComfyNode):
     @classmethod
     def fingerprint_inputs(cls, **_: Any) -> str:
         """Never changes. ComfyUI asks for it at the start of each job, even of a node that it has cached."""
+        cls.join_the_job()
+        return ""
+
+    @classmethod
+    def join_the_job(cls) -> None:
         expect_status(cls.hidden.unique_id, cls.define_schema().display_name)
         keep_out_of_saved_files(cls.hidden.unique_id)
-        return ""
 
     @classmethod
     def sped_up(cls, attach: Attach[Source], source: Source, part: str = "", **inputs: Any) -> Source:
@@ -118,6 +122,7 @@ class CompileNode(io.ComfyNode):
 
         A loader gives None for a part that its file lacks. `part` tells a status from another of the same node.
         """
+        cls.join_the_job()  # Under --cache-none, ComfyUI asks for no fingerprint.
         try:
             settings = parse_settings(**inputs)
         except SettingsError as error:  # A linked config is known only now.

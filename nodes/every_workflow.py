@@ -55,11 +55,26 @@ def keep_out_of_saved_files(node_id: str) -> None:
             logger.warning("Quickstep: the added nodes stay in the prompt of this job's files.", exc_info=error)
 
 
+class _InputsAsQueued(dict[str, object]):
+    """A node may edit the prompt that it is given, to change a later node. The edit must reach the prompt that runs."""
+
+    def __init__(self, executed: dict[str, object], links: dict[str, object]) -> None:
+        super().__init__(executed | links)
+        self._executed = executed
+
+    def __setitem__(self, name: str, value: object) -> None:
+        super().__setitem__(name, value)
+        self._executed[name] = value
+
+    def __reduce__(self) -> tuple[type, tuple[dict[str, object]]]:
+        return dict, (dict(self),)
+
+
 def _without_added_nodes(prompt: Prompt) -> Prompt:
     added = {name: next(iter(node["inputs"].values())) for name, node in prompt.items() if _ADDED in name}
 
     def as_queued(node: PromptNode) -> PromptNode:
         links = {name: added[source] for name, (source, _) in links_of(node).items() if source in added}
-        return {**node, "inputs": node["inputs"] | links} if links else node
+        return {**node, "inputs": _InputsAsQueued(node["inputs"], links)} if links else node
 
     return {name: as_queued(node) for name, node in prompt.items() if name not in added}

@@ -20,13 +20,15 @@ def on_prompt(request: dict[str, Any]) -> dict[str, Any]:
         return request
     if is_on():
         add_compile_nodes(prompt)
-    if any(node["class_type"].startswith("Quickstep") for node in prompt.values()):
-        extra = request.setdefault("extra_data", {})
-        extra[HISTORY_KEY] = {}
-        if (workflow := workflow_id_in(extra)) and (client := request.get("client_id")):
-            # The page learns the job's id while it still shows the graph that it has queued.
-            job = request["prompt_id"] = request.get("prompt_id") or str(uuid.uuid4())
-            PromptServer.instance.send_sync(_QUEUED_EVENT, {"prompt_id": job, "workflow_id": workflow}, client)
+    ours, job = [node for node in prompt.values() if node["class_type"].startswith("Quickstep")], None
+    for node in ours:  # A prompt from a saved picture has this key, and ComfyUI would then ask for no fingerprint.
+        node.pop("is_changed", None)
+    if ours:
+        request.setdefault("extra_data", {})[HISTORY_KEY] = {}
+        job = request["prompt_id"] = request.get("prompt_id") or str(uuid.uuid4())
+    if (workflow := workflow_id_in(request.get("extra_data"))) and (client := request.get("client_id")):
+        # The page learns of the job while it still shows the graph that it has queued.
+        PromptServer.instance.send_sync(_QUEUED_EVENT, {"prompt_id": job, "workflow_id": workflow}, client)
     return request
 
 

@@ -51,18 +51,23 @@ export function origin({ node, parents }, name) {
 function bearsOnSpeed({ name, type, value, serialize, options, linkedWidgets }) {
   const isKept = serialize !== false && options?.serialize !== false && typeof value !== "object";
   const isPrompt = type === "customtext" && name !== "config";
-  return isKept && !isPrompt && !linkedWidgets?.length && !/seed|filename_prefix|save_as/.test(name);
+  const changesItself = linkedWidgets?.some((control) => /^(randomize|increment|decrement)/.test(control.value));
+  return isKept && !isPrompt && !changesItself && !/seed|filename_prefix|save_as/.test(name);
 }
 
 /** A short text that changes with the workflow's wiring and settings. */
 export function graphSignature() {
-  const described = allPlaces().flatMap((place) => {
-    const links = [...place.node.graph.links.values()];
-    const inputs = links.filter((link) => `${link.target_id}` === `${place.node.id}`);
-    if (!inputs.length && !links.some((link) => `${link.origin_id}` === `${place.node.id}`)) return [];
-    const sources = inputs.map((link) => `${link.target_slot} ${link.origin_id} ${link.origin_slot}`).sort();
-    const values = (place.node.widgets ?? []).filter(bearsOnSpeed).map(({ value }) => value);
-    return JSON.stringify([idOf(place), place.node.type, place.node.mode, sources, values]);
+  const [places, ends] = [allPlaces(), new Map()];
+  for (const graph of new Set(places.map(({ node }) => node.graph))) {
+    for (const { origin_id, origin_slot, target_id, target_slot } of graph.links.values()) {
+      const [source, target] = [origin_id, target_id].map((id) => graph.getNodeById(id));
+      for (const node of [source, target]) if (!ends.has(node)) ends.set(node, []);
+      ends.get(target).push(`${target_slot} ${origin_id} ${origin_slot}`);
+    }
+  }
+  const described = places.filter(({ node }) => ends.has(node)).map(({ node, parents }) => {
+    const values = (node.widgets ?? []).filter(bearsOnSpeed).map(({ value }) => value);
+    return JSON.stringify([idOf({ node, parents }), node.type, node.mode, ends.get(node).sort(), values]);
   });
   let hash = 0;
   for (const letter of described.sort().join()) hash = (Math.imul(hash, 31) + letter.codePointAt(0)) | 0;

@@ -39,18 +39,27 @@ function sessionOf(tab) {
 /** The active tab's. It takes over the jobs from before a reload, if the graph has come back as it was left. */
 function activeSession() {
   const [session, name] = [sessionOf(activeTab()), nameOf(activeTab())];
-  session.signature = graphSignature();
   const earlier = beforeReload[name];
-  if (earlier?.signature === session.signature) session.jobs = new Map([...earlier.jobs, ...session.jobs]);
+  if (earlier || session.jobs.size) session.signature = graphSignature();
+  if (earlier && earlier.signature === session.signature) session.jobs = new Map([...earlier.jobs, ...session.jobs]);
   if (earlier) ownNames.add(name);
   delete beforeReload[name];
   return session;
 }
 
-/** The fields of the server's answer to "state", and `isOutdated(job)`: whether the graph has changed since that job. */
+/** Only a tab that the frontend has restored takes over jobs. To open a file, the user first clicks or types. */
+function forgetClosedTabs() {
+  const isOpen = (name) => app.extensionManager.workflow.openWorkflows.some(({ path }) => name.startsWith(`${path} `));
+  for (const name of Object.keys(beforeReload)) if (!isOpen(name)) delete beforeReload[name];
+}
+
+/**
+ * The fields of the server's answer to "state". Also `hasRunPlain`, whether the latest job had no node of ours, and
+ * `isOutdated(job)`, whether the graph has changed since that job.
+ */
 export function tabState() {
-  const { state, jobs, signature } = sessionOf(activeTab());
-  return { ...state, isOffline, isOutdated: (job) => Boolean(jobs.get(job)) && jobs.get(job) !== signature };
+  const { state, jobs, signature, hasRunPlain } = sessionOf(activeTab());
+  return { ...state, isOffline, hasRunPlain, isOutdated: (job) => Boolean(jobs.get(job)) && jobs.get(job) !== signature };
 }
 
 /** `listener` is called when the state or the graph may have changed. It may be asynchronous. */
@@ -81,7 +90,11 @@ function claim({ prompt_id, workflow_id }) {
   const isShowing = !isLoading() && app.rootGraph.id === workflow_id;
   const tab = isShowing ? activeTab() : tabs.find((each) => each?.changeTracker && each.activeState?.id === workflow_id);
   if (!tab) return;
-  const { jobs, signature } = isShowing ? activeSession() : sessionOf(tab);
+  const session = sessionOf(tab);
+  session.hasRunPlain = !prompt_id;
+  if (!prompt_id) return redraw();
+  if (isShowing) session.signature = graphSignature();
+  const { jobs, signature } = session;
   jobs.set(prompt_id, signature);
   if (jobs.size > MOST_JOBS) jobs.delete(jobs.keys().next().value);
   remember();
@@ -120,5 +133,6 @@ export function followJobs() {
   }
   api.addEventListener("graphChanged", () => loaded().then(redraw));
   document.addEventListener("litegraph:set-graph", () => loaded().then(redraw), true);
+  for (const event of ["pointerdown", "keydown"]) window.addEventListener(event, forgetClosedTabs, true);
   window.addEventListener("pagehide", remember);
 }

@@ -88,7 +88,7 @@ function drawRows(panel, rows) {
 
 /** The nodes that the server has added under Speed up every workflow are in no graph, so they share one panel. */
 function drawAddedNodes(state) {
-  const added = Object.keys(state.statuses).filter((node) => node.includes(ADDED)).sort();
+  const added = Object.keys(state.statuses).filter((node) => node.includes(ADDED) && !state.hasRunPlain).sort();
   drawRows(addedPanel.lastChild, added.map((node) => [state.titles[node], reported(node, state)]));
   if (!added.length) addedPanel.remove();
   else if (!addedPanel.isConnected) app.canvas.canvas.parentElement.append(addedPanel);

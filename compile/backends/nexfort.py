@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..cache.store import Cache
 from ..config.onediff import INDUCTOR_OPTIONS, LINEAR_EPILOGUE
 from ..config.target import Target
 from ..modeling.toolkit import Block
@@ -70,7 +71,9 @@ class Nexfort(Backend):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         self._compile = require_nexfort()
-        self._without_epilogue = self._has_run = False
+        self._without_epilogue = False
+        self._cache: Cache | None = None
+        """The one that the first call has checked. It is a stand-in if the target's cannot be written."""
         spelt = target.settings.onediff
         self._switched_on = [*spelt.tokens, *(name for name, on in spelt.options + spelt.inductor_options if on)]
         self._records_graphs = any(name in _OWN_GRAPHS for name in self._switched_on)
@@ -120,11 +123,11 @@ class Nexfort(Backend):
         # Without inlining, this torch would take a layer's weights for constants.
         dynamo = torch._dynamo.config.patch(inline_inbuilt_nn_modules=True, cache_size_limit=MOST_SHAPES)
         # nexfort gives no notice of a build.
-        cache = self.target.cache
-        checked = contextlib.nullcontext() if self._has_run else cache.building(status)
-        began, builds, self._has_run = time.time(), status.builds, True
-        with super().running(status), counting_builds(self.target, status), cache.in_use(), checked, dynamo:
-            yield
+        began, builds = time.time(), status.builds
+        with contextlib.ExitStack() as checked:
+            cache = self._cache = self._cache or checked.enter_context(self.target.cache.checked(status))
+            with super().running(status), counting_builds(self.target, status), cache.in_use(), dynamo:
+                yield
         if status.builds > builds:
             cache.record(began)
         for note in self.notes():

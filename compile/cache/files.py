@@ -61,8 +61,9 @@ def checksum(file: Path) -> int | None:
     return total
 
 
-def require_room(folder: Path) -> None:
-    if shutil.disk_usage(folder).free < _ROOM_FOR_A_BUILD:
+def require_room(folder: Path, beside: int = 0) -> None:
+    """For a build, `beside` that many bytes."""
+    if shutil.disk_usage(folder).free < beside + _ROOM_FOR_A_BUILD:
         raise OSError(errno.ENOSPC, "No space left on device")
 
 

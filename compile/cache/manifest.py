@@ -15,7 +15,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from .files import checksum, write_whole
+from .files import checksum, require_room, write_whole
 
 _SECONDS_TO_REACH_THE_DISK = 600
 """A file that was sound at this age is safe from a power cut. It is read again only if its size or times change."""
@@ -73,6 +73,7 @@ class CacheManifest:
     def copy_to(self, root: Path) -> bool:
         """Copies the builds with their checksums. Returns whether there were any. Raises `OSError`."""
         files = list(self._files())
+        require_room(root, beside=sum(state.st_size for _, _, state in files))
         for file in [self._file, *(file for _, file, _ in files)] if files else ():
             copy = root / file.relative_to(self._root)
             copy.parent.mkdir(parents=True, exist_ok=True)

@@ -95,13 +95,14 @@ def _last_change(folder: Path) -> int | None:
 
 
 @functools.cache
-def _spare_for(root: Path) -> tuple["Cache", bool]:
-    """A stand-in, and whether it has a copy of the cache's builds, as those that are baked into a container image."""
+def _spare_for(root: Path, copies_builds: bool) -> tuple["Cache", bool]:
+    """A stand-in, and whether it has a copy of the cache's builds, as of those baked into a container image."""
     cache = Cache(root)
     spare = cache.spare()
     try:
-        return spare, cache._manifest.copy_to(spare.builds)
-    except OSError:  # What was not copied whole is built again.
+        return spare, copies_builds and cache._manifest.copy_to(spare.builds)
+    except OSError:
+        spare.clear_builds()
         return spare, False
 
 
@@ -184,11 +185,11 @@ class Cache:
             if problem is not None:
                 is_baked = False
                 try:
-                    spare, has_its_builds = _spare_for(self.root)
+                    spare, has_its_builds = _spare_for(self.root, copies_builds=not is_open)
                     require_room(spare.root)
                     opened.enter_context(spare._manifest.building())
                     _adopt(spare.builds)
-                    cache, is_baked = spare, has_its_builds and not is_open
+                    cache, is_baked = spare, has_its_builds
                 except OSError:
                     if not is_open:  # An open one may hold all that is needed.
                         raise

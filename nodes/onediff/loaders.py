@@ -45,9 +45,9 @@ class CheckpointLoader(CompileNode):
         return _schema(CHECKPOINT_LOADER, "Checkpoint", [_file_input("ckpt_name", "checkpoints"), vae], outputs)
 
     @classmethod
-    def fingerprint_inputs(cls, **inputs: Any) -> str:
+    def join_the_job(cls) -> None:
         expect_status(cls.hidden.unique_id, "Compile VAE", _VAE)
-        return super().fingerprint_inputs(**inputs)
+        super().join_the_job()
 
     @classmethod
     def execute(cls, ckpt_name: str, vae_speedup: str, config: str = "") -> io.NodeOutput:

@@ -329,5 +329,5 @@ def test_the_setting_speeds_up_a_graph_that_stays_as_it_is(ui):
     (saved,) = ui.on_nodes("SaveImage", "app.nodeOutputs[node.id].images[0].filename")
     with Image.open(ui.server.base / "output" / saved) as picture:
         assert wiring(ui) == plain and "QuickstepCompile" not in picture.info["prompt"] + picture.info["workflow"]
-    open_small(ui, "SD1.5")
+    ui.run()
     expect(panel).to_have_count(0)

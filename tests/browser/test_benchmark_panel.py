@@ -250,6 +250,7 @@ def test_a_result_outlives_undo_and_a_jobs_picture_carries_only_its_own(ui, resu
 def test_a_result_that_came_while_the_page_was_closed_is_fetched(ui):
     open_small(ui, "Benchmark")
     ui.fill(BENCHMARK, steps=400 if ON_GPU else 12)
+    record_change(ui)
     ui.page.evaluate("app.extensionManager.workflow.saveWorkflow(app.extensionManager.workflow.activeWorkflow)")
     ui.queue()
     expect(notice(ui)).to_contain_text("Measuring")

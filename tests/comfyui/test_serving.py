@@ -116,3 +116,25 @@ def test_a_benchmark_names_the_nodes_that_only_one_side_has(server):
     sampler["inputs"] |= {"model": cached, "baseline": ["loader", 0], "runs": 1}
     (result,) = run_prompt(server, prompt).outputs["sampler"]["quickstep_benchmark"]
     assert result["summary"]["notes"][0] == "Only Model has: Compile UNet, EasyCache"
+
+
+def test_a_node_that_edits_the_prompt_still_changes_the_sampler(server):
+    prompt = job("plain", seed=10)
+    prompt["sampler"]["inputs"]["latent_image"] = prompt.add("edit", "EditSeed", latent=["empty", 0], seed=77)
+    assert error(run_prompt(server, prompt).latent(), run_prompt(server, job("plain", seed=77)).latent()) < TOLERANCE
+
+
+def test_a_prompt_from_a_saved_picture_has_its_status_even_from_the_cache(server):
+    prompt = job(seed=11)
+    prompt["compile"]["is_changed"] = [""]
+    for _ in range(2):
+        run_prompt(server, prompt)
+    assert latest_history(server)["prompt"][3]["quickstep"]["compile"]["is_earlier"]
+
+
+def test_without_comfyuis_cache_the_files_stay_clean_too(host_folder, models, tmp_path):
+    options = {"flags": ["--cache-none"], "environment": {"TRITON_INTERPRET": "0", "QUICKSTEP_EVERY_WORKFLOW": "1"}}
+    with Server(host_folder, tmp_path, models(), **options) as server:
+        ours = run_prompt(server, job("plain"))
+    assert set(ours.statuses[UNET]["calls"]) == {BEST}
+    assert b"quickstep" not in next(tmp_path.glob("output/*.latent")).read_bytes().lower()

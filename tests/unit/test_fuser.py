@@ -8,7 +8,7 @@ from comfyui_quickstep.compile.backends.fuser import chunking
 from comfyui_quickstep.compile.backends.fuser.codegen import Launch
 from comfyui_quickstep.compile.backends.fuser.kitchen_rules import KITCHEN_RULES
 from comfyui_quickstep.compile.backends.fuser.rules import RULES
-from comfyui_quickstep.compile.ops.int8 import convrot, hadamard_matrix
+from comfyui_quickstep.compile.comfyui.int8 import convrot, hadamard_matrix
 from fuser.blocks import int8_layer, int8_layer_inputs, packed_block, packed_inputs, rotations
 from fuser.graphs import DEVICE, Fused, noise
 

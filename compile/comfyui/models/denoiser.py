@@ -35,6 +35,9 @@ _MOST_PROMPT_BYTES = 32 * 1024**2  # Training passes every caption of its data s
 
 def compile_model(model: Any, node: NodeState) -> Any:
     """A clone of `model` that runs through Quickstep. It replaces an earlier Compile node's work."""
+    if not hasattr(model, "add_wrapper_with_key"):
+        node.stay_plain(f"the model is a {type(model).__name__}, which runs in its own way", Cause.FOREIGN_CODE)
+        return model
     if model.load_device.type == "cuda":
         preload(inductor=node.settings.wants_inductor)
     node.status.unit = "step"

@@ -5,7 +5,7 @@ from itertools import pairwise
 import comfy_kitchen
 import torch
 import torch.nn.functional as F
-from comfyui_quickstep.compile.ops.int8 import convrot, hadamard_matrix, int8_matmul, quantised
+from comfyui_quickstep.compile.comfyui.int8 import convrot, hadamard_matrix, int8_matmul, quantised
 from comfyui_quickstep.compile.ops.operators import tuned_attention
 
 from .graphs import DEVICE, noise

@@ -47,10 +47,25 @@ class LoadAfterFile(nodes.CheckpointLoaderSimple):
         return loaded
 
 
+class EditSeed:
+    """Changes a later node through the prompt."""
+
+    RETURN_TYPES = ("LATENT",)
+    FUNCTION = "run"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"latent": ("LATENT", {}), "seed": ("INT", {})}, "hidden": {"prompt": "PROMPT"}}
+
+    def run(self, latent, seed, prompt):
+        prompt["sampler"]["inputs"]["seed"] = seed
+        return (latent,)
+
+
 def wait_for(file):
     deadline = time.monotonic() + 120
     while not Path(file).exists() and time.monotonic() < deadline:
         time.sleep(0.05)
 
 
-NODE_CLASS_MAPPINGS = {"RunTestJob": RunTestJob, "WaitForFile": WaitForFile, "LoadAfterFile": LoadAfterFile}
+NODE_CLASS_MAPPINGS = {kind.__name__: kind for kind in (RunTestJob, WaitForFile, LoadAfterFile, EditSeed)}

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from ....cache.store import Cache
 from ....config.target import Target
-from ....ops.int8 import TYPE_CODES, convrot, hadamard_matrix, int8_matmul, kitchen_name, quantised
 from ....ops.operators import timings_in
 from ....ops.tuning import Autotuner
 from ....status.status import Status
 from ....utils.outcome import StaleTwin
+from ...int8 import TYPE_CODES, convrot, hadamard_matrix, int8_matmul, kitchen_name, quantised
 from ...protocols import HostLayer
 from .weight import Borrow, Weight, borrow_quantised, has_a_known_layout, quantised_matmul, shape_of
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from ..cache.store import Cache
-from .fused import kernels
-from .kernels import reference
-from .operators import cache_for_timings, operator
-from .tuning import Autotuner, Candidate, size_class
+from ..ops.fused import kernels
+from ..ops.kernels import reference
+from ..ops.operators import cache_for_timings, operator
+from ..ops.tuning import Autotuner, Candidate, size_class
 
 TYPE_CODES = (torch.float32, torch.float16, torch.bfloat16)
 """In the order of comfy-kitchen's numbers for them."""
