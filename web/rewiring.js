@@ -3,7 +3,7 @@
 import { linksFrom, linkTo } from "./graph.js";
 
 const GAP = 50;
-const ROOM_FOR_A_STATUS = 50;
+const STATUS_HEIGHT = 36;
 const GRID = 40;
 const FARTHEST = 60;
 
@@ -20,12 +20,13 @@ function join(graph, from, to) {
 export function insertAll(additions) {
   for (const graph of new Set(additions.map(({ source }) => source.graph))) {
     const column = additions.filter(({ source }) => source.graph === graph);
-    const heights = column.map(({ node }) => node.size[1] + ROOM_FOR_A_STATUS + GAP);
+    const heights = column.map(({ node }) => node.size[1] + 2 * STATUS_HEIGHT + GAP);
     const width = Math.max(...column.map(({ node }) => node.size[0]));
     let [x, y] = freePlace([width, heights.reduce((sum, each) => sum + each) - GAP], column[0].source);
     column.forEach(({ node, source, links }, index) => {
       node.pos = [x, y];
-      node.setSize([width, node.size[1]]);
+      // Else a node that is out of sight grows later, which the frontend takes for a step to undo.
+      node.setSize([width, node.size[1] + STATUS_HEIGHT]);
       y += heights[index];
       graph.add(node);
       source.connect(links[0].origin_slot, node, 0);

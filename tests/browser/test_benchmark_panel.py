@@ -328,9 +328,11 @@ def test_a_discarded_run_never_replaces_the_saved_result(ui, result):
     assert stored(ui) != result
     for reloads in (False, True):
         command(ui, "Workspace.CloseWorkflow", wait=False)
-        if not reloads:
-            ui.page.get_by_role("dialog").get_by_role("button", name=re.compile("anyway|^No$|Don.t save")).click()
-        ui.page.wait_for_function(f"(name) => {workflows}.activeWorkflow.filename !== name", arg=tab)
+        discard = ui.page.get_by_role("dialog").get_by_role("button", name=re.compile("anyway|^No$|Don.t save"))
+        while ui.page.evaluate(f"{workflows}.activeWorkflow.filename") == tab:
+            if discard.is_visible() and discard.is_enabled():
+                discard.dispatch_event("click")
+            ui.settle()
         if reloads:
             ui.reload()
         ui.page.evaluate("app.extensionManager.command.execute('Workspace.ToggleSidebarTab.workflows')")
