@@ -19,6 +19,7 @@ from ..utils.timing import Stopwatch
 Candidate = Callable[..., Tensor]
 
 _GAIN_NEEDED = 1.03
+_LONG_ENOUGH_MS, _REPEATS = 3.0, 8
 _SOURCE = Path(__file__).parent
 
 logger = logging.getLogger(__name__)
@@ -88,8 +89,14 @@ def _source_digest(folder: Path) -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(folder.rglob("*.py")))).hexdigest()[:16]
 
 
-def _milliseconds(function: Callable[[], Tensor], repeats: int = 8) -> float:
-    """The GPU time of a warm `function`. The GPU is kept waiting first, so that Python's time is left out."""
+def _milliseconds(function: Callable[[], Tensor]) -> float:
+    """The GPU time of a warm `function`. A video's attention may take seconds, so only a short call is repeated."""
+    once = _mean_milliseconds(function, 1)
+    return once if once >= _LONG_ENOUGH_MS else _mean_milliseconds(function, _REPEATS)
+
+
+def _mean_milliseconds(function: Callable[[], Tensor], repeats: int) -> float:
+    """The GPU is kept waiting first, so that Python's time is left out."""
     torch.cuda._sleep(6_000_000)
     stopwatch = Stopwatch(torch.device("cuda", torch.cuda.current_device()))
     for _ in range(repeats):

@@ -92,7 +92,7 @@ def test_a_global_that_is_rebound_for_the_middle_steps_and_acts_from_the_second_
 
 def test_a_block_is_one_graph_again_once_a_rebound_global_is_gone(monkeypatch):
     plain, usual = plain_setup("wan").but(steps=3), comfy.ldm.wan.model.optimized_attention
-    fast = compiled(plain, mode="reduce-overhead")  # No other test has built for this.
+    fast = compiled(plain, dynamic="on")  # No other test has built for this.
     with monkeypatch.context() as patch:
         patch.setattr(comfy.ldm.wan.model, "optimized_attention", lambda *args, **kwargs: -usual(*args, **kwargs))
         assert_matches(fast, plain, [COMPILED], TOLERANCE)
