@@ -140,7 +140,7 @@ def test_kitchens_norms_are_spelled_out_for_the_compiler(flux, monkeypatch, modu
     monkeypatch.setattr(edits, "kitchen_decomposition", noted)
     for block in modules_of(flux, SingleStreamBlock):
         block.modulate = modulate
-    assert_matches(compiled(flux), flux, [COMPILED], BLOCK_TOLERANCE)
+    assert_matches(compiled(flux, backend="inductor"), flux, ["inductor"], BLOCK_TOLERANCE)
     assert graphs and not any("comfy_kitchen" in str(graph) for graph in graphs)
 
 

@@ -69,7 +69,7 @@ def plain(h3_weights):
 
 def by_blocks(vae, build=ON_GPU):
     loaded("compile.ops.preload").preload(inductor=True).join()
-    config = json.dumps({"fullgraph": True, "options": {} if build else {_TRACE_ONLY: False}})
+    config = json.dumps({"fullgraph": True, "options": {} if build or FUSES else {_TRACE_ONLY: False}})
     return node(
         "QuickstepCompileVAE", vae=vae, config=config, **{**DEFAULTS, "backend": "auto" if FUSES else "inductor"}
     )
