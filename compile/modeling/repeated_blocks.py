@@ -1,7 +1,7 @@
 """A transformer's repeated blocks, which are found by structure and compiled in their own code."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from types import CellType, CodeType, FunctionType
 from typing import NamedTuple
 
@@ -24,6 +24,8 @@ class TracingRules:
     """Calls with equal keys share their builds. The rules must be the same for all of them."""
     foreign_code: Hashable = ()
     """Names the foreign code that the block may call, as far as that is known before a trace."""
+    may_be_whole = True
+    """Otherwise the block runs in pieces even if it is one graph, so that a self-check never calls its code."""
 
     def is_external(self, code: CodeType, home: str, arguments: Iterable[object]) -> bool:
         """Whether a function must be called as it is, between two pieces. `home` is the name of its module."""
@@ -43,12 +45,14 @@ class WholeBlock(Block):
     def __init__(self, kit: Toolkit, kind: Hashable, module: nn.Module) -> None:
         super().__init__(kit, kind)
         self.module = module
+        self.replacement: Callable[..., object] | None = None
+        """A function to call with `module`, in place of its class's `forward`."""
 
     def __call__(self, call: "BlockArguments") -> object:  # type: ignore[override]
         return self.forward(call.args, call.kwargs, call.options)
 
     def forward(self, args: tuple[object, ...], kwargs: Keywords, options: Keywords) -> object:
-        return type(self.module).forward(self.module, *args, **kwargs, **options)
+        return (self.replacement or type(self.module).forward)(self.module, *args, **kwargs, **options)
 
 
 class BlockArguments(NamedTuple):
@@ -85,8 +89,10 @@ def _stacks(module: nn.Module, path: str) -> Iterator[tuple[str, nn.ModuleList]]
 
 
 def _is_block(module: nn.Module | None) -> bool:
-    if module is None or isinstance(module, nn.ModuleList | nn.Sequential):
-        return False
+    return module is not None and not isinstance(module, nn.ModuleList | nn.Sequential) and has_several_layers(module)
+
+
+def has_several_layers(module: nn.Module) -> bool:
     return sum(1 for part in module.modules() if part._parameters) >= 2
 
 

@@ -28,6 +28,8 @@ class GuardRules:
     """Whether we are the root's `forward`, so that its hooks run around us."""
     follows_types: bool = False
     """Whether a weight of another type is a change. A host that casts its weights has no use for that."""
+    who_replaces_methods: str = "a bypass LoRA or an object patch"
+    """The usual causes, for the user."""
 
     def is_bookkeeping(self, module: nn.Module, name: str) -> bool:
         """Whether an attribute only notes how the host has loaded the module."""
@@ -35,6 +37,10 @@ class GuardRules:
 
     def adopts(self, module: nn.Module) -> bool:
         """Whether it is another pack's layer whose arithmetic we know."""
+        return False
+
+    def knows_the_forward(self, module: nn.Module) -> bool:
+        """Whether the host itself has wrapped the module's `forward`, in a way that a twin imitates."""
         return False
 
     def is_layer(self, kind: type) -> bool:
@@ -66,14 +72,15 @@ class GuardRules:
 
     def runs_other_code(self, module: nn.Module) -> bool:
         """Whether calling it runs a hook, or a forward, a class or a weight patch of another pack's."""
+        return replacement(module, "forward") is not None or self.is_hooked_or_foreign(module)
+
+    def is_hooked_or_foreign(self, module: nn.Module) -> bool:
+        """Like `runs_other_code`, but a `forward` that is replaced on the instance does not count."""
         kind, state = type(module), vars(module)
-        if replacement(module, "forward") is not None:
-            return True
         is_ours = f"{kind.__module__}.".startswith((*self.homes, "torch.")) and self.is_stock(kind.forward)
-        is_called = kind.forward is not nn.Module.forward
         on_weights = (each for name in self.weight_patches for each in state.get(name, ()))
         is_hooked = any(map(state.get, HOOKS)) or not all(map(self.is_stock, on_weights))
-        return is_called and (is_hooked or not (is_ours or self.adopts(module)))
+        return can_be_called(module) and (is_hooked or not (is_ours or self.adopts(module)))
 
     def foreign_children(self, module: nn.Module, path: str = "") -> dict[str, nn.Module]:
         """The outermost modules below `module` that run other code, by their paths."""
@@ -91,8 +98,19 @@ def _installed_packages() -> frozenset[str]:
     return frozenset(importlib.metadata.packages_distributions())
 
 
+def can_be_called(module: nn.Module) -> bool:
+    """A container, such as a `ModuleList`, cannot."""
+    return type(module).forward is not nn.Module.forward
+
+
 def replacement(module: object, name: str) -> Any:
     """What stands in for a method on this instance. Undoing a replacement often stores the module's own method."""
     method: Any = vars(module).get(name)
     is_own = getattr(method, "__func__", None) is getattr(type(module), name, ...) and method.__self__ is module
     return None if is_own else method
+
+
+def replaced_methods(module: object) -> list[str]:
+    """The names of the methods that are replaced on this instance."""
+    names = (name for name, each in vars(module).items() if callable(each))
+    return [name for name in names if callable(getattr(type(module), name, None)) and replacement(module, name)]

@@ -46,7 +46,10 @@ class ModuleGuards:
     """Holds the attributes of a module tree, and never its root."""
 
     def __init__(self, rules: GuardRules, is_traced: bool = False, skipped: Collection[nn.Module] = ()) -> None:
-        """Where the tree `is_traced`, Dynamo guards the functions that it calls, and children may run foreign code."""
+        """Where the tree `is_traced`, Dynamo guards the functions that it calls, and children may run foreign code.
+
+        The root's `forward` may then be replaced too, and each call must say so.
+        """
         self._rules, self._is_traced, self.skipped = rules, is_traced, skipped
         self._latest: _Snapshot | None = None
         self._accepted: list[_Snapshot] = []
@@ -107,8 +110,9 @@ class _Snapshot:
         for module in modules:
             groups[(type(module), module is root, *vars(module))].append(module)
         reasons = [*_foreign_in_classes(self._classes, modules, rules), *_foreign_in_globals(namespaces, rules)]
+        outside = (*HOOKS, "forward") if rules.around_root else ("forward",) if is_traced else ()
         for group in groups.values():
-            reasons += self._add_group(group, group[0] is root)
+            reasons += self._add_group(group, outside if group[0] is root else ())
         self.unsupported_reason = next(iter(reasons), None)
         shape = self._shape(root)
         self._seen.append([*shape[:-1], list(map(copy.copy, shape[-1]))])
@@ -141,20 +145,20 @@ class _Snapshot:
             return Changes()
         return Changes(changed) if changed else None
 
-    def _add_group(self, modules: list[nn.Module], is_root: bool) -> list[str]:
-        """`modules` have one class and the same attributes. Returns what is foreign in them."""
+    def _add_group(self, modules: list[nn.Module], outside: Collection[str]) -> list[str]:
+        """`modules` have one class and the same attributes. Returns what is foreign in all but those `outside`."""
         first, states, rules = modules[0], list(map(vars, modules)), self._rules
-        outside = (*HOOKS, "forward") if is_root and rules.around_root else ()
         lists = [name for name in (*HOOKS, *rules.weight_patches) if name in states[0] and name not in outside]
         names = [name for name in states[0] if name not in _TORCH_INTERNALS and name not in (*lists, *outside)]
         methods = [name for name in names if callable(getattr(type(first), name, None))]
-        names = [name for name in names if name not in methods and not rules.is_bookkeeping(first, name)]
+        names = [name for name in names if name not in methods and not _is_bookkeeping_in_all(modules, name, rules)]
         getter = itemgetter(*names, *methods, *lists)
         kept = [tuple(map(_kept, getter(state))) for state in states]
         self._getters.append((getter, states))
         self._seen.append(kept)
-        for state, values in zip(states, kept, strict=True):
-            self._settings[id(state)] = dict(zip(names, values, strict=False))
+        for module, values in zip(modules, kept, strict=True):
+            wrapped = {"forward": module.forward} if "forward" in methods and rules.knows_the_forward(module) else {}
+            self._settings[id(vars(module))] = dict(zip(names, values, strict=False)) | wrapped
         return list(_foreign_in_modules(modules, methods, lists, rules))
 
     def _shape(self, root: nn.Module) -> list[list[object]]:
@@ -178,6 +182,10 @@ class _Same:
 
     def __eq__(self, other: object) -> bool:
         return self.value is (other.value if isinstance(other, _Same) else other)
+
+
+def _is_bookkeeping_in_all(modules: list[nn.Module], name: str, rules: GuardRules) -> bool:
+    return all(rules.is_bookkeeping(module, name) for module in modules)
 
 
 def _kept(value: object) -> object:
@@ -248,8 +256,9 @@ def _foreign_in_modules(
     modules: list[nn.Module], methods: list[str], lists: list[str], rules: GuardRules
 ) -> Iterator[str]:
     for name in methods:
-        if any(replacement(module, name) is not None for module in modules):
-            yield f"a layer's {name} is replaced, as by a bypass LoRA or an object patch; {_REMEDY}"
+        replaced = (module for module in modules if replacement(module, name) is not None)
+        if not all(name == "forward" and rules.knows_the_forward(module) for module in replaced):
+            yield f"a layer's {name} is replaced, as by {rules.who_replaces_methods}; {_REMEDY}"
     for name in lists:
         functions = [each for module in modules for each in vars(module)[name]]
         if name in HOOKS and functions:

@@ -1,6 +1,7 @@
 """Compares our result with a reference, on the same inputs."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import torch
@@ -53,14 +54,21 @@ def compare(
     Our result may be such a tensor. It then waits on the CPU, since a video's tensors are large.
     """
     try:
-        actual = ours()
+        with _same_noise():
+            actual = ours()
         if backup.copies:
             actual = map_tensors(lambda each: each.to(CPU, copy=True), actual)
         backup.restore()
-        expected = reference()
+        with _same_noise():
+            expected = reference()
         if not comparable(expected):
             return Verdict(is_blind=True)
         dtype, tolerance, least_magnitude = limits
         return Verdict(False, disagreement(actual, expected, dtype, least_magnitude, tolerance, backup.copies))
     finally:
         backup.restore()
+
+
+def _same_noise() -> AbstractContextManager[None]:
+    """Code that draws noise draws the same each time, and leaves that noise for the real call."""
+    return torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else [])

@@ -12,7 +12,7 @@ import nodes
 import pytest
 import torch
 from families import family_setup, resized, streams_of
-from hosting import conditioning, error, fail_after_piece, loaded, node, not_foreign
+from hosting import after_each_piece, conditioning, error, fail_after_piece, loaded, node, not_foreign
 from transformer_setups import (
     COMPILED,
     FUSES,
@@ -131,6 +131,20 @@ class Pack:
         for path, block in self.blocks():
             self.model.add_object_patch(f"{path}.self_attn.forward", types.MethodType(forward, block.self_attn))
 
+    def patches_that_edit_their_own_list(self):
+        """The host's loop then skips a patch, or goes on to one that was not there when the loop began."""
+
+        def patch(name, output, options):
+            patches = options["patches"]["attn1_output_patch"]
+            if name == "first" and len(patches) > 2:
+                del patches[1]
+            elif name == "last" and len(patches) < 3:
+                patches.append(functools.partial(patch, "added"))
+            return output * self.gain(name)
+
+        for name in ("first", "second", "last"):
+            self.model.set_model_attn1_output_patch(functools.partial(patch, name))
+
     def input_patch(self):
         self.model.set_model_attn1_patch(lambda query, key, value, **_: {"v": value * 3 * self.gain()})
 
@@ -164,6 +178,7 @@ CASES = {
     "attention_override": "flux",
     "output_patch": "flux",
     "patches_that_write_and_keep": "flux",
+    "patches_that_edit_their_own_list": "flux",
     "guided_cross_attention": "wan",
     "chunked_feed_forward": "wan",
     "step_cache_as_an_object_patch": "flux",
@@ -212,6 +227,14 @@ def test_inductor_builds_the_pieces_and_only_the_first_change_of_size_compiles(n
     for turn, size in enumerate(({}, {"height": 10, "width": 14}, {"height": 16, "width": 6, "tokens": 70})):
         assert_same(sized(fast, name, **size), sized(plain, name, **size), *patches)
         assert turn < 2 or (fast.status.builds, fast.status.cache_loads) == (0, 0)
+
+
+def test_a_loop_over_patches_leaves_a_few_large_pieces(monkeypatch):
+    """Flux has two double blocks and two single ones here."""
+    plain, pieces = plain_setup("flux").but(steps=1), []
+    after_each_piece(monkeypatch, pieces.append)
+    assert_same(compiled(plain), plain, "output_patch")
+    assert len(pieces) == 2 * 4
 
 
 def test_a_patch_whose_result_changes_keeps_the_compiled_blocks():

@@ -75,7 +75,14 @@ def test_a_transformers_blocks_get_another_class_for_a_while(wrapper, method, de
     stock = type(plain.model.model.diffusion_model.transformer_blocks[0])
     base = type if derives_from == "its class" else lambda _: stock
     change = swapping_classes(wrapper, lambda model: model.transformer_blocks, method, base)
-    assert_follows(change, compiled(plain), plain, ["host"], [COMPILED], BLOCK_TOLERANCE)
+    fast = compiled(plain)
+    before = assert_matches(fast, plain, [COMPILED], BLOCK_TOLERANCE)
+    assert (
+        error(assert_matches(change(fast), change(plain), [COMPILED], BLOCK_TOLERANCE), before) > 10 * BLOCK_TOLERANCE
+    )
+    assert "only their attention and feed-forward parts" in fast.status.line()
+    assert_matches(fast, plain, [COMPILED], BLOCK_TOLERANCE)
+    assert not fast.status.checks and not fast.status.notes
 
 
 def test_an_object_patch_on_a_blocks_helper():
@@ -150,11 +157,11 @@ def test_a_text_encoder_that_is_no_module_passes_through():
 def test_the_status_counts_the_blocks_that_ran_plain_and_each_is_refused_once(monkeypatch):
     plain, watch = plain_setup("krea2").but(steps=4), loaded("compile.runtime.guards")
     for block in plain.model.model.diffusion_model.blocks[2:]:
-        block.register_forward_hook(lambda _, __, result: -result)
+        block.attn.extra_repr = lambda: "another pack's"
     fast = compiled(plain)
     assert_matches(fast, plain, ["host", COMPILED], BLOCK_TOLERANCE)
     assert fast.status.path() == f"Plain ComfyUI, partly {COMPILED_LABEL}"
-    assert fast.status.notes[0] == "7 of 9 blocks plain" and "hook" in fast.status.notes[1]
+    assert fast.status.notes[0] == "7 of 9 blocks plain" and "extra_repr is replaced" in fast.status.notes[1]
     assert (fast.status.as_dict()["fallbacks"], fast.status.as_dict()["plain_blocks"]) == (4, 7)
     fast.sample()
     monkeypatch.setattr(watch, "_Snapshot", None)

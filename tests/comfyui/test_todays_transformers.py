@@ -43,7 +43,7 @@ def test_fp16_accumulation_keeps_the_compiled_blocks():
     plain = family_setup("MiniMax H3")
     fast = compiled(plain)
     assert_same(fast, plain)
-    assert set(fast.status.notes) <= {"compiled again for a new size or prompt length"}, "H3 has a second graph"
+    assert all(each.startswith("compiled again for inputs") for each in fast.status.notes), "H3 has a second graph"
 
 
 def test_the_status_says_when_a_block_is_not_traced_whole(monkeypatch):

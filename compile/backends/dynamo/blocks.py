@@ -81,7 +81,8 @@ class CompiledWholeBlock:
         inputs = (call.args, call.kwargs, call.cells)
         split = self._splits.get(call.rules.foreign_code)
         with nullcontext(()) if self._settings.dynamic == "off" else open_token_counts(inputs) as sizes:
-            trace = Trace(call.rules, call.pieces, may_trace=split is None or split.may_be_over)
+            may_trace = call.rules.may_be_whole and (split is None or split.may_be_over)
+            trace = Trace(call.rules, call.pieces, may_trace)
             try:
                 return self._run_whole(block, call, trace)
             except NotWhole as error:

@@ -1,4 +1,4 @@
-"""All that rests on Dynamo's private interfaces.
+"""Our hooks into Dynamo, which rest on its private interfaces.
 
 Dynamo hands each frame that it has no code for to a callback. Ours leaves foreign frames alone, has Dynamo break its
 graph wherever traced code calls foreign code, and holds our settings only for as long as a frame is being compiled.
@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 from unittest import mock
 
@@ -16,6 +17,7 @@ from torch import fx
 from torch._dynamo import config, exc
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.output_graph import SubgraphTracer
+from torch._dynamo.resume_execution import ContinueExecutionCache
 from torch._dynamo.symbolic_convert import InliningInstructionTranslator
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._dynamo.variables import UserFunctionVariable
@@ -24,6 +26,7 @@ from ...modeling.pieces import Pieces
 from ...modeling.repeated_blocks import TracingRules
 from ...utils.outcome import NotWhole
 from ..base import MOST_SHAPES, Forward
+from .loops import breaking_in_short_loops
 from .sizes import open_in_frame
 
 DynamoBackend = Callable[[fx.GraphModule, list[object]], Forward]
@@ -107,7 +110,9 @@ class _FrameCallback:
 
     def __call__(self, frame: Any, *details: object) -> ConvertFrameReturn:
         trace = _current.get()
-        if trace.rules.is_external(frame.f_code, frame.f_globals.get("__name__", ""), frame.f_locals.values()):
+        if trace.rules.is_external(
+            _written_code(frame.f_code), frame.f_globals.get("__name__", ""), frame.f_locals.values()
+        ):
             trace.has_met_foreign_code = True
             return _RUN_AS_WRITTEN
         if not (self._is_whole or trace.pieces.is_twin_current()) or trace.pieces.has_failed:
@@ -115,8 +120,14 @@ class _FrameCallback:
         if not trace.may_trace:
             raise NotWhole
         try:
-            sizes = open_in_frame(frame.f_locals, trace.open_sizes)
-            with compile_lock, config.patch(self._settings), _inlining_by_the_rules(trace), _noting_versions(), sizes:
+            with (
+                compile_lock,
+                config.patch(self._settings),
+                _inlining_by_the_rules(trace),
+                _noting_versions(),
+                breaking_in_short_loops(),
+                open_in_frame(frame.f_locals, trace.open_sizes),
+            ):
                 converted = self._convert(frame, *details)
         except Exception as error:
             if self._is_whole and isinstance(error, _CANNOT_BE_WHOLE):
@@ -127,6 +138,12 @@ class _FrameCallback:
             trace.has_traced = True
             _guard_the_twin(converted.guarded_code.guard_manager)
         return converted
+
+
+def _written_code(code: CodeType) -> CodeType:
+    """After a graph break, the rest of a function has a code object that Dynamo has made."""
+    origin = ContinueExecutionCache.generated_code_metadata.get(code)
+    return code if origin is None else origin.code
 
 
 def _guard_the_twin(guards: Any) -> None:
@@ -150,7 +167,7 @@ def _inlining_by_the_rules(trace: Trace) -> Iterator[None]:
 
     def build_inline_tracer(parent: Any, function: Any, args: list[Any], kwargs: Any, **more: Any) -> object:
         if hasattr(function, "get_globals"):
-            code, home = function.get_code(), function.get_globals().get("__name__", "")
+            code, home = _written_code(function.get_code()), function.get_globals().get("__name__", "")
             substitute = rules.substitute(code)
             if substitute is not None and parent.f_code is not substitute.__code__:
                 function, args = UserFunctionVariable(substitute), [function, *args]

@@ -35,7 +35,7 @@ def _opened(axes: Iterable[tuple[Tensor, set[int]]]) -> Iterator[None]:
 def open_token_counts(inputs: object) -> Iterator[set[int]]:
     """In a transformer block's inputs, all axes but the widths. Dynamo fixes again any that a weight decides.
 
-    Yields the sizes that are open, with those of joined streams.
+    Yields the sizes that are open, with those of joined streams and of flattened grids.
     """
     tensors = tensors_in(inputs)
     grids = [tensor.shape[tensor.ndim > 2 : -1] for tensor in tensors if tensor.ndim in (2, 3, 5)]
@@ -50,19 +50,37 @@ def open_token_counts(inputs: object) -> Iterator[set[int]]:
 
     axes = [(tensor, token_axes(tensor.shape)) for tensor in tensors]
     with _opened(axes):
-        yield counts - {0, 1}
+        yield {*counts, *chain(*grids)} - {0, 1}
 
 
 @contextmanager
 def open_in_frame(variables: Mapping[str, object], sizes: Collection[int]) -> Iterator[None]:
-    """A piece after a graph break has new tensors and numbers. Those that have one of the block's `sizes` open too."""
-    tensors = tensors_in([each for each in variables.values() if type(each) is not dict])
+    """A piece after a graph break has new tensors and numbers. Those that have one of the block's `sizes` open too.
+
+    So do longer axes, such as that of the keys to which a patch has joined its cache.
+    """
+    shallow = ([*each.values()] if type(each) is dict else [each] for each in variables.values())
+    tensors, longest = (
+        tensors_in([each for each in chain(*shallow) if type(each) is not dict]),
+        max(sizes, default=math.inf),
+    )
     numbers = [f"L[{name!r}]" for name, each in variables.items() if type(each) is int and each in sizes]
-    axes = ((each, {axis for axis, size in enumerate(each.shape[:-1]) if size in sizes}) for each in tensors)
-    listed = (_numbers_in(each, f"L[{name!r}]") for name, each in variables.items() if type(each) is list)
+    axes = (
+        (each, {axis for axis, size in enumerate(each.shape[:-1]) if size in sizes or size > longest})
+        for each in tensors
+    )
+    listed = (_numbers_in(each, source) for source, each in _with_arguments(variables) if type(each) is list)
     sources = ",".join([*numbers, *chain(*listed), *_changing_options(variables, "L")])
     with _opened(axes), torch.compiler.config.patch(dynamic_sources=sources):  # type: ignore[attr-defined]
         yield
+
+
+def _with_arguments(variables: Mapping[str, object]) -> Iterator[tuple[str, object]]:
+    """A frame's variables, and the items of its `args` and `kwargs`, with Dynamo's names for them."""
+    for name, value in variables.items():
+        yield f"L[{name!r}]", value
+        if name in ("args", "kwargs"):
+            yield from ((f"L[{name!r}][{key!r}]", item) for key, item in items_of(value) or ())
 
 
 def _numbers_in(value: object, source: str, depth: int = 2) -> Iterator[str]:

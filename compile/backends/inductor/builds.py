@@ -39,6 +39,6 @@ class _Build:
 
 def build(graph: fx.GraphModule, inputs: list[object], options: dict[str, object]) -> Forward:
     with one_build(), capturable():
-        patches = {**options, "post_grad_custom_pre_pass": CSEPass()}
+        patches = {**options, "fallback_random": True, "post_grad_custom_pre_pass": CSEPass()}
         compiled: Forward = compile_fx(graph, inputs, config_patches=patches)  # type: ignore[arg-type, assignment]
     return compiled

@@ -1,7 +1,9 @@
 """Runs a transformer's own forward, with each of its repeated blocks as a region."""
 
 import weakref
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -13,11 +15,19 @@ from ....modeling.repeated_blocks import repeated_blocks
 from ....runtime.run import NodeState
 from ....runtime.runner import RunRegion
 from ....runtime.self_check import InputBackup
-from ....utils.outcome import Reason, Unsupported
+from ....utils.outcome import Cause, Reason, Unsupported
 from ....utils.scoped import CALL, Interceptor
+from ...compat.dynamic_vram import Prefetch
 from ...host import runner_of
 from ...protocols import Patcher
 from .block_call import BlockCall
+from .parts import has_foreign_code, stock_parts
+from .replaced_forward import traceable_forward
+
+_ONLY_PARTS = (
+    "a node has put its own code on the blocks, so only their attention and feed-forward parts are compiled; "
+    "if that node is gone, load the model again"
+)
 
 
 class _Blocks:
@@ -86,22 +96,54 @@ def call_by_blocks(
         found = _require_blocks(node, module, device)
         blocks = {place: block for place, block in found.alive().items() if CALL not in vars(block)}
         own, backup = runner_of(module, device, patcher), None
+        has_patches = has_patches or any(map(has_foreign_code, blocks.values()))
         if not has_patches and not own.finds_foreign_code_around(module, tuple(blocks.values())):
             backup = InputBackup([each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)])
         runner = own
     if runner is None:
         return module(*args, **kwargs)
 
-    def run_block(run_region: RunRegion, place: str, /, *args: object, **kwargs: object) -> object:
-        block, described = blocks[place], None
-        with node.error_boundary():
-            described = BlockCall.describe(block, args, kwargs, dtype, device, patcher, place)
-        return block(*args, **kwargs) if described is None else run_region(described)
-
     def model(run_region: RunRegion) -> object:
-        with ExitStack() as entered:
-            for place, block in blocks.items():
-                entered.enter_context(Interceptor(block, CALL, partial(run_block, run_region, place)))
-            return module(*args, **kwargs)
+        return _Regions(node, run_region, patcher, dtype, device).within(module, blocks, args, kwargs)
 
     return runner.step(model, node, backup)
+
+
+@dataclass(frozen=True)
+class _Regions:
+    """Hands the calls of some modules to the Runner, during one step."""
+
+    node: NodeState
+    run_region: RunRegion
+    patcher: Patcher
+    dtype: torch.dtype
+    device: torch.device
+
+    def within(
+        self, module: nn.Module, regions: Mapping[str, nn.Module], args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> object:
+        """Calls `module`, in which `regions` lie at these places."""
+        with ExitStack() as entered:
+            for place, region in regions.items():
+                entered.enter_context(Interceptor(region, CALL, partial(self._call, place, region)))
+            return module(*args, **kwargs)
+
+    def _call(self, place: str, block: nn.Module, /, *args: object, **kwargs: object) -> object:
+        call: Callable[[], object] = partial(block, *args, **kwargs)
+        with self.node.error_boundary():
+            call = self._prepare(place, block, args, kwargs)
+        return call()
+
+    def _prepare(
+        self, place: str, block: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> Callable[[], object]:
+        replacement = None
+        if has_foreign_code(block) and (replacement := traceable_forward(block)) is None:
+            if not (parts := {at: part for at, part in stock_parts(block, place) if CALL not in vars(part)}):
+                raise Unsupported("another node's code runs in place of a whole block", Cause.FOREIGN_CODE)
+            self.node.status.note(_ONLY_PARTS)
+            # Layers will be loaded one after another, over whatever the model has fetched to scratch memory.
+            Prefetch(block, self.device).forget_used_transfers()
+            return partial(self.within, block, parts, args, kwargs)
+        call = BlockCall.describe(block, args, kwargs, self.dtype, self.device, self.patcher, place, replacement)
+        return partial(self.run_region, call)

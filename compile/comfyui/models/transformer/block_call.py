@@ -25,6 +25,7 @@ from ...attention import why_attention_cannot_replay
 from ...protocols import Options, Patcher
 from ...weights.formats import Weight
 from ...weights.gguf import without_gguf_types
+from .replaced_forward import ReplacedForwardRules
 from .tracing import BlockRules, CodeInCall, code_in_call
 from .twin import BlockTwin
 
@@ -49,6 +50,8 @@ class BlockCall(Call[BlockTwin, BlockInputs]):
     options: dict[str, Options]
     """The host's own `transformer_options` as a keyword, if the block is given any."""
     as_given: tuple[tuple[object, ...], dict[str, object]]
+    replacement: FunctionType | None
+    """Another pack's `forward` for the block, which is traced."""
 
     @classmethod
     def describe(
@@ -60,8 +63,9 @@ class BlockCall(Call[BlockTwin, BlockInputs]):
         device: torch.device,
         patcher: Patcher,
         place: str,
+        replacement: FunctionType | None = None,
     ) -> "BlockCall":
-        names = _parameters(type(block).forward)
+        names = _parameters(replacement or type(block).forward)
         at = names.index(OPTIONS) if OPTIONS in names and len(args) <= len(names) else len(args)
         named = {**dict(zip(names[at:], args[at:], strict=False)), **kwargs}
         options = {OPTIONS: given} if isinstance(given := named.get(OPTIONS), dict) else {}
@@ -75,6 +79,7 @@ class BlockCall(Call[BlockTwin, BlockInputs]):
             place=place,
             options=options,
             as_given=(args, kwargs),
+            replacement=replacement,
         )
 
     def backends(self, settings: Settings) -> list[type[Backend]]:
@@ -91,10 +96,20 @@ class BlockCall(Call[BlockTwin, BlockInputs]):
             if not isinstance(leaf, (Tensor, *_FUNCTIONS, *PLAIN_TYPES)):  # It could hold state, which a check repeats.
                 raise Unsupported(f"a block is given a {type(leaf).__name__}, which cannot be compiled")
         shapes = ((leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf is None for leaf in self._leaves)
-        return *shapes, *self.inputs.kwargs, self._code, model.tracing.key
+        return (
+            *shapes,
+            *self.inputs.kwargs,
+            self._code,
+            model.tracing.key,
+            self.replacement and self.replacement.__code__,
+        )
 
     def run_twin(self, model: BlockTwin, inputs: BlockInputs, pieces: Pieces) -> object:
-        rules = BlockRules(model.tracing, self._code)
+        if self.replacement is None:
+            rules = BlockRules(model.tracing, self._code)
+        else:
+            rules = ReplacedForwardRules(model.tracing, self._code, self.replacement.__code__)
+        model.block.replacement = self.replacement
         return model.block.compiled(
             BlockArguments(inputs.args, inputs.kwargs, self.options, inputs.cells, rules, pieces)
         )

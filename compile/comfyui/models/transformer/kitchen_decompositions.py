@@ -5,6 +5,7 @@ Those that work in place are left: they already pass over their input only once.
 
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -19,16 +20,15 @@ def kitchen_decomposition(node: fx.Node) -> Callable[..., Any] | None:
 
 
 def _covers_all_tokens(node: fx.Node) -> bool:
-    """The real rotations trim a table that is longer than their input. Ours do not."""
+    """The real rotations trim a table that is longer than their input. Ours do not, so each comparison adds a guard."""
     if "rope" not in str(node.target):
         return True
     tensors = [example_of(each) for each in node.all_input_nodes if isinstance(example_of(each), torch.Tensor)]
     table = next((tensor for tensor in tensors if tensor.ndim == 6), None)
     if table is None or tensors[0].ndim != 4:
         return False
-    sizes = [*tensors[0].shape[1:3], *table.shape[1:3]]
-    hints = [size if isinstance(size, int) else size.node.hint for size in sizes]
-    return all(rows in (1, tokens) for tokens, rows in zip(hints[:2], hints[2:], strict=True))
+    pairs = (zip(each.shape[1:3], table.shape[1:3], strict=True) for each in tensors if each.ndim == 4)
+    return all(rows in (1, tokens) for tokens, rows in chain(*pairs))
 
 
 def _rotated(tokens: Any, table: Any) -> Any:

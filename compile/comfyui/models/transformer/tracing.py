@@ -1,6 +1,7 @@
 """Which of a block's code is traced, and which is called as it is written, between two compiled pieces."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from inspect import isroutine
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple, cast
 
@@ -27,14 +28,17 @@ class CodeInCall(NamedTuple):
     option_names: tuple[str, ...]
     """Of the options and the kinds of patch that hold code. Only a trace shows whether the block calls that code."""
     external: frozenset[CodeType | None]
-    """Of the arguments that are foreign, or are the host's closures over an object such as a cache."""
+    """Of the arguments that are foreign, and of the host's closures and patches that hold an object such as a cache."""
 
 
 def code_in_call(functions: Iterable[Callable[..., object]], options: Options) -> CodeInCall:
     patches = (kind for table in _PATCH_TABLES for kind, each in options.get(table, {}).items() if each)
     names = (*patches, *(name for name, value in options.items() if callable(value)))
     external = (each for each in functions if not RULES.is_stock(each) or _holds_an_object(each))
-    return CodeInCall(names, frozenset(getattr(each, "__code__", None) for each in external))
+    # The host's own patch objects hold a model or a cache, so tracing them would take a graph for each block.
+    objects = (each for each in leaves_of(options.get("patches", {})) if callable(each) and not isroutine(each))
+    calls = (type(each).__call__ for each in objects if RULES.is_stock(each))
+    return CodeInCall(names, frozenset(getattr(each, "__code__", None) for each in (*external, *calls)))
 
 
 def _holds_an_object(function: Callable[..., object]) -> bool:

@@ -11,6 +11,7 @@ from ....backends.dynamo.sizes import open_number
 from ....modeling.copying import copy_attribute, copy_module
 from ....modeling.repeated_blocks import WholeBlock
 from ....modeling.toolkit import Toolkit
+from ....runtime.foreign_code import can_be_called
 from ....runtime.guards import Setting
 from ....utils.outcome import Unsupported
 from ....utils.scoped import attributes
@@ -93,7 +94,7 @@ class BlockTwin:
 
     def _copy(self, module: Any) -> nn.Module:
         path, holds_nothing = self._paths[module], not (module._modules or module._parameters or module._buffers)
-        if path in self._foreign or (holds_nothing and type(module).forward is nn.Module.forward):
+        if path in self._foreign or (holds_nothing and not can_be_called(module)):
             return module
         if hasattr(module, "comfy_cast_weights") and _is_linear(module):
             copy: nn.Module = (Opaque if path in self._keyword_paths else weight_for)(module, self._target)
