@@ -50,8 +50,9 @@ class Participant(Protocol):
 class Run:
     """A sampler's whole run, or one call of a model that has none. Use it in a `with` block."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_first_of_its_job: bool = True) -> None:
         self._participants: dict[Participant, None] = {}
+        self._is_first_of_its_job = is_first_of_its_job
         self._steps_left = math.inf
 
     def __enter__(self) -> "Run":
@@ -66,6 +67,11 @@ class Run:
     def steps_left(self) -> float:
         """The present one included, if that is known."""
         return math.inf if _repeating.get() else self._steps_left
+
+    @property
+    def expects_its_sizes_again(self) -> bool:
+        """A job's first run makes the base picture. A later one may be a detailer's, whose crops come only once."""
+        return self._is_first_of_its_job or _repeating.get()
 
     def expect_steps(self, count: int) -> None:
         self._steps_left = count

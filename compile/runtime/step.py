@@ -32,6 +32,7 @@ class Step:
     def __init__(self, node: NodeState, run: Run, is_repeatable: bool) -> None:
         """A step `is_repeatable` if no foreign code, which may keep state, is known to run in it."""
         self.settings, self.status, self.steps_left = node.settings, node.status, run.steps_left
+        self.expects_its_sizes_again = run.expects_its_sizes_again
         self.number = next(_numbers)
         self._is_repeatable = is_repeatable
         self._routes: Counter[Route] = Counter()
@@ -69,7 +70,7 @@ class Step:
         self._entered.clear()
         self._backends.close()
         if self._has_new_size and self.status.builds > builds:
-            self.status.note("compiled again for a new size or prompt length")
+            self.status.note("compiled again for inputs of a new form, such as a batch or more references")
 
     def add(self, outcome: Outcome) -> None:
         self._routes[outcome.route] += 1

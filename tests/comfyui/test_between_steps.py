@@ -2,10 +2,11 @@
 
 from collections import OrderedDict
 
+import nodes
 import pytest
 import torch
 from comfy.ldm.modules.diffusionmodules import openaimodel
-from hosting import FASTEST, ON_GPU, Setup, assert_matches, error, load_unet
+from hosting import FASTEST, ON_GPU, TOLERANCE, Setup, assert_matches, error, in_prompt, load_unet
 
 
 def negated(_, __, result):
@@ -97,3 +98,26 @@ def test_the_prompt_is_uploaded_once_and_the_users_stays_where_it_was(plain):
     fast.model.set_model_unet_function_wrapper(look)
     assert_matches(fast, plain)
     assert set(seen) == {"cuda"} and plain.positive[0][0].device.type == "cpu"
+
+
+@pytest.mark.usefixtures("graphs_on_any_device")
+def test_a_size_that_comes_once_captures_no_graph():
+    """A job of a base picture, a hires pass and a detailer's crops. The next job has other crops."""
+
+    def job(setup, crops):
+        def run():
+            latents = ({"samples": torch.zeros(1, 4, *size)} for size in ((8, 8), (12, 12), *crops))
+            inputs = (
+                vars(setup.but(latent_image=each)) | {"sampler_name": "euler", "scheduler": "normal"}
+                for each in latents
+            )
+            return [nodes.KSampler().sample(**each)[0]["samples"] for each in inputs]
+
+        return in_prompt(run)
+
+    plain = Setup.of(load_unet(), steps=2, cfg=1.0)
+    fast = plain.compiled()
+    for crops, captures, replays in (([(4, 6), (6, 4), (6, 6)], 1, 2), ([(4, 8), (8, 4)], 1, 4), ([(10, 4)], 0, 4)):
+        assert all(error(*pair) < TOLERANCE for pair in zip(job(fast, crops), job(plain, crops), strict=True))
+        assert fast.paths == {"fused", "fused+graph"}
+        assert (fast.status.captures, fast.status.replays) == (captures, replays)

@@ -18,7 +18,7 @@ from ...utils.outcome import Cause, Reason, Unsupported
 from ...utils.scoped import CALL, Interceptor
 from ...utils.stack import on_a_roomy_stack
 from ..protocols import BaseModel, Executor, Options
-from ..twin import require_plain_layers
+from ..twin import require_unet_layers
 from ..ui.forecast import forecast
 from ..ui.prompts import running_job_id
 from .control_chain import compiled_links, drop_endless_range
@@ -71,7 +71,7 @@ def _forecast(model: Any, settings: Settings) -> Forecast:
         if reason := _other_runner(module, model.wrappers):
             raise Unsupported(*reason)
         if is_unet(module):
-            require_plain_layers(module)
+            require_unet_layers(module)
             patches_in(model.model_options.get("transformer_options", {}))
         elif reason := why_never_fast(settings, module, device):
             raise Unsupported(*reason)
@@ -93,7 +93,7 @@ def _sample(node: NodeState, executor: Executor, *args: object, **kwargs: object
     node.begin_for(running_job_id())
     calls = status.routes.total()
     try:
-        with Run() as run, node.within(run):
+        with Run(is_first_of_its_job=not calls) as run, node.within(run):
             result = on_a_roomy_stack(partial(executor, *args, **kwargs))
         with logging_errors():
             if status.routes.total() == calls:

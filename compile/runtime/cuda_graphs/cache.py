@@ -37,6 +37,9 @@ class GraphCache(ABC):
     def __init__(self, device: torch.device, graphs: Graphs, host: Host) -> None:
         self._device, self._graphs, self._host = device, graphs, host
         self._failure: str | None = None
+        self._new_layouts: set[Hashable] = set()
+        self._earlier_layouts: set[Hashable] = set()
+        """The inputs' shapes that have had no graph in this run, and in the runs before."""
 
     def __len__(self) -> int:
         return len(self._graphs)
@@ -57,12 +60,20 @@ class GraphCache(ABC):
         if self._failure is not None:
             self._note(self._failure, step.status)
             return function(inputs), False
+        self._new_layouts.add(layout)
+        if not (step.expects_its_sizes_again or layout in self._earlier_layouts):
+            self._note("a size may not come again, so it is captured only in its second run", step.status)
+            return function(inputs), False
         if not self._should_capture(name, layout, inputs, step, in_place):
             return self._launch(layout, partial(function, inputs)), False
         return self._capture(key, function, inputs, step.status, in_place)
 
     def end_run(self) -> None:
         self._graphs.end_run()
+        if len(self._earlier_layouts) > _MOST_PIECES:
+            self._earlier_layouts.clear()
+        self._earlier_layouts |= self._new_layouts
+        self._new_layouts.clear()
 
     def clear(self) -> None:
         self._graphs.clear()
