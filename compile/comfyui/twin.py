@@ -16,7 +16,10 @@ from ..utils.outcome import Unsupported
 from .compat.dynamic_vram import is_paged
 from .compat.unknown_modules import NEW, OtherLayer, holds_an_attention, is_inert
 from .protocols import HostLayer
+from .weights.formats.fp8 import ScaledFp8
+from .weights.formats.weight import is_mixed_precision, is_ordinary
 from .weights.gguf import is_gguf_layer, is_packed, stock_class, without_gguf_types
+from .weights.quantised_linear import QuantisedLinear, is_quantised_to_bytes
 from .weights.resident import ResidentBinder
 from .weights.streaming import StreamingBinder
 
@@ -53,6 +56,8 @@ class Architecture(Generic[Model]):
     shares_tables: bool = False
     """Whether its modules may have weights of their own, which their forwards move to the device."""
 
+    takes_quantised: bool = False
+    """Whether `rewrite` copes with linear layers in int8 or fp8."""
     pages: bool = False
     """Whether its kernels are worth running where its weights do not fit."""
     takes_news: bool = False
@@ -65,23 +70,24 @@ class Architecture(Generic[Model]):
         model = self.rewrite(copy, kit)
         binder = ResidentBinder(copier.pairs, device, copier.why_no_graph)
         streaming = StreamingBinder(copier.pairs, device) if self.pages else None
-        return Twin(model, binder, [layer for _, layer in copier.pairs], streaming)
+        layers = [layer for _, layer in copier.pairs]
+        tolerance = 0.0 if all(layer.is_dense for layer in layers) else ScaledFp8.tolerance
+        return Twin(model, binder, layers, streaming, tolerance=tolerance)
 
 
 def layer_class(module: Any) -> type:
-    """Under --fast every linear layer is of the fp8 class, which is an ordinary one unless its weight is fp8."""
-    if type(module) is not comfy.ops.fp8_ops.Linear:
-        return stock_class(module)
-    if getattr(module.weight, "dtype", None) == torch.float8_e4m3fn:
-        raise Unsupported("the model multiplies in fp8, which only ComfyUI's own code does")
-    kind: type = comfy.ops.manual_cast.Linear
-    return kind
+    """Under --fast, and in a quantised file, the linear layers that are not quantised have a class of their own too."""
+    is_fp8 = type(module) is comfy.ops.fp8_ops.Linear
+    if (is_fp8 or is_mixed_precision(module)) and is_ordinary(module) and not is_quantised_to_bytes(module):
+        kind: type = comfy.ops.manual_cast.Linear
+        return kind
+    return stock_class(module)
 
 
-def require_plain_layers(root: nn.Module) -> None:
-    """Raises `Unsupported` if a twin could not take the weights of `root`."""
+def require_unet_layers(root: nn.Module) -> None:
+    """Raises `Unsupported` if a UNet's twin could not take the weights of `root`."""
     for module in root.modules():
-        if hasattr(module, "comfy_cast_weights"):
+        if hasattr(module, "comfy_cast_weights") and not is_quantised_to_bytes(module):
             _require_plain_weight(module)
 
 
@@ -89,7 +95,7 @@ def _require_plain_weight(layer: Any) -> None:
     is_dense = type(without_gguf_types(layer.weight)) in (nn.Parameter, torch.Tensor)
     is_readable = is_dense or (is_gguf_layer(layer) and is_packed(layer.weight))
     if layer_class(layer) not in HOST_LAYERS or not is_readable:
-        raise Unsupported("the model has quantised or missing weights; a 16-bit or GGUF file can be sped up")
+        raise Unsupported("the model's weights are missing, or in a format that has no fast path in such a model")
 
 
 class _PassOn(nn.Module):
@@ -132,6 +138,9 @@ class _Copier:
         return copy
 
     def _stand_in(self, host: Any) -> Layer:
+        if self._architecture.takes_quantised and is_quantised_to_bytes(host):
+            self.pairs.append((host, QuantisedLinear(host, self._kit.buffers.dtype)))
+            return self.pairs[-1][1]
         _require_plain_weight(host)
         layer = self._plain_layer(host)
         if layer.has_bias != (getattr(host, "bias", None) is not None):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ..ops.attention import Attention
-from .layers import Conv, GroupNorm, LayerNorm, Linear, per_token
+from .layers import Conv, GroupNorm, LayerNorm, Linear, per_token, with_bias_apart
 from .packs import Pack
 from .toolkit import Block, Toolkit, as_image, as_pixels
 
@@ -104,6 +104,8 @@ class TransformerBlock(Block):
 
     def feed_forward(self, tokens: Tensor) -> Tensor:
         def gate(normed: Tensor) -> Tensor:
+            if not self.widen.is_dense:
+                return self.kit.ops.geglu(self.widen.forward(normed), None)
             return self.kit.ops.linear_geglu(normed, self.widen.weight, self.widen.bias)
 
         return self.kit.add_branch(tokens, self.norm, gate, self.narrow)
@@ -123,6 +125,6 @@ class TokenBridge:
         return per_token(self.project_in, pixels.flatten(1, 2))
 
     def to_image(self, tokens: Tensor, image: Tensor) -> Tensor:
-        pixels = per_token(self.project_out, tokens, with_bias=False).unflatten(1, image.shape[2:])
-        total = self.kit.ops.bias_residual(pixels, self.project_out.bias, as_pixels(image))
+        projected, bias = with_bias_apart(self.project_out, tokens)
+        total = self.kit.ops.bias_residual(projected.unflatten(1, image.shape[2:]), bias, as_pixels(image))
         return self.kit.arrange(as_image(total))

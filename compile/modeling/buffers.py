@@ -49,7 +49,11 @@ class Buffers:
 
     def pack(self, layers: Sequence[Linear], wanted: bool) -> Pack:
         pack = Pack(layers)
-        if wanted and len({(layer.shape[1], layer.has_bias) for layer in layers}) == 1:
+        if (
+            wanted
+            and all(layer.is_dense for layer in layers)
+            and len({(layer.shape[1], layer.has_bias) for layer in layers}) == 1
+        ):
             is_in_place = self.weights_are_neighbours and not layers[0].has_bias
             (self._packs_in_place if is_in_place else self._packs).append(pack)
         return pack

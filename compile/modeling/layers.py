@@ -23,6 +23,8 @@ class Layer(nn.Module):
 
     comfy_force_forward = True
     """Has ComfyUI's fused helpers call this layer, and not load its weight by themselves."""
+    is_dense = True
+    """Otherwise the weight is quantised, and only `forward` can multiply by it."""
     stored_weight: Tensor
     stored_bias: Tensor | None
     owned: bool
@@ -114,6 +116,13 @@ def _pair(size: int | tuple[int, ...] | str) -> tuple[int, ...] | str:
     return (size, size) if isinstance(size, int) else size
 
 
-def per_token(layer: Linear | Conv, tokens: Tensor, with_bias: bool = True) -> Tensor:
+def per_token(layer: Linear | Conv, tokens: Tensor) -> Tensor:
     """A linear layer or a pointwise convolution, applied to the last axis."""
-    return F.linear(tokens, layer.weight.flatten(1), layer.bias if with_bias else None)
+    return layer.forward(tokens) if isinstance(layer, Linear) else F.linear(tokens, layer.weight.flatten(1), layer.bias)
+
+
+def with_bias_apart(layer: Linear | Conv, tokens: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Like `per_token`, for a caller whose kernel adds the bias. A quantised layer has added its own."""
+    if not layer.is_dense:
+        return layer.forward(tokens), None
+    return F.linear(tokens, layer.weight.flatten(1)), layer.bias

@@ -75,7 +75,7 @@ FUSED_BLOCKS, NEEDS_A_CARD = ("Fast path ahead", "No long build"), ("Plain speed
         ("small-sd15", {}, "Fast path ahead", "No long build"),
         ("small-sd15", {"backend": "inductor"}, "Fast path ahead", "A build comes first"),
         ("small-flux", {"backend": "fused"}, *(FUSED_BLOCKS if ON_GPU else NEEDS_A_CARD)),
-        ("small-sd15.fp8", {}, "Plain speed ahead", "a 16-bit or GGUF file can be sped up"),
+        ("small-sd15.fp8", {}, "Fast path ahead", "No long build"),
     ],
 )
 def test_the_forecast_comes_with_the_model_and_holds(name, settings, headline, words):

@@ -12,6 +12,7 @@ from hosting import (
     ON_GPU,
     QUICK,
     REPLAYED,
+    TOLERANCE,
     Setup,
     assert_matches,
     compile_unet,
@@ -169,15 +170,12 @@ def test_fp8_storage_with_a_lora(storage):
 
 
 @pytest.mark.parametrize("storage", ["default", "fp8_e4m3fn"])
+@pytest.mark.usefixtures("fp8_matmuls")
 def test_the_layers_that_the_fast_flag_picks(monkeypatch, storage):
     with monkeypatch.context() as patch:
         patch.setattr(comfy.ops, "pick_operations", lambda *_, **__: comfy.ops.fp8_ops)
         plain = Setup.of(load_unet(weight_dtype=storage), steps=1)
-    # Dynamic VRAM leaves weights in the file's type, so there the host does not multiply in fp8 either.
-    in_fp8 = storage != "default" and not plain.model.is_dynamic()
-    fast = plain.compiled()
-    assert_matches(fast, plain, ["host" if in_fp8 else FASTEST])
-    assert ("multiplies in fp8" in fast.status.line()) == in_fp8
+    assert_matches(plain.compiled(), plain, tolerance=TOLERANCE if storage == "default" else 5e-2)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bf16", 6e-2), ("fp32", 3e-3)])

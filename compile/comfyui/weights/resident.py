@@ -15,6 +15,7 @@ from ..protocols import HostLayer, Patcher
 from .fingerprint import HostFingerprint, load_version, patcher_of, values_version
 from .formats.weight import borrowed, is_patched_on_each_call, storage_type
 from .gguf import PackedWeight, is_packed, why_not_replayable, without_gguf_types
+from .quantised_linear import QuantisedLinear, stored_tensors
 
 Pairs = Sequence[tuple[HostLayer, Layer]]
 """Each of the host's layers, with the one that stands in for it."""
@@ -63,7 +64,8 @@ class ResidentBinder(WeightBinder):
         self._address_epoch = 0
 
     def spare_bytes(self, call: WeightRequest) -> float:
-        paged = (layer.elements * storage_type(host.weight).itemsize for host, layer in self._pairs if is_paged(host))
+        pairs = ((stored_tensors(host.weight)[0], layer) for host, layer in self._pairs if is_paged(host))
+        paged = (layer.elements * storage_type(values).itemsize for values, layer in pairs)
         return _spare_bytes(patcher_of(call), sum(paged), self._device)
 
     def bind(self, call: WeightRequest) -> Binding:
@@ -123,6 +125,9 @@ class ResidentBinder(WeightBinder):
         for host, layer in self._pairs:
             if is_patched_on_each_call(host):
                 raise DoesNotFit
+            if isinstance(layer, QuantisedLinear):
+                for copy, scale in layer.copies_of_input_scales(host, self._device):
+                    self._copies.add(copy, scale)
             if self._has_its_page(host, layer):
                 continue
             replaced.add(layer)
@@ -138,13 +143,20 @@ class ResidentBinder(WeightBinder):
                 continue
             writable.add(layer)
             if not layer.owned:
-                self._point(layer, weight.detach(), None if bias is None else bias.detach())
-                self._unpaged.add(layer)
+                self._borrow_unpaged(layer, weight.detach() if layer.is_dense else weight, bias)
             else:
                 self._copies.add(layer.stored_weight, weight)
                 if layer.stored_bias is not None and bias is not None:
                     self._copies.add(layer.stored_bias, bias)
         return replaced, writable
+
+    def _borrow_unpaged(self, layer: Layer, weight: Tensor, bias: Tensor | None) -> None:
+        if isinstance(layer, QuantisedLinear):
+            weight, scales = layer.with_own_scales(weight)
+            for copy, scale in scales:
+                self._copies.add(copy, scale)
+        self._point(layer, weight, None if bias is None else bias.detach())
+        self._unpaged.add(layer)
 
     def _has_its_page(self, host: HostLayer, layer: Layer) -> bool:
         source, views = self._sources.get(layer), paged_views(host)
@@ -173,7 +185,8 @@ class ResidentBinder(WeightBinder):
 
     def _point(self, layer: Layer, weight: Tensor, bias: Tensor | None) -> None:
         layer.bind(weight, bias)
-        address = (weight.data_ptr(), weight.dtype, weight.stride(), bias is None or (bias.data_ptr(), bias.dtype))
+        tensors = (*stored_tensors(weight), *(() if bias is None else (bias,)))
+        address = tuple((each.data_ptr(), each.dtype, each.stride()) for each in tensors)
         self._address_epoch += self._addresses.get(layer) != address
         self._addresses[layer] = address
 

@@ -1,7 +1,8 @@
 """Borrows a model's large layers one at a time, as ComfyUI pages them, where they do not all fit."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from ...utils.outcome import StaleTwin
 from ..compat.dynamic_vram import Cast, cast
 from ..protocols import HostLayer
 from .gguf import PackedWeight, is_packed, without_gguf_types
+from .quantised_linear import QuantisedLinear
 from .resident import Pairs
 
 
@@ -38,7 +40,9 @@ class StreamingBinder(WeightBinder):
         for host, layer in self._pairs:
             if host.weight.shape != layer.shape or (getattr(host, "bias", None) is not None) != layer.has_bias:
                 raise StaleTwin
-            if layer.owned:
+            if isinstance(layer, QuantisedLinear):
+                layer.on_the_host = partial(self._call_the_host, host)
+            elif layer.owned:
                 layer.copy_from(*self._fetch(host, layer.dtype))
             else:
                 layer.bind(_OnUse(self._weight, host), _OnUse(self._bias, host) if layer.has_bias else None)
@@ -55,6 +59,14 @@ class StreamingBinder(WeightBinder):
     def reset(self) -> None:
         self.unbind()
         self._biases.clear()
+        for _, layer in self._pairs:
+            if isinstance(layer, QuantisedLinear):
+                layer.on_the_host = None
+
+    def _call_the_host(self, host: Any, tokens: Tensor) -> Tensor:
+        self.unbind()
+        result: Tensor = host.forward(tokens)
+        return result
 
     def _weight(self, host: HostLayer, dtype: torch.dtype) -> Tensor:
         weight, bias = self._fetch(host, dtype)

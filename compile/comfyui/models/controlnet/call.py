@@ -24,7 +24,10 @@ _SAME_AT_EVERY_STEP = (
     *("task_embedding", "transformer_layes", "spatial_ch_projs", "control_add_embedding"),  # A union ControlNet's
 )
 ARCHITECTURE = replace(
-    unet.ARCHITECTURE, classes=(ControlNet, *unet.ARCHITECTURE.classes), left_to_host=_SAME_AT_EVERY_STEP
+    unet.ARCHITECTURE,
+    classes=(ControlNet, *unet.ARCHITECTURE.classes),
+    left_to_host=_SAME_AT_EVERY_STEP,
+    takes_quantised=False,
 )
 
 

@@ -9,6 +9,8 @@ from typing import Any
 from comfy.ldm.modules.diffusionmodules import openaimodel
 from torch import Tensor
 
+from ....backends import Backend
+from ....config.settings import Settings
 from ....modeling.copying import copy_attribute
 from ....modeling.pieces import Pieces
 from ....modeling.toolkit import Toolkit
@@ -21,6 +23,7 @@ from ...attention import why_attention_cannot_replay
 from ...host import make_call
 from ...protocols import BaseModel, Executor, Options
 from ...weights.gguf import without_gguf_types
+from ...weights.quantised_linear import is_quantised_to_bytes
 from .options import NotingOptions, patches_in, unknown_options, with_stand_ins
 from .twin import ARCHITECTURE, UNetTwin
 
@@ -84,8 +87,15 @@ class UNetCall(Call[UNetTwin, Keywords]):
     stands_in_for: Options | None = None
     """In a self-check with stand-ins for the patches, the real call's options."""
 
+    def backends(self, settings: Settings) -> list[type[Backend]]:
+        """No compiler can follow the host's quantised layers."""
+        is_quantised = any(map(is_quantised_to_bytes, self.module.modules()))
+        return [each for each in super().backends(settings) if not (is_quantised and (each.traces or each.whole_model))]
+
     def build_twin(self, kit: Toolkit) -> Twin[UNetTwin]:
-        twin = ARCHITECTURE.build_twin(self.module, kit)
+        twin, settings = ARCHITECTURE.build_twin(self.module, kit), kit.ops.target.settings
+        if self.backends(settings) != super().backends(settings):
+            kit.notes["the back end that was asked for cannot run a quantised UNet, so auto runs"] = None
         twin.model.note_attribute_reads()
         return twin
 

@@ -241,6 +241,7 @@ ARCHITECTURE = Architecture(
         attention.GEGLU,
     ),
     rewrite=UNetTwin,
+    takes_quantised=True,
     pages=True,
     takes_news=True,
 )

@@ -16,7 +16,7 @@ from ...protocols import HostLayer
 
 Borrow = Callable[..., tuple[Any, Tensor | None]]
 """Takes the keywords of the host's `cast_bias_weight`, and returns the layer's weight and bias on the device."""
-_BYTE_FORMATS = ("float8_e4m3fn", "float8_e5m2", "int8_tensorwise")
+BYTE_FORMATS = ("float8_e4m3fn", "float8_e5m2", "int8_tensorwise")
 _KNOWN_LAYOUT_FIELDS = ("scale", "orig_dtype", "orig_shape", "is_weight", "convrot", "convrot_groupsize")
 
 
@@ -84,7 +84,7 @@ class Weight(nn.Module):
 def shape_of(layer: HostLayer) -> tuple[int, int]:
     """Its outputs and inputs. The host declares them from a guess at the model, and a quantised file may differ."""
     data = getattr(layer.weight, "_qdata", None)
-    is_a_byte_for_each_value = getattr(layer, "quant_format", None) in _BYTE_FORMATS
+    is_a_byte_for_each_value = getattr(layer, "quant_format", None) in BYTE_FORMATS
     outputs, inputs = data.shape if data is not None and is_a_byte_for_each_value else layer.weight.shape
     return outputs, inputs
 
@@ -99,8 +99,12 @@ def has_a_known_layout(weight: Any) -> bool:
 def is_ordinary(layer: HostLayer) -> bool:
     """Whether it is one of the host's linear layers that only multiply by their weight."""
     kinds = (comfy.ops.disable_weight_init.Linear, comfy.ops.manual_cast.Linear, comfy.ops.fp8_ops.Linear)
-    is_mixed = type(layer).__qualname__.endswith("MixedPrecisionOps.Linear")
-    return (type(layer) in kinds or is_mixed) and getattr(layer, "pre_quant_scale", None) is None
+    return (type(layer) in kinds or is_mixed_precision(layer)) and getattr(layer, "pre_quant_scale", None) is None
+
+
+def is_mixed_precision(layer: object) -> bool:
+    """Whether it is a linear layer of a quantised file, for each of which the host makes new classes."""
+    return type(layer).__qualname__.endswith("MixedPrecisionOps.Linear")
 
 
 def borrow_quantised(layer: HostLayer, borrow: Borrow) -> tuple[Any, Tensor | None]:
