@@ -20,9 +20,28 @@ from ..runtime.runner import Runner
 from ..status.status import Status
 from ..utils.nested import tensors_in
 from ..utils.outcome import Cause, Unsupported
+from .hooks import has_only_known_hooks, innermost_forward
+from .lora import is_plain_lora
 from .parts import ComponentCall, Keywords, TransformerCall
 
-_RULES = GuardRules(homes=("diffusers.", "peft."), models=("diffusers.models.",), around_root=True, follows_types=True)
+_OF_HOOKS = ("_hf_hook", "_old_forward", "_diffusers_hook")
+
+
+class _DiffusersRules(GuardRules):
+    def is_bookkeeping(self, module: nn.Module, name: str) -> bool:
+        return name in _OF_HOOKS or (name == "scaling" and is_plain_lora(module))
+
+    def knows_the_forward(self, module: nn.Module) -> bool:
+        return has_only_known_hooks(module)
+
+
+_RULES = _DiffusersRules(
+    homes=("diffusers.", "peft."),
+    models=("diffusers.models.",),
+    around_root=True,
+    follows_types=True,
+    who_replaces_methods="sequential offloading or a cache",
+)
 
 logger = logging.getLogger(__name__)
 
@@ -59,9 +78,10 @@ class FastForward:
 
     @classmethod
     def install(cls, module: nn.Module, *details: Any) -> "FastForward":
-        """Takes the place of an earlier one."""
-        earlier = replacement(module, "forward")
-        vars(module)["forward"] = forward = cls(module, *details)
+        """Takes the place of an earlier one. It goes beneath the hooks that bring the model to the card."""
+        table, name = innermost_forward(module, cls)
+        earlier = replacement(module, name) if table is vars(module) and name == "forward" else None
+        table[name] = forward = cls(module, *details)
         forward._replaced = earlier._replaced if isinstance(earlier, cls) else earlier
         return forward
 
@@ -97,13 +117,10 @@ class FastForward:
 
     def _describe(self, args: tuple[object, ...], kwargs: Keywords) -> ComponentCall:
         module = self._module
-        if self._replaced is not None or vars(module).get("forward") is not self or hasattr(self._owner, "_hf_hook"):
-            self._runners = {}
-            raise Unsupported(
-                "another library has replaced the model's forward, as for CPU offloading", Cause.FOREIGN_CODE
-            )
-        if self._kind is TransformerCall and self._settings.backend in ("fused", "onnxruntime"):
-            self.status.note(f"the {self._settings.backend} back end is for UNets, so auto runs", Cause.UNSUPPORTED)
+        if self._replaced is not None:
+            raise Unsupported("another library has replaced the model's forward", Cause.FOREIGN_CODE)
+        if self._kind is TransformerCall and self._settings.backend == "onnxruntime":
+            self.status.note("the onnxruntime back end is for UNets, so auto runs", Cause.UNSUPPORTED)
         try:
             given = self._by_name(args, kwargs)
             first, inputs = tensors_in(given)[0], self._kind.inputs_for_twin(given)
@@ -117,6 +134,7 @@ class FastForward:
             working_bytes=None,
             as_given=given,
             output_classes=self._output_classes,
+            is_offloaded="_hf_hook" in vars(self._owner),
         )
 
     def _by_name(self, args: tuple[object, ...], kwargs: Keywords) -> Keywords:

@@ -1,19 +1,21 @@
 """The kinds of model in a pipeline, and how each is called."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from ..backends import Backend, Inductor, Nexfort
+from ..backends import Backend, Nexfort, block_backend_chain, can_fuse
 from ..config.settings import Settings
 from ..modeling.pieces import Pieces
 from ..modeling.toolkit import Toolkit
 from ..runtime.call import Call, Twin
 from ..utils.nested import fresh_containers, map_tensors
 from ..utils.outcome import Unsupported
+from .hooks import GROUP_OFFLOAD, around, hooks_on
 from .rewrite import rewrite_transformer, rewrite_unet, rewrite_vae
 from .twin import DiffusersBinder
 
@@ -29,6 +31,14 @@ class ComponentCall(Call[nn.Module, Keywords]):
     as_given: Keywords
     output_classes: list[type]
     """The self-check adds the class of diffusers' output object."""
+    is_offloaded: bool
+    """Whether accelerate takes the model off the card between the pipeline's calls."""
+
+    @property
+    def lora_scale(self) -> float:
+        """The factor that this call puts on all LoRAs."""
+        tables = (each for name, each in self.as_given.items() if name.endswith("attention_kwargs") and each)
+        return float(next(tables, {}).get("scale", 1.0))
 
     @staticmethod
     def inputs_for_twin(given: Keywords) -> Keywords:
@@ -38,7 +48,21 @@ class ComponentCall(Call[nn.Module, Keywords]):
     def build_twin(self, kit: Toolkit) -> Twin[nn.Module]:
         binder = DiffusersBinder(self.module, kit, self.has_plain_layers)
         type(self).rewrite(binder.twin, kit)
+        for module, twin in binder.offloaded.items():
+            vars(twin)["forward"] = partial(around, hooks_on(module)[GROUP_OFFLOAD], module, twin.forward)
         return Twin(binder.twin, binder, binder.layers)
+
+    def check_key(self, model: nn.Module) -> Hashable:
+        if self.lora_scale == 0:
+            raise Unsupported("at a LoRA scale of 0 diffusers resets the LoRAs' strengths, so its own code runs")
+        return self.lora_scale == 1
+
+    def backends(self, settings: Settings) -> list[type[Backend]]:
+        is_moved = any(GROUP_OFFLOAD in hooks_on(each) for each in self.module.modules())
+        return [each for each in super().backends(settings) if not (is_moved and each.whole_model)]
+
+    def why_no_graph(self) -> str | None:
+        return "the model is offloaded, and a graph would keep memory on the card" if self.is_offloaded else None
 
     def run_twin(self, model: nn.Module, inputs: Keywords, pieces: Pieces) -> object:
         return map_tensors(Tensor.contiguous, model.forward(**inputs))
@@ -75,11 +99,12 @@ class TransformerCall(ComponentCall):
     def backends(self, settings: Settings) -> list[type[Backend]]:
         """On a CPU, compiling rarely repays the wait, so it must be asked for."""
         asked: list[type[Backend]] = [Nexfort] if settings.backend == "nexfort" else []
-        return [*asked, *[Inductor] * (self.device.type == "cuda" or settings.wants_inductor), Backend]
+        compiles = self.device.type == "cuda" or can_fuse(self.device) or settings.wants_inductor
+        return [*asked, *(block_backend_chain(settings, self.device) if compiles else ()), Backend]
 
 
 def _unet_inputs(inputs: Keywords) -> Keywords:
-    # A LoRA's scale means nothing to a twin, whose LoRAs are all fused.
+    # The binder puts the LoRAs' scale into tensors, so that one graph serves every scale.
     extras = [name for name in inputs.get("cross_attention_kwargs") or () if name != "scale"]
     for name in extras + [
         name for name in ("attention_mask", "encoder_attention_mask") if inputs.get(name) is not None

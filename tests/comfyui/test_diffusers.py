@@ -91,21 +91,20 @@ def test_weights_that_change_in_place_or_move_are_followed(fast, plain):
     assert_same(fast, plain, BOTH)
 
 
-def test_a_lora_is_right_unfused_and_fast_once_fused(fast, plain):
+def test_a_lora_is_fast_unfused_and_fused(fast, plain):
     pytest.importorskip("peft")
     layer = "unet.mid_block.attentions.0.transformer_blocks.0.attn1.to_v"
     weights = {f"{layer}.lora_A.weight": noise(4, 64), f"{layer}.lora_B.weight": noise(64, 4, seed=1)}
     before = assert_same(fast, plain, BOTH)
     steps = (
-        (lambda pipeline: pipeline.load_lora_weights(dict(weights)), UNET_FALLS_BACK),
-        (lambda pipeline: pipeline.fuse_lora(), BOTH),
-        (lambda pipeline: pipeline.unfuse_lora(), UNET_FALLS_BACK),
-        (lambda pipeline: (pipeline.fuse_lora(), pipeline.unload_lora_weights()), BOTH),
+        lambda pipeline: pipeline.load_lora_weights(dict(weights)),
+        lambda pipeline: pipeline.fuse_lora(),
+        lambda pipeline: pipeline.unfuse_lora(),
+        lambda pipeline: (pipeline.fuse_lora(), pipeline.unload_lora_weights()),
     )
-    for step, paths in steps:
+    for step in steps:
         step(fast), step(plain)
-        assert error(assert_same(fast, plain, paths), before) > 1e-3
-        assert ("fuse_lora()" in fast.quickstep["unet"].line()) == (paths is UNET_FALLS_BACK)
+        assert error(assert_same(fast, plain, BOTH), before) > 1e-3
 
 
 def test_later_changes_to_the_model_are_noticed(fast, plain):

@@ -60,15 +60,14 @@ def interleavings(*chains):
 
 def follow(order, plain, cache, route):
     """Compares a picture after each step from `compile` on."""
-    fast, is_unfused, pictures = copy.deepcopy(plain), False, []
+    fast, pictures = copy.deepcopy(plain), []
     for step in order.split():
         if step == "compile":
             compile_pipeline(fast, config=NO_KERNELS, cache_dir=cache)
         else:
             STEPS[step](fast), STEPS[step](plain)
-        is_unfused = {"load": True, "unfuse": True, "fuse": False, "unload": False}.get(step, is_unfused)
         if hasattr(fast, "quickstep"):
-            paths = {part_of(fast): "host" if is_unfused and part_of(fast) == "unet" else route}
+            paths = {part_of(fast): route}
             pictures.append(small.assert_same(fast, plain, paths, output_type="latent", num_inference_steps=1))
     return pictures
 

@@ -59,5 +59,5 @@ def fuse_on_the_cpu(monkeypatch, loaded):
     """Makes the pack that `loaded` imports from take a CPU for an NVIDIA card."""
     monkeypatch.setattr(loaded("compile.backends.fuser.nvrtc"), "load", load_on_the_cpu)
     monkeypatch.setattr(loaded("compile.backends.fuser.nvrtc"), "library", lambda: None)
-    for home in ("compile.backends", "compile.comfyui.models.transformer"):
+    for home in ("compile.backends", "compile.comfyui.models.transformer", "compile.diffusers.parts"):
         monkeypatch.setattr(loaded(home), "can_fuse", lambda _: True)
