@@ -8,6 +8,7 @@ from .compile_unet import CompileUNet
 from .onediff.loaders import CheckpointLoader, ControlNetLoader
 from .onediff.replacements import register_replacements
 from .onediff.settings import OneDiffSettings
+from .quantize import QuantizeInt8
 from .routes import register_routes
 
 
@@ -19,4 +20,4 @@ class Quickstep(ComfyExtension):
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         for_onediff: list[type[io.ComfyNode]] = [OneDiffSettings, CheckpointLoader, ControlNetLoader]
         parts: list[type[io.ComfyNode]] = [CompileUNet, CompileVAE, CompileControlNet, CompileCLIP, CompileUpscaleModel]
-        return [*parts, Benchmark, BenchmarkAdvanced, *for_onediff]
+        return [*parts, QuantizeInt8, Benchmark, BenchmarkAdvanced, *for_onediff]
