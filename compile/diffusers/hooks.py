@@ -44,7 +44,7 @@ def around(hook: Any, module: nn.Module, forward: Callable[..., object], /, *arg
 
 def _slots_in_hooks(module: nn.Module) -> list[Slot]:
     """Where each of diffusers' hooks keeps the function that it wraps, from the innermost on."""
-    links = map(vars, getattr(vars(module).get("_diffusers_hook"), "_fn_refs", ()))
+    links = [each.__dict__ for each in getattr(vars(module).get("_diffusers_hook"), "_fn_refs", ())]
     return [(link, "original_forward" if link.get("original_forward") else "forward") for link in links]
 
 

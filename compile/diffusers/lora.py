@@ -27,11 +27,11 @@ class Adapter:
     def __init__(self, layer: Any, name: str, device: torch.device) -> None:
         self.down, self.up = layer.lora_A[name], layer.lora_B[name]
         self.scale = torch.zeros((), dtype=torch.float32, device=device)
-        self._scalings, self._name, self._value = layer.scaling, name, 0.0
+        self._layer, self._name, self._value = layer, name, 0.0
 
     def update(self, factor: float) -> None:
         """`factor` is the call's own scale for all LoRAs."""
-        if (value := self._scalings[self._name] * factor) != self._value:
+        if (value := self._layer.scaling[self._name] * factor) != self._value:
             self.scale.fill_(value)
             self._value = value
 

@@ -38,7 +38,7 @@ class ComponentCall(Call[nn.Module, Keywords]):
     def lora_scale(self) -> float:
         """The factor that this call puts on all LoRAs."""
         tables = (each for name, each in self.as_given.items() if name.endswith("attention_kwargs") and each)
-        return float(next(tables, {}).get("scale", 1.0))
+        return float(next((each["scale"] for each in tables if "scale" in each), 1.0))
 
     @staticmethod
     def inputs_for_twin(given: Keywords) -> Keywords:

@@ -70,7 +70,7 @@ class Step:
         self._entered.clear()
         self._backends.close()
         if self._has_new_size and self.status.builds > builds:
-            self.status.note("compiled again for inputs of a new form, such as a batch or more references")
+            self.status.note("compiled again for inputs of a new form")
 
     def add(self, outcome: Outcome) -> None:
         self._routes[outcome.route] += 1

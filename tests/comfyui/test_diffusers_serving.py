@@ -99,6 +99,17 @@ def test_a_graph_follows_a_new_strength(tmp_path):
     assert error(pair.picture("fused+graph"), before) > 10 * TOLERANCE and not pair.status.captures
 
 
+def test_a_script_gives_a_layer_a_new_table_of_strengths(pair):
+    def edit(_, model):
+        model.get_submodule(LORA_LAYERS[pair.part][0]).scaling = {"first": -2.0}
+
+    pair.load("first", 1)
+    pair.compile(cuda_graphs=False)
+    before = pair.picture()
+    pair.change(edit)
+    assert error(pair.picture(), before) > 10 * TOLERANCE
+
+
 def test_a_scale_of_zero_is_left_to_diffusers(pair):
     pair.load("first", 1)
     pair.change(lambda pipeline, _: pipeline.set_adapters(["first"], [0.3]))

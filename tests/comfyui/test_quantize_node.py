@@ -103,6 +103,30 @@ def test_what_cannot_be_converted_is_named():
     assert outputs("QuickstepQuantizeInt8", model=int8)[0] is int8
 
 
+@pytest.mark.parametrize("change", ["a forward", "a module", "a second card"])
+def test_what_another_node_has_done_to_the_model_is_never_dropped(change):
+    model = plain_setup("flux").model.clone()
+    block = model.model.diffusion_model.single_blocks[0]
+    if change == "a forward":
+        block.forward = lambda *args, **kwargs: -type(block).forward(block, *args, **kwargs)
+    elif change == "a module":
+        block.extra = torch.nn.Linear(4, 4)
+    else:
+        model.set_additional_models("multigpu", [model.clone()])
+    with pytest.raises(ValueError, match="Put this node before that one"):
+        outputs("QuickstepQuantizeInt8", model=model)
+
+
+def test_another_branchs_patches_do_not_reach_the_result():
+    plain = plain_setup("flux")
+    expected, other = quantized(plain)[0].sample(), plain.patched("ModelComputeDtype", dtype="bf16")
+    other.model.add_object_patch(
+        "diffusion_model.single_blocks.0.mlp_act", torch.nn.PReLU().bfloat16().to(plain.model.load_device)
+    )
+    patched = other.sample()
+    assert torch.equal(quantized(plain)[0].sample(), expected) and torch.equal(other.sample(), patched)
+
+
 QUICK = ("Z-Image", "MiniMax H3", "Wan text-to-video", "LTX-2")
 
 

@@ -1,6 +1,7 @@
 """A block whose own code another pack has replaced. The result is plain ComfyUI's, and the block stays compiled."""
 
-from types import MethodType
+import functools
+from types import MethodType, SimpleNamespace
 
 import nodes
 import pytest
@@ -193,6 +194,36 @@ def test_with_a_lora_while_the_weights_do_not_fit(patch):
     fast = compiled(plain)
     for change in (without_room, lambda setup: setup, without_room):
         assert_same(change(fast), change(plain), *patch)
+
+
+@pytest.mark.usefixtures("dynamic_vram")
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_a_forward_that_calls_the_real_blocks_own(is_traced):
+    """The usual way to wrap a block. Where the wrapper hides the block in an object, the wrapper is traced."""
+
+    def wrapped(setup):
+        def wrapper(usual, holder):
+            if is_traced:
+                return lambda self, *args, **kwargs: holder.forward(*args, **kwargs) * 0.9
+            return lambda self, *args, **kwargs: usual(*args, **kwargs) * 0.9
+
+        model = setup.model.clone()
+        for number, block in enumerate(model.model.diffusion_model.blocks):
+            usual = MethodType(type(block).forward, block)
+            forward = MethodType(wrapper(usual, SimpleNamespace(forward=usual)), block)
+            model.add_object_patch(f"diffusion_model.blocks.{number}.forward", forward)
+        return without_room(setup.but(model=model))
+
+    plain = with_lora(family_setup(H3), 0.5)
+    fast = compiled(plain)
+    assert error(sample(wrapped(fast))[0], sample(wrapped(plain))[0]) < TOLERANCE
+    assert fast.paths == {COMPILED} and (ONLY_PARTS not in fast.status.line()) == is_traced and graphs_made(fast) < 6
+
+
+def test_a_forward_that_wraps_has_given_another_signature():
+    plain = family_setup(H3)
+    block = plain.model.model.diffusion_model.blocks[0]
+    assert_same(compiled(plain), plain, functools.wraps(block.forward)(louder(-3.0)))
 
 
 TUNER = {"blocks": "", "video_scale": 3.0, "audio_scale": 1.0, "audio_to_video_scale": 1.0, "video_to_audio_scale": 1.0}

@@ -56,6 +56,12 @@ def is_in_scratch_memory(layer: object) -> bool:
     return vars(layer).get("_prefetch", _AT_HOME)["signature"] is None
 
 
+def adds_a_lora_in_place(layer: nn.Module) -> bool:
+    """Whether the host writes a LoRA into the fetched weight or bias. It unpacks a quantised weight first."""
+    patched = (name for name in ("weight", "bias") if vars(layer).get(f"{name}_lowvram_function") is not None)
+    return any(not hasattr(getattr(layer, name), "_qdata") for name in patched)
+
+
 class Cast(NamedTuple):
     """A layer's weight and bias on the device, with its LoRAs. They are valid until `release`."""
 

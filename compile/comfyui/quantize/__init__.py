@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from ...modeling.repeated_blocks import repeated_blocks
+from ...runtime.foreign_code import replaced_methods
+from ..host import RULES
 from ..models.unet import is_unet
 from ..weights.formats.weight import is_ordinary
 from .layers import LayerResult, int8_entries, why_kept
@@ -22,6 +24,10 @@ _FP8_FORMATS = ("float8_e4m3fn", "float8_e5m2")
 _FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 _OF_THE_OLD_FORMAT = ("weight_scale", "input_scale", "comfy_quant")
 _WORKING_BYTES_FOR_A_VALUE = 24
+_CHANGED_BY_A_NODE = (
+    "Another node has changed the model's layers, or how they run. Put this node before that one. "
+    "If that node is gone, load the model again."
+)
 
 
 class CannotQuantize(ValueError):
@@ -34,6 +40,9 @@ def is_int8_already(patcher: Any) -> bool:
 
 def quantize_model(patcher: Any, disable_dynamic: bool = False) -> tuple[Any, list[LayerResult]]:
     """A patcher like `patcher` over a new model, into which the LoRAs are merged. Raises `CannotQuantize`."""
+    # The model is shared with all clones of the patcher, and may have the patches of whichever ran last.
+    management.unload_model_and_clones(patcher, unload_additional_models=False)
+    patcher.unpatch_model(patcher.offload_device)
     _require_convertible(patcher)
     dtype = patcher.model.manual_cast_dtype or patcher.model.get_dtype()
     is_dynamic = patcher.is_dynamic() and not disable_dynamic
@@ -41,7 +50,8 @@ def quantize_model(patcher: Any, disable_dynamic: bool = False) -> tuple[Any, li
     if all(each.why_kept for each in results):
         raise CannotQuantize("No layer of this model suits int8. Remove this node.")
     model = _empty_model_like(patcher, weights, dtype)
-    model.diffusion_model.load_state_dict(weights, assign=is_dynamic)
+    if any(model.diffusion_model.load_state_dict(weights, strict=False, assign=is_dynamic)):
+        raise CannotQuantize(_CHANGED_BY_A_NODE)
     kind = type(patcher) if is_dynamic else comfy.model_patcher.ModelPatcher
     fresh = kind(model, patcher.load_device, patcher.offload_device)
     result = patcher.clone(disable_dynamic=disable_dynamic, model_override=fresh.get_clone_model_override())
@@ -67,9 +77,11 @@ def _require_convertible(patcher: Any) -> None:
         raise CannotQuantize("Only a transformer, such as Flux, Qwen-Image or Wan, can be quantized. Remove this node.")
     if patcher.model.model_config.custom_operations is not None or not _formats_in(module) <= set(_FP8_FORMATS):
         raise CannotQuantize("This model has GGUF or 4-bit weights. Load a 16-bit or fp8 file, or remove this node.")
+    has_foreign_code = any(map(RULES.runs_other_code, module.modules())) or any(map(replaced_methods, module.modules()))
     on_modules = any(name.startswith(_PREFIX) and callable(each) for name, each in patcher.object_patches.items())
-    if on_modules or patcher.injections or patcher.weight_wrapper_patches or patcher.force_cast_weights:
-        raise CannotQuantize("An earlier node changes how the model's layers run. Put this node before that one.")
+    on_layers = patcher.injections or patcher.weight_wrapper_patches or patcher.force_cast_weights
+    if has_foreign_code or on_modules or on_layers or patcher.get_additional_models_with_key("multigpu"):
+        raise CannotQuantize(_CHANGED_BY_A_NODE)
 
 
 def _converted_weights(
@@ -84,9 +96,9 @@ def _converted_weights(
     weights, results, progress = dict[str, Tensor](), list[LayerResult](), comfy.utils.ProgressBar(len(names))
     for name in names:
         management.throw_exception_if_processing_interrupted()
-        path, stored = name.removesuffix(".weight"), _unpatched(patcher, _PREFIX + name)
+        path, stored = name.removesuffix(".weight"), comfy.utils.get_attr(root, name)
         entries = None
-        if stored.ndim == 2 and is_ordinary(layers.get(path)):
+        if stored.ndim == 2 and path in layers and is_ordinary(layers[path]):
             result = LayerResult(path, stored.numel(), why_kept(path, stored.shape, path.startswith(blocks)))
             if result.why_kept is None:
                 entries, result = int8_entries(result, _patched(patcher, _PREFIX + name, stored, device))
@@ -101,16 +113,6 @@ def _converted_weights(
 def _belongs_to_the_old_format(name: str, layers: Mapping[str, nn.Module]) -> bool:
     path, _, last = name.rpartition(".")
     return last in _OF_THE_OLD_FORMAT and path in layers
-
-
-def _unpatched(patcher: Any, key: str) -> Tensor:
-    """Any clone of the patcher may have its LoRAs in the weights now. The clones share their backups."""
-    weight: Tensor = comfy.utils.get_attr(patcher.model, key)
-    if key in patcher.backup:
-        weight = patcher.backup[key].weight
-    elif key in patcher.hook_backup:
-        weight = patcher.hook_backup[key][0]
-    return patcher.backup_buffers.get(key, weight)
 
 
 def _patched(patcher: Any, key: str, stored: Any, device: torch.device) -> Tensor:
@@ -140,5 +142,5 @@ def _empty_model_like(patcher: Any, weights: dict[str, Tensor], dtype: torch.dty
     model = config.get_model(dict(weights), "")
     for name, child in source.named_children():  # Such as the sampling, which a checkpoint's other keys decide.
         if name != _PREFIX[:-1]:
-            setattr(model, name, copy.deepcopy(patcher.object_patches_backup.get(name, child)))
+            setattr(model, name, copy.deepcopy(child))
     return model

@@ -17,7 +17,7 @@ from ....runtime.runner import RunRegion
 from ....runtime.self_check import InputBackup
 from ....utils.outcome import Cause, Reason, Unsupported
 from ....utils.scoped import CALL, Interceptor
-from ...compat.dynamic_vram import Prefetch
+from ...compat.dynamic_vram import Prefetch, adds_a_lora_in_place
 from ...host import runner_of
 from ...protocols import Patcher
 from .block_call import BlockCall
@@ -138,12 +138,21 @@ class _Regions:
         self, place: str, block: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> Callable[[], object]:
         replacement = None
-        if has_foreign_code(block) and (replacement := traceable_forward(block)) is None:
-            if not (parts := {at: part for at, part in stock_parts(block, place) if CALL not in vars(part)}):
-                raise Unsupported("another node's code runs in place of a whole block", Cause.FOREIGN_CODE)
-            self.node.status.note(_ONLY_PARTS)
-            # Layers will be loaded one after another, over whatever the model has fetched to scratch memory.
-            Prefetch(block, self.device).forget_used_transfers()
-            return partial(self.within, block, parts, args, kwargs)
+        if has_foreign_code(block):
+            replacement = traceable_forward(block)
+            # Such code may call any layer, so what the model has fetched to scratch memory must serve a second time.
+            # Parts load layers over that memory, and a LoRA would be added to it twice.
+            if replacement is None or any(map(adds_a_lora_in_place, block.modules())):
+                Prefetch(block, self.device).forget_used_transfers()
+            if replacement is None:
+                return self._by_parts(place, block, args, kwargs)
         call = BlockCall.describe(block, args, kwargs, self.dtype, self.device, self.patcher, place, replacement)
         return partial(self.run_region, call)
+
+    def _by_parts(
+        self, place: str, block: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> Callable[[], object]:
+        if not (parts := {at: part for at, part in stock_parts(block, place) if CALL not in vars(part)}):
+            raise Unsupported("another node's code runs in place of a whole block", Cause.FOREIGN_CODE)
+        self.node.status.note(_ONLY_PARTS)
+        return partial(self.within, block, parts, args, kwargs)

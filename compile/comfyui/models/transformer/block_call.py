@@ -1,12 +1,11 @@
 """Describes one call of one block."""
 
-import functools
 import inspect
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields
 from functools import cached_property, partial
-from types import CellType, FunctionType, MethodType
+from types import CellType, CodeType, FunctionType, MethodType
 from typing import NamedTuple
 
 import torch
@@ -65,7 +64,7 @@ class BlockCall(Call[BlockTwin, BlockInputs]):
         place: str,
         replacement: FunctionType | None = None,
     ) -> "BlockCall":
-        names = _parameters(replacement or type(block).forward)
+        names = _parameters((replacement or inspect.unwrap(type(block).forward)).__code__)
         at = names.index(OPTIONS) if OPTIONS in names and len(args) <= len(names) else len(args)
         named = {**dict(zip(names[at:], args[at:], strict=False)), **kwargs}
         options = {OPTIONS: given} if isinstance(given := named.get(OPTIONS), dict) else {}
@@ -169,8 +168,6 @@ class _LayersCall(BlockCall):
         return [*results, torch.ones(1, device=self.device)]  # A block may have no layer of ours.
 
 
-@functools.lru_cache(maxsize=256)
-def _parameters(forward: Callable[..., object]) -> tuple[str, ...]:
-    """The names of those that can be given by position."""
-    parameters = list(inspect.signature(forward).parameters.values())[1:]
-    return tuple(each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD)
+def _parameters(forward: CodeType) -> tuple[str, ...]:
+    """The names of those after `self` that can be given by position or by name."""
+    return () if forward.co_posonlyargcount > 1 else forward.co_varnames[1 : forward.co_argcount]

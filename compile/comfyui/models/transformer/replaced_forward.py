@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from torch import nn
 
-from ....runtime.foreign_code import replaced_methods, replacement
-from ....utils.nested import PLAIN_TYPES
+from ....runtime.foreign_code import can_be_called, replaced_methods, replacement
+from ....utils.nested import PLAIN_TYPES, cells_in, leaves_of
 from ...host import RULES
 from .tracing import BlockRules, CodeInCall, CodeInTwin
 
@@ -22,7 +22,7 @@ _KEEPS_STATE = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF", "DELETE_ATTR", "DEL
 _HANDLES_ERRORS = ("PUSH_EXC_INFO", "SETUP_FINALLY", "SETUP_WITH")
 """A graph would not catch them."""
 _HAS_A_LOOP_OR_AN_INNER_FUNCTION = ("FOR_ITER", "JUMP_BACKWARD", "MAKE_FUNCTION")
-_READS_ITS_FRAME = ("locals", "vars", "super", "eval", "exec", "_getframe", "currentframe")
+_READS_ITS_FRAME = ("locals", "vars", "super", "_getframe", "currentframe")
 _ABSENT = object()
 
 
@@ -41,6 +41,9 @@ def traceable_forward(block: nn.Module) -> FunctionType | None:
     function = method.__func__
     if not isinstance(function, FunctionType) or replaced_methods(block) != ["forward"]:
         return None
+    named = (*map(function.__globals__.get, function.__code__.co_names), *leaves_of(cells_in(function)))
+    if any(isinstance(getattr(each, "__self__", each), nn.Module) for each in named):
+        return None  # It calls the real modules, of which only `parts.py` compiles any.
     uses = _uses_of_self(function.__code__)
     return function if uses is not None and all(_is_the_same_on_a_twin(block, each) for each in uses) else None
 
@@ -95,4 +98,8 @@ class ReplacedForwardRules(BlockRules):
         self.key, self.foreign_code = (self.key, code), (self.foreign_code, code)
 
     def is_external(self, code: CodeType, home: str, arguments: Iterable[object]) -> bool:
-        return code is not self._code and super().is_external(code, home, arguments)
+        """The function may have found one of the host's real modules elsewhere than on `self`."""
+        values = list(arguments)
+        modules = (each for each in values if isinstance(each, nn.Module) and can_be_called(each))
+        is_real = any(id(each) not in self._twin.own_modules for each in modules)
+        return code is not self._code and (is_real or super().is_external(code, home, values))

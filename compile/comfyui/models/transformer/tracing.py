@@ -48,8 +48,11 @@ def _holds_an_object(function: Callable[..., object]) -> bool:
 class CodeInTwin:
     """What holds for all calls of one block's twin."""
 
-    def __init__(self, foreign: Mapping[str, nn.Module], keyword_paths: Hashable, target: Target) -> None:
-        """`foreign` has the host's modules that run foreign code, by their paths."""
+    def __init__(
+        self, own: Iterable[nn.Module], foreign: Mapping[str, nn.Module], keyword_paths: Hashable, target: Target
+    ) -> None:
+        """`foreign` has the host's modules that run foreign code, by their paths. `own` has the twin's copies."""
+        self.own_modules = set(map(id, own))
         self.foreign_paths = tuple(foreign)
         self.hosts_modules = {id(each) for module in foreign.values() for each in module.modules()}
         is_replaced = target.settings.fusions.attention and attention_is_replaceable(target)

@@ -47,7 +47,7 @@ class BlockTwin:
         shapes = [each.shape for name, each in block.named_parameters() if name.endswith("weight")]
         self.block = WholeBlock(kit, (type(block), *shapes), module)
         self.binder = BlockBinder(block, self._pairs, self._target.device)
-        self.tracing = CodeInTwin(self._foreign, self._keyword_paths, self._target)
+        self.tracing = CodeInTwin(self._originals, self._foreign, self._keyword_paths, self._target)
         self._weights = [each for each in self._originals if isinstance(each, Weight)]
         keyword_layers = KeywordLayers(block, self._originals, self.binder)
         for weight in self._weights:
