@@ -209,7 +209,7 @@ def test_a_guider_with_custom_sigmas_samples_video_and_sound(family, models):
         assert result["comparison"]["latent_error"] < BLOCK_TOLERANCE and result["comparison"]["ssim"] > 0.99
     assert guiders[1].model_patcher is fast.model and report["settings"]["steps"] == 3
     assert "heun, custom sigmas, Guider\\_Basic, seed 3" in text
-    step_ms = report["results"][-1]["model"]["step_ms"]["median"]
+    step_ms = report["results"][0]["model"]["step_ms"]["median"]
     assert fast.status.gain.ours_ms == pytest.approx(step_ms, rel=1e-3)
 
 

@@ -140,7 +140,7 @@ def test_from_a_git_url_the_library_imports_and_the_installed_nodes_sample(from_
     )
     caches = dict.fromkeys(("XDG_CACHE_HOME", "LOCALAPPDATA"), str(tmp_path))
     printed = succeeds(from_git / "python", "-c", script, cwd=tmp_path, **caches)
-    assert printed.strip() == f"comfyui_quickstep.compile.pipelines {tmp_path.resolve() / 'quickstep'}"
+    assert printed.strip() == f"comfyui_quickstep.compile.diffusers {tmp_path.resolve() / 'quickstep'}"
     (tmp_path / "custom_nodes").mkdir()
     succeeds(from_git / "quickstep", "install", tmp_path)
     options = {"pack_name": None, "environment": {"TRITON_INTERPRET": "0"}}
