@@ -1,12 +1,14 @@
-// The Benchmark node's panel. Its result lives in a node property, so it is saved with the workflow.
+// The panel of the Benchmark and Compare Speed-ups nodes. Its result lives in a node property, so it is saved with the workflow.
 
 import { app } from "../../scripts/app.js";
+import { comparisonParts } from "./comparison.js";
 import { html } from "./dom.js";
 import { allPlaces, idOf } from "./graph.js";
 import { inputErrors } from "./input_errors.js";
 import { onChange, tabState } from "./jobs.js";
-import { drawResult, hint } from "./report.js";
+import { benchmarkParts, drawResult, hint } from "./report.js";
 import { ask } from "./server.js";
+import { isComparison } from "./setups.js";
 import { activeTab, amend, isLoading } from "./tabs.js";
 import { addPanel } from "./widget.js";
 
@@ -15,12 +17,13 @@ const WIDTH = 620;
 const EMPTY_HEIGHT = 48;
 const panels = new WeakMap();
 
-export const isBenchmark = (node) => Boolean(node.comfyClass?.startsWith("QuickstepBenchmark"));
+export const isBenchmark = (node) => /^Quickstep(Benchmark|CompareSpeedups)/.test(node.comfyClass);
 
 function draw(node) {
   const result = node.properties[KEY];
   const empty = "Run the workflow to measure. The result appears here.";
-  panels.get(node).body.replaceChildren(result ? drawResult(result) : hint(empty));
+  const partsOf = isComparison(node) ? (each) => comparisonParts(each, node) : benchmarkParts;
+  panels.get(node).body.replaceChildren(result ? drawResult(result, partsOf) : hint(empty));
 }
 
 function store(node, result) {

@@ -4,7 +4,7 @@ import { html, svg } from "./dom.js";
 
 const PLOT_SIZE = 100;
 
-const section = (title, aside, ...body) =>
+export const section = (title, aside, ...body) =>
   html("section", {}, html("h4", {}, title, aside && html("span", {}, aside)), body);
 
 export function bars({ title, values, texts }, sides) {
@@ -18,7 +18,7 @@ export function bars({ title, values, texts }, sides) {
 }
 
 /** A round number at or above `value`. */
-function axisTop(value) {
+export function axisTop(value) {
   const unit = 10 ** Math.floor(Math.log10(value));
   return Number(([1, 1.5, 2, 3, 4, 5, 6, 8, 10].find((step) => step * unit >= value) * unit).toPrecision(2));
 }

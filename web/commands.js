@@ -1,33 +1,17 @@
-// The commands that add the Compile nodes to a workflow, and remove them.
+// The menu's commands, and those of them that add the Compile nodes to a workflow and remove them.
 
 import { app } from "../../scripts/app.js";
+import { asOneStep, tell } from "./editing.js";
 import { allPlaces, BYPASSED, downstream, hasMode, idOf, isUsed, linksFrom, readersBy } from "./graph.js";
 import { SETTINGS_NODE } from "./input_errors.js";
-import { redraw } from "./jobs.js";
 import { insertAll, takeOut } from "./rewiring.js";
 import { ask } from "./server.js";
+import { attachComparison } from "./setups.js";
 import { activeTab } from "./tabs.js";
 
 const COMPILE_NODE = /^QuickstepCompile(UNet|VAE|CLIP|ControlNet|UpscaleModel)$/;
 
 const isOurs = (node) => Boolean(node.comfyClass?.startsWith("Quickstep"));
-
-const tell = (severity, summary, detail) => app.extensionManager.toast.add({ severity, summary, detail, life: 8000 });
-
-function asOneStep(change) {
-  const tracker = activeTab().changeTracker;
-  (tracker.captureCanvasState ?? tracker.checkState).call(tracker);
-  app.canvas.emitBeforeChange();
-  try {
-    change();
-    // Else the next job would renumber the nodes, which the frontend takes for a step of its own.
-    for (const graph of new Set(allPlaces().map(({ node }) => node.graph))) graph.updateExecutionOrder();
-  } finally {
-    app.canvas.emitAfterChange();
-    app.canvas.setDirty(true, true);
-    redraw();
-  }
-}
 
 /** The links that get the Compile node. One that leads to a `spared` input stays, and so does one to an unused node of ours. */
 function linksToSpeedUp(place, slot, spared) {
@@ -84,5 +68,6 @@ function removeCompileNodes() {
 
 export const commands = [
   { id: "Quickstep.SpeedUp", label: "Speed up this workflow", icon: "pi pi-bolt", function: speedUp },
+  { id: "Quickstep.Compare", label: "Compare speed-ups for this sampler", icon: "pi pi-chart-scatter", function: attachComparison },
   { id: "Quickstep.Remove", label: "Remove the Compile nodes", icon: "pi pi-minus-circle", function: removeCompileNodes },
 ];

@@ -7,10 +7,10 @@ const STATUS_HEIGHT = 36;
 const GRID = 40;
 const FARTHEST = 60;
 
-/** Makes the link from the start of `from` to the end of `to`. Either may be the edge of a subgraph. */
-function join(graph, from, to) {
+/** Makes the link from the start of `from` to the end of `to`. Either may be the edge of a subgraph. A `direct` one has no reroutes. */
+export function join(graph, from, to, { direct = false } = {}) {
   const [source, target] = [graph.getNodeById(from.origin_id), graph.getNodeById(to.target_id)];
-  const reroute = to.parentId ?? from.parentId;
+  const reroute = direct ? undefined : (to.parentId ?? from.parentId);
   if (!source) graph.inputs[from.origin_slot].connect(target.inputs[to.target_slot], target, reroute);
   else if (!target) graph.outputs[to.target_slot].connect(source.outputs[from.origin_slot], source, reroute);
   else source.connect(from.origin_slot, target, to.target_slot, reroute);
@@ -35,6 +35,20 @@ export function insertAll(additions) {
   }
 }
 
+/** Puts `nodes`, one after the other and near `neighbour`, into `links`, which all leave one output. */
+export function insertChain(nodes, links, neighbour) {
+  const { graph } = neighbour;
+  let from = { origin_id: links[0].origin_id, origin_slot: links[0].origin_slot };
+  for (const node of nodes) {
+    node.setSize([node.size[0], node.size[1] + STATUS_HEIGHT]);
+    node.pos = freePlace(node.size, graph.getNodeById(from.origin_id) ?? neighbour);
+    graph.add(node);
+    join(graph, from, { target_id: node.id, target_slot: 0 });
+    from = { origin_id: node.id, origin_slot: 0 };
+  }
+  if (nodes.length) for (const link of links) join(graph, from, link);
+}
+
 /** Joins what feeds the node's first input to all that read its output. `places` are the workflow's. */
 export function takeOut(node, places) {
   bridge(node, 0, 0, places);
@@ -57,7 +71,7 @@ function bridge(node, input, output, places) {
 }
 
 /** The nearest to the right of `source` that covers no node. */
-function freePlace([width, height], source) {
+export function freePlace([width, height], source) {
   const covers = ([x, y], { pos, size }) =>
     x < pos[0] + size[0] + GAP && pos[0] < x + width + GAP && y < pos[1] + size[1] + GAP && pos[1] < y + height + 2 * GAP;
   const steps = Array.from({ length: 2 * FARTHEST + 1 }, (_, index) => (index - FARTHEST) * GRID);

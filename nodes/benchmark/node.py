@@ -1,11 +1,9 @@
 """The Benchmark nodes."""
 
 import uuid
-from dataclasses import fields
 from functools import partial
 from typing import Any
 
-import comfy.samplers
 from comfy_api.latest import io
 
 from ...compile.comfyui.ui.prompts import running_job
@@ -13,8 +11,9 @@ from ..compile_node import CATEGORY
 from .embedding import KEY, embed_result
 from .exports import markdown
 from .files import SaveNameError, json_text, save_name
+from .inputs import like_ksampler, like_the_custom_sampler, take_ksampler, take_the_custom_sampler
 from .panel import announce, clear_phase, publish, shown_result
-from .samplers import GuidedSampler, NamedSampler, Pipeline, Sampler
+from .samplers import Pipeline, Sampler
 from .session import Session
 from .sides import nodes_of_one_side
 from .sweep import SweepError, parse_sweep
@@ -121,42 +120,20 @@ class _BenchmarkNode(io.ComfyNode):
 class Benchmark(_BenchmarkNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        inputs = [
-            io.Model.Input("model", tooltip="The model to measure, usually from Compile UNet."),
-            io.Conditioning.Input("positive", tooltip="As for KSampler."),
-            io.Conditioning.Input("negative", tooltip="As for KSampler."),
-            io.Latent.Input("latent_image", tooltip="Sets the size and the batch size."),
-            io.Int.Input(
-                "seed", default=0, min=0, max=2**64 - 1, control_after_generate=True, tooltip="For every run."
-            ),
-            io.Int.Input("steps", default=20, min=1, max=10000, tooltip="Steps in each run."),
-            io.Float.Input("cfg", default=8.0, min=0.0, max=100.0, step=0.1, round=0.01, tooltip="As for KSampler."),
-            io.Combo.Input("sampler_name", options=comfy.samplers.KSampler.SAMPLERS, tooltip="As for KSampler."),
-            io.Combo.Input("scheduler", options=comfy.samplers.KSampler.SCHEDULERS, tooltip="As for KSampler."),
-        ]
-        return _schema("QuickstepBenchmark", "Benchmark", "KSampler", inputs)
+        return _schema("QuickstepBenchmark", "Benchmark", "KSampler", like_ksampler())
 
     @classmethod
-    def execute(cls, model: Any, positive: Any, negative: Any, vae: Any = None, **inputs: Any) -> io.NodeOutput:
-        sampler = NamedSampler(*(inputs.pop(each.name) for each in fields(NamedSampler)))
-        return cls.measure(Pipeline(model, {"positive": positive, "negative": negative}, vae), sampler, **inputs)
+    def execute(cls, **inputs: Any) -> io.NodeOutput:
+        return cls.measure(*take_ksampler(inputs), **inputs)
 
 
 class BenchmarkAdvanced(_BenchmarkNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        inputs = [
-            io.Noise.Input("noise", tooltip="For every run."),
-            io.Guider.Input("guider", tooltip="Holds the model to measure, usually from Compile UNet."),
-            io.Sampler.Input("sampler", tooltip="As for SamplerCustomAdvanced."),
-            io.Sigmas.Input("sigmas", tooltip="The steps of each run."),
-            io.Latent.Input("latent_image", tooltip="Sets the size and the batch size. It may hold video and sound."),
-        ]
-        return _schema("QuickstepBenchmarkAdvanced", "Benchmark (Advanced)", "SamplerCustomAdvanced", inputs)
+        return _schema(
+            "QuickstepBenchmarkAdvanced", "Benchmark (Advanced)", "SamplerCustomAdvanced", like_the_custom_sampler()
+        )
 
     @classmethod
-    def execute(
-        cls, noise: Any, guider: Any, sampler: Any, sigmas: Any, vae: Any = None, **inputs: Any
-    ) -> io.NodeOutput:
-        guided = GuidedSampler(noise, guider, sampler, sigmas)
-        return cls.measure(guided.pipeline(vae), guided, **inputs)
+    def execute(cls, **inputs: Any) -> io.NodeOutput:
+        return cls.measure(*take_the_custom_sampler(inputs), **inputs)

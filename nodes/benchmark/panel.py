@@ -33,9 +33,9 @@ def shown_result(report: Report, main: Trial, save_as: str, notes: list[str]) ->
     """What a workflow stores. Writes the pictures, and the report if it has a name."""
     summary, frames, saved_as = summarise(report), [], None
     summary["notes"] += notes
-    with _noting_failure("The pictures could not be kept", summary["notes"]):
+    with noting_failure("The pictures could not be kept", summary["notes"]):
         frames = keep_frames([side.pictures for side in (main.baseline, main.model) if side and side.pictures])
-    with _noting_failure(f"The report could not be saved as {save_as}", summary["notes"]):
+    with noting_failure(f"The report could not be saved as {save_as}", summary["notes"]):
         saved_as = save_report(report, save_as) if save_as else None
     return {
         "report": report,
@@ -56,7 +56,7 @@ def publish(node_id: str, result: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextmanager
-def _noting_failure(what: str, notes: list[str]) -> Iterator[None]:
+def noting_failure(what: str, notes: list[str]) -> Iterator[None]:
     """A finished measurement outlives a file that cannot be written."""
     try:
         yield

@@ -4,11 +4,14 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import datetime, timezone
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .comparison import compare_speed
 from .difference import latent_error, psnr, ssim
 from .records import Measurement, Trial
+
+if TYPE_CHECKING:
+    from .samplers import Sampler
 
 FORMAT = "quickstep-benchmark"
 VERSION = 1
@@ -17,11 +20,25 @@ _SIGNIFICANT_DIGITS = 5
 Report = dict[str, Any]
 
 
+def now() -> str:
+    return datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def job_settings(model: Any, sampler: "Sampler") -> dict[str, Any]:
+    settings = sampler.settings()
+    return {
+        "model": type(model.model.model_config).__name__,
+        "dtype": str(model.get_model_object("manual_cast_dtype") or model.model_dtype()).removeprefix("torch."),
+        **settings,
+        "seed": str(settings["seed"]),  # JavaScript would round a number this long.
+    }
+
+
 def make_report(trials: Sequence[Trial], settings: dict[str, Any], machine: dict[str, Any]) -> Report:
     return {
         "format": FORMAT,
         "version": VERSION,
-        "created": datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ"),
+        "created": now(),
         "machine": machine,
         "settings": settings,
         "results": [_rounded(_result(trial)) for trial in trials],

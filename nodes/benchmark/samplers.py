@@ -35,6 +35,9 @@ class NamedSampler:
     def shortened(self, steps: int) -> "NamedSampler":
         return replace(self, steps=min(self.steps, steps))
 
+    def with_another_seed(self) -> "NamedSampler":
+        return replace(self, seed=self.seed ^ 1)
+
     def settings(self) -> dict[str, Any]:
         return {**asdict(self), "guider": None}
 
@@ -84,6 +87,11 @@ class GuidedSampler:
 
     def shortened(self, steps: int) -> "GuidedSampler":
         return replace(self, sigmas=self.sigmas[: steps + 1])
+
+    def with_another_seed(self) -> "GuidedSampler":
+        noise = copy.copy(self.noise)
+        noise.seed ^= 1
+        return replace(self, noise=noise)
 
     def settings(self) -> dict[str, Any]:
         return {

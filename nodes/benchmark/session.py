@@ -14,7 +14,7 @@ from ...compile.utils.outcome import is_out_of_memory
 from ...compile.utils.peak_memory import PeakMemory
 from ..machine import describe_machine
 from .records import Measurement, Memory, Trial, size_in_words
-from .report import Report, make_report
+from .report import Report, job_settings, make_report
 from .samplers import Latent, Pipeline, Sampler
 from .sampling import Output, empty_latent, parts_of, run_once, shape_of
 from .sides import baseline_for, begin_records, differing_parts, gains_shown, route_of, tell_the_nodes
@@ -84,7 +84,8 @@ class Session:
             status.show_gain(gain)
         self._progress.update_absolute(self._progress.total)
         model = self._sides["model"].model
-        return make_report(self.trials, self._settings(model), describe_machine(model.load_device))
+        settings = {**job_settings(model, self._sampler), "runs": self._runs, "baseline": self._kind}
+        return make_report(self.trials, settings, describe_machine(model.load_device))
 
     def _measure(self, name: str, trial: Trial) -> None:
         pipeline, latent = self._sides[name], self._latents[trial.shape]
@@ -121,14 +122,3 @@ class Session:
                 tell_the_nodes(pipeline, trial)
         if name == "model" and trial is self.trials[0]:
             self.latent = output.latent
-
-    def _settings(self, model: Any) -> dict[str, Any]:
-        sampler = self._sampler.settings()
-        return {
-            "model": type(model.model.model_config).__name__,
-            "dtype": str(model.get_model_object("manual_cast_dtype") or model.model_dtype()).removeprefix("torch."),
-            **sampler,
-            "seed": str(sampler["seed"]),  # JavaScript would round a number this long.
-            "runs": self._runs,
-            "baseline": self._kind,
-        }

@@ -70,7 +70,7 @@ def test_templates_are_listed_with_thumbnails_and_nodes_have_help(ui):
     [
         pytest.param(name, marks=() if name == "SD1.5" else pytest.mark.slow)
         for name in SHIPPED
-        if name not in ("Benchmark", *NEED_REAL_ENCODERS)
+        if name not in ("Benchmark", "Compare Speed-ups", *NEED_REAL_ENCODERS)
     ],
 )
 def test_a_shipped_workflow_gives_a_picture_on_the_fast_path(ui, name):
