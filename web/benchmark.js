@@ -3,7 +3,7 @@
 import { app } from "../../scripts/app.js";
 import { comparisonParts } from "./comparison.js";
 import { html } from "./dom.js";
-import { allPlaces, idOf } from "./graph.js";
+import { allPlaces, idOf, MUTED } from "./graph.js";
 import { inputErrors } from "./input_errors.js";
 import { onChange, tabState } from "./jobs.js";
 import { benchmarkParts, drawResult, hint } from "./report.js";
@@ -40,6 +40,8 @@ function noticeFor(places, state) {
   const [errors, phase] = [places.flatMap(inputErrors), places.map((place) => state.phases[idOf(place)]).find(Boolean)];
   if (errors.length) return ["error", errors.join(" ")];
   if (phase) return state.isOffline ? ["idle", "No connection to ComfyUI"] : ["working", `Measuring ${phase}`];
+  const isMuted = isComparison(places[0].node) && places[0].node.mode === MUTED; // As after Use this.
+  if (result && isMuted) return ["idle", "Muted, so that jobs do not compare again"];
   if (result && state.isOutdated(result.job)) return ["outdated", "Outdated: the workflow has changed since this result"];
   if (!result || (result.job && result.job === state.started.at(-1))) return ["idle", ""];
   const date = new Date(result.report?.created);

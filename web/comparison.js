@@ -19,9 +19,11 @@ function chart(choices) {
     Object.assign(element.style, { left: `${100 * Math.min(1, left)}%`, bottom: `${(100 * speedup) / top}%` });
     return element;
   };
-  const points = choices.map(({ setup, point }) => at(point, setup.distance ?? 0, setup.speedup));
+  const onTheScale = choices.filter(({ setup }) => setup.distance !== null);
+  const points = onTheScale.map(({ setup, point }) => at(point, setup.distance, setup.speedup));
+  const lines = [at(html("span", { class: "quickstep-plain-line" }), 0, 1), html("span", { class: "quickstep-very-close" })];
   const ends = (name, ...texts) => html("div", { class: name }, texts.map((text) => html("span", {}, text)));
-  const area = html("div", { class: "quickstep-points" }, at(html("span", { class: "quickstep-plain-line" }), 0, 1), points);
+  const area = html("div", { class: "quickstep-points" }, lines, points);
   const axes = [ends("quickstep-y", `${top}×`, "0"), area, html("span"), ends("quickstep-x", "Same picture", "Another seed")];
   return section("Speed against change", null, html("div", { class: "quickstep-plot quickstep-scatter" }, axes));
 }
@@ -32,11 +34,12 @@ function pictures(frames, place) {
     label: frame.label,
     pictures: [frames[0][index].pictures[0], frame.pictures[0]],
   }));
-  return comparison(paired, SIDES) ?? hint("Connect a VAE to see the pictures.");
+  return comparison(paired, SIDES) ?? hint("This result has no pictures. They need a connected VAE.");
 }
 
 export function comparisonParts(result, node) {
   const { report, summary, frames } = result;
+  if (!summary.tables.length) return [header(summary), notes(summary)];
   const [figures, ...others] = summary.tables;
   const list = table(figures);
   const chosen = html("figure", { class: "quickstep-chosen" });

@@ -35,9 +35,6 @@ class NamedSampler:
     def shortened(self, steps: int) -> "NamedSampler":
         return replace(self, steps=min(self.steps, steps))
 
-    def with_another_seed(self) -> "NamedSampler":
-        return replace(self, seed=self.seed ^ 1)
-
     def settings(self) -> dict[str, Any]:
         return {**asdict(self), "guider": None}
 
@@ -87,11 +84,6 @@ class GuidedSampler:
 
     def shortened(self, steps: int) -> "GuidedSampler":
         return replace(self, sigmas=self.sigmas[: steps + 1])
-
-    def with_another_seed(self) -> "GuidedSampler":
-        noise = copy.copy(self.noise)
-        noise.seed ^= 1
-        return replace(self, noise=noise)
 
     def settings(self) -> dict[str, Any]:
         return {

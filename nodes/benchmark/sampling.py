@@ -58,6 +58,10 @@ def run_once(pipeline: Pipeline, sampler: Sampler, latent: Latent, on_step: Call
     return Output(Timing(steps_ms, sampled - began, vae_seconds), {**latent, "samples": samples}, pictures)
 
 
+def pictures_of(vae: Any, latent: Latent) -> Pictures | None:
+    return None if vae is None else _a_few(vae.decode(parts_of(latent["samples"])[0]))
+
+
 def parts_of(samples: Any) -> list[Tensor]:
     return list(samples.unbind()) if samples.is_nested else [samples]
 

@@ -10,10 +10,8 @@ from comfy.ldm.modules import attention
 from comfy.patcher_extension import WrappersMP
 
 from ...compile.comfyui.models.unet import is_unet
-from ...compile.comfyui.quantize import is_int8_already
+from ...compile.comfyui.quantize import has_convertible_weights, is_int8_already
 from ..fp16_accumulation import KEY as FP16_KEY
-
-_IS_ON = "the workflow or a launch flag has it on already"
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +47,9 @@ def _options(model: Any) -> Mapping[str, object]:
 def _against_int8_weights(model: Any) -> str | None:
     if is_int8_already(model):
         return "the model is int8 already"
-    return "the model is a UNet" if is_unet(model.model.diffusion_model) else None
+    if is_unet(model.model.diffusion_model):
+        return "the model is a UNet"
+    return None if has_convertible_weights(model) else "the model has GGUF or 4-bit weights"
 
 
 def _against_int8_attention(model: Any) -> str | None:
@@ -60,21 +60,29 @@ def _against_int8_attention(model: Any) -> str | None:
 
 def _against_fp16_accumulation(model: Any) -> str | None:
     if torch.backends.cuda.matmul.allow_fp16_accumulation or model.get_wrappers(WrappersMP.APPLY_MODEL, FP16_KEY):
-        return _IS_ON
+        return "the workflow or a launch flag has it on already"
     dtype = model.get_model_object("manual_cast_dtype") or model.model_dtype()
     return None if dtype == torch.float16 and model.load_device.type == "cuda" else "it needs an fp16 model on a card"
 
 
+def _against_a_cache(model: Any) -> str | None:
+    return "the workflow has a step cache already" if "easycache" in _options(model) else None
+
+
 def _easy_cache(threshold: float) -> Lever:
     inputs = {"reuse_threshold": threshold, "start_percent": 0.15, "end_percent": 0.95, "verbose": False}
-    return Lever(
-        f"EasyCache {threshold}", "EasyCache", inputs, lambda model: _IS_ON if "easycache" in _options(model) else None
-    )
+    return Lever(f"EasyCache {threshold}", "EasyCache", inputs, _against_a_cache)
 
 
 _SPARSE = {
     "selection": {"selection": "sol-attn", "tau": 1.3},
-    **{"start_percent": 0.2, "end_percent": 1.0, "min_tokens": 12288, "extra_tokens": 256},
+    **{
+        "start_percent": 0.2,
+        "end_percent": 1.0,
+        "min_tokens": 12288,
+        "extra_tokens": 256,
+        "sink_conditioning": "exact_kv_and_rows",
+    },
 }
 EXACT = Lever("Compile UNet", "QuickstepCompileUNet")
 """The one lever that does not change the picture."""

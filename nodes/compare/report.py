@@ -1,13 +1,14 @@
 """A comparison as data, as words and as CSV. docs/compare.md has the fields; a new meaning needs a new version."""
 
 import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 from ...compile.status import formatting
 from ..benchmark.records import size_in_words
 from ..benchmark.report import Report, now
-from .rows import VERY_CLOSE, Figures, Row, marks
+from .rows import CANCELLED, OUT_OF_TIME, VERY_CLOSE, Figures, Row, marks
 
 FORMAT = "quickstep-comparison"
 VERSION = 1
@@ -15,7 +16,10 @@ _FIGURES = (
     *("seconds", "speedup", "peak_gpu_bytes", "peak_ram_bytes"),
     *("mean_call_error", "worst_call_error", "distance", "psnr_db"),
 )
-_MACHINE, _SETTINGS = ("device", "comfyui", "quickstep", "torch"), ("model", "dtype", "steps", "cfg", "sampler_name")
+_MACHINE, _SETTINGS = (
+    ("device", "comfyui", "quickstep", "torch"),
+    ("model", "dtype", "steps", "cfg", "sampler_name", "scheduler"),
+)
 _SHAPE = ("width", "height", "latent_frames", "batch")
 
 
@@ -48,25 +52,58 @@ def _figures(figures: Figures) -> tuple[float | None, ...]:
 def summarise(report: Report) -> dict[str, Any]:
     """In the form of a Benchmark's summary, so that the same code writes both as Markdown."""
     setups, settings, machine = report["setups"], report["settings"], report["machine"]
-    measured, fastest = [each for each in setups if each["seconds"] is not None], setups[report["marks"]["Fastest"]]
+    measured = [each for each in setups if each["seconds"] is not None]
     job = (settings["model"], size_in_words(settings), formatting.counted(settings["steps"], "step"), machine["device"])
     heading = ["Set-up", "Speed", "Sampling", "Peak memory", "Error of a call", "Distance"]
     wishes = [[wish, setups[place]["name"]] for wish, place in report["marks"].items()]
     chains = [[each["name"], in_full(each)] for each in measured[1:]]
-    compared = "picture" if settings["compares_pictures"] else "latent"
+    tables = [[heading, *map(_cells, measured)], [["For", "Use"], *wishes], [["Set-up", "Its nodes"], *chains]]
+    headline, rest = _verdict(report, has_compared=bool(chains))
     return {
-        "headline": f"Up to {formatting.times(fastest['speedup'])} as fast" if fastest["nodes"] else "No gain",
-        "rest": f"with {fastest['name']}" if fastest["nodes"] else "from any set-up that was tried",
+        "headline": headline,
+        "rest": rest,
         "job": " · ".join([*job, f"ComfyUI {machine['comfyui']}"]),
         "sweep": None,
-        "tables": [[heading, *map(_cells, measured)], [["For", "Use"], *wishes], [["Set-up", "Its nodes"], *chains]],
-        "notes": [
-            *(f"{each['name']}: {each['reason']}" for each in setups if each["reason"]),
-            f"Distance is from plain's {compared}, and another seed's is 100%. Up to {VERY_CLOSE:.0%} counts as very "
-            "close. It measures difference, not quality.",
-            f"A gain under {formatting.percent(settings['noise'])} counts as none, since timings vary that much.",
-        ],
+        "tables": tables if chains else [],
+        "notes": [*_reasons(setups), *(_explanations(settings, measured) if chains else ())],
     }
+
+
+def _verdict(report: Report, has_compared: bool) -> tuple[str, str]:
+    setups, minutes = report["setups"], report["settings"]["minutes_for_all"]
+    reasons, parts = {each["reason"] for each in setups}, []
+    if not has_compared:
+        headline = "Nothing was compared"
+    elif (fastest := setups[report["marks"]["Fastest"]])["nodes"]:
+        headline, parts = f"Up to {formatting.times(fastest['speedup'])} as fast", [f"with {fastest['name']}"]
+    else:
+        headline, parts = "No gain", ["from any set-up that was tried"]
+    if CANCELLED in reasons:
+        parts.append("cancelled before all were tried")
+    elif OUT_OF_TIME in reasons:
+        parts.append(f"trying all needs about {formatting.counted(minutes, 'minute')}" if minutes else OUT_OF_TIME)
+    return headline, " · ".join(parts)
+
+
+def _reasons(setups: Sequence[dict[str, Any]]) -> list[str]:
+    names: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for each in setups:
+        if each["reason"]:
+            names[each["outcome"], each["reason"]].append(each["name"])
+    return [f"{outcome.capitalize()}: {', '.join(each)}, since {reason}" for (outcome, reason), each in names.items()]
+
+
+def _explanations(settings: dict[str, Any], measured: Sequence[dict[str, Any]]) -> list[str]:
+    compared = "picture" if settings["compares_pictures"] else "latent"
+    scale = f"Distance is from plain's {compared}, and another seed's is 100%. Up to {VERY_CLOSE:.0%} is very close."
+    if any(each["distance"] is None for each in measured):
+        scale = "The seed changes nothing in this sampling, so distances have no scale."
+    sound = " Sound is not compared." if settings["has_sound"] and settings["compares_pictures"] else ""
+    return [
+        f"{scale} It measures difference, not quality.{sound}",
+        "The error of a call is how far one step's prediction is from plain's, on the same input.",
+        f"A gain under {formatting.percent(settings['noise'])} counts as none.",
+    ]
 
 
 def _cells(setup: dict[str, Any]) -> list[str]:

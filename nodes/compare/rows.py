@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 VERY_CLOSE = 0.25
 """Of the way to another seed's picture."""
+CANCELLED, OUT_OF_TIME = "the job was cancelled", "the time limit came first"
 
 
 class Outcome(Enum):
@@ -60,9 +61,16 @@ def _speedup(row: Row) -> float:
     return row.figures.speedup if row.figures else 0.0
 
 
-def combinations(rows: Sequence[Row]) -> "list[set[Lever]]":
-    """The fastest lever of each node, among those that paid alone: first of all such levers, then of the very close."""
-    paying = sorted((row for row in rows if row.outcome is Outcome.FASTER and len(row.levers) == 1), key=_speedup)
+def combinations(rows: Sequence[Row], noise: float) -> "list[set[Lever]]":
+    """The fastest lever of each node, among those that paid alone: first of all such levers, then of the very close.
+
+    The exact lever joins them unless it was slower, since its gain may show only beside another lever.
+    """
+    alone = (row for row in rows if len(row.levers) == 1)
+    useful = (
+        row for row in alone if row.outcome is Outcome.FASTER or (row.is_exact and _speedup(row) > 1 / (1 + noise))
+    )
+    paying = sorted(useful, key=_speedup)
     found: list[set[Lever]] = []
     for chosen in (paying, [row for row in paying if row.is_very_close]):
         levers = set({row.levers[0].node: row.levers[0] for row in chosen}.values())
@@ -73,6 +81,8 @@ def combinations(rows: Sequence[Row]) -> "list[set[Lever]]":
 
 def marks(rows: Sequence[Row]) -> dict[str, int]:
     """For each wish, the place of the fastest set-up that meets it. Plain ComfyUI, in the first row, meets all."""
+    if rows[0].figures is None:
+        return {}
 
     def fastest(candidates: Iterable[Row]) -> int:
         usable = (row for row in candidates if row.outcome in (Outcome.PLAIN, Outcome.FASTER))

@@ -1,5 +1,6 @@
 """Measures plain ComfyUI, then each lever alone, then the best levers together, within a time limit."""
 
+import copy
 import logging
 import math
 import time
@@ -20,15 +21,14 @@ from ...compile.utils.outcome import PLAIN, is_out_of_memory
 from ...compile.utils.peak_memory import PeakMemory
 from ..benchmark.difference import latent_error, psnr
 from ..benchmark.records import Memory
-from ..benchmark.samplers import Latent, Pipeline, Sampler
-from ..benchmark.sampling import Output, parts_of, run_once
+from ..benchmark.samplers import GuidedSampler, Latent, Pipeline
+from ..benchmark.sampling import Output, parts_of, pictures_of, run_once
 from .levers import EXACT, LEVERS, Lever
-from .rows import Figures, Outcome, Row, combinations
+from .rows import CANCELLED, OUT_OF_TIME, Figures, Outcome, Row, combinations
 from .same_inputs import PlainCalls
 
 _STEPS_TO_SEE_MEMORY = 2
 _LEAST_GAIN = 0.03
-_OUT_OF_TIME = "the time limit came first"
 
 logger = logging.getLogger(__name__)
 
@@ -38,10 +38,15 @@ class _TimeIsUp(BaseException):
 
 
 class Session:
-    """Call `run` once. However that ends, `rows` holds what was measured, and the first row is plain ComfyUI's."""
+    """Call `run` once. However that ends, `rows` holds every set-up, and the first row is plain ComfyUI's."""
 
     def __init__(
-        self, pipeline: Pipeline, sampler: Sampler, latent: Latent, minutes: float, announce: Callable[[str], None]
+        self,
+        pipeline: Pipeline,
+        sampler: GuidedSampler,
+        latent: Latent,
+        minutes: float,
+        announce: Callable[[str], None],
     ) -> None:
         compiled = node_state_of(pipeline.model)
         self._settings = compiled.settings if compiled else parse_settings()
@@ -58,31 +63,33 @@ class Session:
         self.rows: list[Row] = []
         self.noise = _LEAST_GAIN
         """How much faster a set-up must be to count as faster."""
+        self.minutes_for_all: int | None = None
+        """An estimate for the whole comparison, without builds and decoding."""
 
     def run(self) -> None:
         unavailable = {lever: why for lever in LEVERS if (why := lever.why_not_for(self._pipeline.model))}
-        self._pending = [(lever,) for lever in (EXACT, *LEVERS) if lever not in unavailable]
-        reason = "the job was cancelled"
+        self._pending = [(), *((lever,) for lever in (EXACT, *LEVERS) if lever not in unavailable)]
+        reason = CANCELLED
         try:
             self._measure_plain()
             self._work_through_pending(keeps_time_to_combine=True)
-            self._pending = [tuple(each for each in (*LEVERS, EXACT) if each in one) for one in combinations(self.rows)]
+            self._pending = [tuple(each for each in (*LEVERS, EXACT) if each in one) for one in self._combinations()]
             self._work_through_pending(keeps_time_to_combine=False)
         except _TimeIsUp:
-            reason = _OUT_OF_TIME
+            reason = OUT_OF_TIME
         finally:
-            if self.rows:
-                self.rows += [Row(levers, Outcome.NOT_TRIED, reason) for levers in self._pending]
-                self.rows += [Row((lever,), Outcome.UNAVAILABLE, why) for lever, why in unavailable.items()]
-        if not self.rows:
-            raise ValueError("The time limit ended before plain ComfyUI was measured. Raise it, or use fewer steps.")
+            self.rows += [Row(levers, Outcome.NOT_TRIED, reason) for levers in self._pending]
+            self.rows += [Row((lever,), Outcome.UNAVAILABLE, why) for lever, why in unavailable.items()]
+
+    def _combinations(self) -> list[set[Lever]]:
+        return combinations(self.rows, self.noise)
 
     def _work_through_pending(self, keeps_time_to_combine: bool) -> None:
         while self._pending:
             levers = self._pending[0]
-            turns = 2 if keeps_time_to_combine and combinations(self.rows) else 1
+            turns = 2 if keeps_time_to_combine and self._combinations() else 1
             if time.monotonic() + turns * self._seconds_for_each > self._deadline:
-                row = Row(levers, Outcome.NOT_TRIED, _OUT_OF_TIME)
+                row = Row(levers, Outcome.NOT_TRIED, OUT_OF_TIME)
             else:
                 row = self._try(levers)
             self.rows.append(row)
@@ -91,19 +98,32 @@ class Session:
     def _measure_plain(self) -> None:
         model, name = self._pipeline.model, "Plain ComfyUI"
         management.unload_all_models()
-        self._sample(name, model, self._sampler.shortened(1), decodes=False)  # The first use rounds the LoRAs in.
-        first = self._sample(name, self._plain_calls.recorded(model), self._sampler, decodes=False)
-        self._seconds_for_each = (2 + _STEPS_TO_SEE_MEMORY / self._sampler.steps) * first.timing.seconds
-        memory = self._peak_memory(name, model)
-        self._plain = plain = self._sample(name, model, self._sampler)
-        other = self._sample(f"{name} with another seed", model, self._sampler.with_another_seed())
+        self._sample(name, model, self._sampler.shortened(1))  # The first use loads the model and rounds LoRAs in.
+        memory, short = self._peak_memory(name, model)
+        self._plan(short.timing.step_ms / 1000)
+        first = self._sample(name, self._plain_calls.recorded(model), self._sampler)
+        another_seed = copy.copy(self._sampler.noise)
+        another_seed.seed ^= 1
+        plain = self._sample(name, model, self._sampler)
+        other = self._sample(f"{name} with another seed", model, replace(self._sampler, noise=another_seed))
         shorter, longer = sorted(each.timing.sampling_seconds for each in (plain, other))
         self.noise, self._plain_seconds = max(_LEAST_GAIN, longer / shorter - 1), shorter
-        self._seconds_for_each += plain.timing.vae_seconds or 0.0
         self._change_by_chance = _latent_change(first, plain) or 0.0
-        self._far = _distance(other, plain)
-        figures = Figures(shorter, 1.0, memory, (), 0.0, None, plain.pictures)
+        began = time.monotonic()
+        self._plain = self._decoded(plain)  # Only now, since the VAE may push the model's weights off the card.
+        self._far = _distance(self._decoded(other), self._plain)
+        self._seconds_for_each += (time.monotonic() - began) / 2
+        figures = Figures(shorter, 1.0, memory, (), 0.0, None, self._plain.pictures)
         self.rows.append(Row((), Outcome.PLAIN, figures=figures, is_exact=True))
+        del self._pending[0]
+
+    def _plan(self, seconds_for_a_step: float) -> None:
+        """Stops at once if the time would not do for plain's three samplings and one set-up."""
+        sampling = seconds_for_a_step * self._sampler.steps
+        self._seconds_for_each = 2 * sampling + _STEPS_TO_SEE_MEMORY * seconds_for_a_step
+        self.minutes_for_all = math.ceil((sampling + (self._turns_left() + 1) * self._seconds_for_each) / 60)
+        if time.monotonic() + 3 * sampling + self._seconds_for_each > self._deadline:
+            raise _TimeIsUp
 
     def _try(self, levers: tuple[Lever, ...]) -> Row:
         """A failure costs only this row."""
@@ -119,18 +139,18 @@ class Session:
         self._tell(row.name)
         management.unload_all_models()  # Else this peak would hold what the set-up before has left.
         model, errors = self._model_for(row.levers), list[float]()
-        self._sample(row.name, self._plain_calls.repeated(model, errors), self._sampler, decodes=False)
+        self._sample(row.name, self._plain_calls.repeated(model, errors), self._sampler)
         if why := self._why_inactive(row, model, is_unchanged=bool(errors) and not any(errors)):
             return replace(row, outcome=Outcome.INACTIVE, reason=why)
-        memory = self._peak_memory(row.name, model)
+        memory, _ = self._peak_memory(row.name, model)
         output = self._sample(row.name, model, self._sampler)
         if (change := _latent_change(output, self._plain)) is None or not all(map(math.isfinite, errors)):
             return replace(row, outcome=Outcome.FAILED, reason="its result is not finite")
         if why := self._why_inactive(row, model, is_unchanged=change <= 2 * self._change_by_chance):
             return replace(row, outcome=Outcome.INACTIVE, reason=why)
-        row = replace(row, figures=(figures := self._figures(output, memory, errors)))
+        row = replace(row, figures=(figures := self._figures(self._decoded(output), memory, errors)))
         if figures.speedup <= 1 + self.noise:
-            return replace(row, outcome=Outcome.NO_GAIN, reason="it is no faster here")
+            return replace(row, outcome=Outcome.NO_GAIN)
         if len(row.levers) == 1 and not row.is_exact:
             self._models[row.levers[0]] = model
         return row
@@ -144,11 +164,10 @@ class Session:
     @staticmethod
     def _why_inactive(row: Row, model: Any, is_unchanged: bool) -> str | None:
         """The exact lever shows in its status. Any other was active only if it has changed the result."""
-        if not row.is_exact:
-            return "it had no effect on this job" if is_unchanged else None
         compiled = node_state_of(model)
-        assert compiled is not None
-        return None if set(compiled.status.routes) - {PLAIN} else "; ".join(compiled.status.notes) or "it ran plain"
+        if compiled is not None and not set(compiled.status.routes) - {PLAIN}:
+            return f"Compile UNet ran plain ({'; '.join(compiled.status.notes)})"
+        return "it had no effect on this job" if is_unchanged and not row.is_exact else None
 
     def _figures(self, output: Output, memory: Memory, errors: list[float]) -> Figures:
         seconds, ours, theirs = output.timing.sampling_seconds, output.pictures, self._plain.pictures
@@ -156,18 +175,20 @@ class Session:
         likeness = psnr(ours.compared, theirs.compared) if ours and theirs else None
         return Figures(seconds, self._plain_seconds / seconds, memory, errors, distance, likeness, ours)
 
-    def _peak_memory(self, name: str, model: Any) -> Memory:
+    def _peak_memory(self, name: str, model: Any) -> tuple[Memory, Output]:
         """The watcher's thread would slow a timed run, so memory has a short run of its own."""
         management.soft_empty_cache()
         with PeakMemory(model.load_device) as peak:
-            self._sample(name, model, self._sampler.shortened(_STEPS_TO_SEE_MEMORY), decodes=False)
-        return Memory(peak.gpu_bytes, peak.ram_bytes)
+            output = self._sample(name, model, self._sampler.shortened(_STEPS_TO_SEE_MEMORY))
+        return Memory(peak.gpu_bytes, peak.ram_bytes), output
 
-    def _sample(self, name: str, model: Any, sampler: Sampler, decodes: bool = True) -> Output:
+    def _sample(self, name: str, model: Any, sampler: GuidedSampler) -> Output:
         self._tell(name)
-        pipeline = replace(self._pipeline, model=model, vae=self._pipeline.vae if decodes else None)
         with runs_that_repeat():
-            return run_once(pipeline, sampler, self._latent, self._after_a_step)
+            return run_once(replace(self._pipeline, model=model, vae=None), sampler, self._latent, self._after_a_step)
+
+    def _decoded(self, output: Output) -> Output:
+        return replace(output, pictures=pictures_of(self._pipeline.vae, output.latent))
 
     def _after_a_step(self) -> None:
         self._steps_done += 1
@@ -178,7 +199,7 @@ class Session:
 
     def _turns_left(self) -> int:
         """With one for the best levers together, until those are known."""
-        return len(self._pending) + all(len(levers) == 1 for levers in self._pending)
+        return len(self._pending) + all(len(levers) < 2 for levers in self._pending)
 
     def _tell(self, name: str) -> None:
         seconds = max(0.0, min(self._turns_left() * self._seconds_for_each, self._deadline - time.monotonic()))

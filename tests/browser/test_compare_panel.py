@@ -80,6 +80,35 @@ def test_the_command_wires_the_node_like_the_sampler(ui):
     show(ui)
     use(ui, "Compile UNet")
     assert wiring(ui) == before, "the workflow has its Compile node already"
+    command(ui, "Quickstep.Compare")
+    assert ui.on_nodes(COMPARE, "node.mode") == [0]
+
+    saver = """() => {
+        const node = app.rootGraph.add(LiteGraph.createNode("ModelSave"));
+        app.rootGraph.nodes.find(({ type }) => type === "QuickstepCompileUNet").connect(0, node, 0);
+    }"""
+    ui.page.evaluate(saver)
+    show(ui)
+    store_chain(ui, EASY_CACHE)
+    use(ui, "Compile UNet")
+    assert (into(ui, "KSampler")["model"], into(ui, "ModelSave")["model"]) == ("EasyCache", UNET)
+
+
+def test_the_command_carries_a_part_of_the_schedule_over(ui):
+    open_small(ui, "SDXL with refiner")
+    ui.on_nodes("KSamplerAdvanced", "node.widgets[0].value === 'disable' && app.canvas.selectNode(node)")
+    command(ui, "Quickstep.Compare")
+    values = ui.on_nodes(COMPARE, "Object.fromEntries(node.widgets.map(({ name, value }) => [name, value]))")[0]
+    assert (values["add_noise"], values["start_at_step"], values["steps"]) == ("disable", 20, 25)
+
+
+def test_a_limit_that_is_too_short_costs_no_picture(ui):
+    open_small(ui, "Compare Speed-ups")
+    ui.fill(COMPARE, steps=5000, minutes=0.1)
+    ui.run()
+    show(ui)
+    expect(ui.page.locator(".quickstep-verdict:visible")).to_contain_text("Nothing was compared")
+    assert ui.on_nodes("SaveImage", "app.nodeOutputs[node.id].images.length") == [1]
 
 
 def test_the_command_reaches_a_sampler_in_a_subgraph(ui):

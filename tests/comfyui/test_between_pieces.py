@@ -229,6 +229,7 @@ def test_inductor_builds_the_pieces_and_only_the_first_change_of_size_compiles(n
         assert turn < 2 or (fast.status.builds, fast.status.cache_loads) == (0, 0)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="an older Dynamo cannot resume a loop")
 def test_a_loop_over_patches_leaves_a_few_large_pieces(monkeypatch):
     """Flux has two double blocks and two single ones here."""
     plain, pieces = plain_setup("flux").but(steps=1), []

@@ -10,7 +10,7 @@ import nodes
 import pytest
 import torch
 from families import family_setup
-from hosting import Setup, fp32_vae, in_prompt, load_unet, loaded, node, outputs
+from hosting import TOLERANCE, Setup, error, fp32_vae, in_prompt, load_unet, loaded, node, noise, outputs
 from transformer_setups import plain_setup, prepare
 
 
@@ -41,7 +41,7 @@ def session(monkeypatch):
             0.8 if pipeline.model.get_attachment("quickstep") else 1
         )
         module.time.now += (seconds := 10 * share * sampler.steps / 4)
-        return replace(output, timing=replace(output.timing, sampling_seconds=seconds, vae_seconds=0.0))
+        return replace(output, timing=replace(output.timing, sampling_seconds=seconds, steps_ms=[2500 * share]))
 
     module = loaded("nodes.compare.session")
     usual, clock = module.run_once, SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
@@ -131,8 +131,44 @@ def test_the_time_limit_holds_and_leaves_time_to_combine(unet, with_levers, sess
     assert session.time.now <= 120 and outcomes(report)["second"] == "not tried"
     assert outcomes(report)["first + Compile UNet"] == "faster"
     assert told[0] == "Plain ComfyUI · at most 2 minutes left" and told[2] == "Plain ComfyUI · about 2 minutes left"
-    with pytest.raises(ValueError, match="before plain ComfyUI was measured"):
-        compare(unet, minutes=0.2)
+    assert report["settings"]["minutes_for_all"] == 3
+
+
+def test_a_job_that_is_too_long_for_the_limit_is_told_at_once_and_goes_on(unet, with_levers, session):
+    with_levers(first={"gain": 1.01, "share": 0.9})
+    text, report = compare(unet.but(steps=40), minutes=5.0)
+    assert text.startswith("**Nothing was compared** trying all needs about 19 minutes") and session.time.now < 10
+    assert set(outcomes(report).values()) == {"not tried"}
+
+
+@pytest.mark.parametrize(
+    ("inputs", "steps"),
+    [({"denoise": 0.5}, 4), ({"end_at_step": 3}, 3), ({"start_at_step": 2, "add_noise": "disable"}, 2)],
+)
+def test_a_part_of_the_schedule_is_sampled_as_the_hosts_sampler_does(
+    unet, with_levers, session, monkeypatch, inputs, steps
+):
+    def keep(pipeline, *rest):
+        latents.append((output := usual(pipeline, *rest)).latent["samples"])
+        return output
+
+    usual, latents, setup = session.run_once, [], unet.but(latent_image={"samples": noise(1, 4, 4, 4)})
+    monkeypatch.setattr(session, "run_once", keep)
+    with_levers(tenth={"gain": 1.1, "share": 0.5})
+    text, report = compare(setup, **inputs)
+    if "denoise" in inputs:
+        expected = setup.but(**inputs).sample()
+    else:
+        named = {
+            name: getattr(setup, name) for name in ("model", "positive", "negative", "latent_image", "steps", "cfg")
+        }
+        more = {"add_noise": "enable", "start_at_step": 0, "end_at_step": 99, "return_with_leftover_noise": "disable"}
+        sampler = {"noise_seed": 1, "sampler_name": "euler", "scheduler": "normal"}
+        expected = node("KSamplerAdvanced", **named, **sampler, **more | inputs)["samples"]
+    assert report["settings"]["steps"] == steps and error(latents[3], expected) < TOLERANCE
+    assert (
+        ("distances have no scale" in text) == ("add_noise" in inputs) == (by_name(report)["tenth"]["distance"] is None)
+    )
 
 
 def test_cancel_keeps_what_was_measured(unet, with_levers, monkeypatch):
@@ -150,7 +186,8 @@ def test_cancel_keeps_what_was_measured(unet, with_levers, monkeypatch):
         compare(unet)
     (result,) = kept
     assert list(outcomes(result["report"]).values()) == ["plain", "faster", "faster", "not tried"]
-    assert "second: the job was cancelled" in result["summary"]["notes"]
+    assert "Not tried: second, since the job was cancelled" in result["summary"]["notes"]
+    assert result["summary"]["rest"].endswith("cancelled before all were tried")
     heading, *rows = csv.reader(loaded("nodes.benchmark.exports").csv_text(result["csv"]).splitlines())
     assert [row[heading.index("nodes")] for row in rows[1:3]] == ["QuickstepCompileUNet", "firs (gain 1.01, share 0.9)"]
 
@@ -180,7 +217,10 @@ def test_easy_cache_is_active_only_where_it_skips_a_step(unet):
 def test_a_lever_that_is_on_already_is_not_tried(unet, session):
     cached = unet.patched("EasyCache", reuse_threshold=0.2, start_percent=0.15, end_percent=0.95, verbose=False)
     rows = by_name(compare(cached)[1])
-    assert "on already" in rows["EasyCache 0.2"]["reason"] and rows["int8 weights"]["reason"] == "the model is a UNet"
+    assert (
+        "a step cache already" in rows["EasyCache 0.2"]["reason"]
+        and rows["int8 weights"]["reason"] == "the model is a UNet"
+    )
 
 
 @pytest.mark.usefixtures("traceable_cpu_attention")

@@ -12,7 +12,10 @@ from families import FAMILIES, family_setup, resized, streams_of
 from hosting import error, in_prompt, noise
 from transformer_setups import COMPILED, TOLERANCE, compiled, prepare
 
-pytestmark = pytest.mark.usefixtures("traceable_cpu_attention")
+pytestmark = [
+    pytest.mark.usefixtures("traceable_cpu_attention"),
+    pytest.mark.skipif(torch.__version__ < "2.11", reason="an older Dynamo cannot resume a loop"),
+]
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -38,6 +38,11 @@ def is_int8_already(patcher: Any) -> bool:
     return "int8_tensorwise" in _formats_in(patcher.model)
 
 
+def has_convertible_weights(patcher: Any) -> bool:
+    """Whether they are in 16 bits, 32 bits or fp8."""
+    return patcher.model.model_config.custom_operations is None and _formats_in(patcher.model) <= set(_FP8_FORMATS)
+
+
 def quantize_model(patcher: Any, disable_dynamic: bool = False) -> tuple[Any, list[LayerResult]]:
     """A patcher like `patcher` over a new model, into which the LoRAs are merged. Raises `CannotQuantize`."""
     # The model is shared with all clones of the patcher, and may have the patches of whichever ran last.
@@ -75,7 +80,7 @@ def _require_convertible(patcher: Any) -> None:
     module = getattr(patcher.model, "diffusion_model", None)
     if not isinstance(module, nn.Module) or is_unet(module) or not repeated_blocks(module):
         raise CannotQuantize("Only a transformer, such as Flux, Qwen-Image or Wan, can be quantized. Remove this node.")
-    if patcher.model.model_config.custom_operations is not None or not _formats_in(module) <= set(_FP8_FORMATS):
+    if not has_convertible_weights(patcher):
         raise CannotQuantize("This model has GGUF or 4-bit weights. Load a 16-bit or fp8 file, or remove this node.")
     has_foreign_code = any(map(RULES.runs_other_code, module.modules())) or any(map(replaced_methods, module.modules()))
     on_modules = any(name.startswith(_PREFIX) and callable(each) for name, each in patcher.object_patches.items())
