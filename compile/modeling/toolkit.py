@@ -66,7 +66,9 @@ class Toolkit:
     def add_branch(self, tokens: Tensor, norm: LayerNorm, branch: Callable[[Tensor], Tensor], last: Linear) -> Tensor:
         """With our LayerNorm the matmul adds the residual, and cuBLAS is faster without a bias."""
         if self.ops.layer_norm is reference.layer_norm or not last.is_dense or (bias := last.bias) is None:
-            return tokens + last.forward(branch(norm.forward(tokens)))
+            # Two statements, since nexfort's Dynamo would trace anew for each bound method that outlives a graph break.
+            hidden = branch(norm.forward(tokens))
+            return tokens + last.forward(hidden)
         normed, total = self.ops.layer_norm(tokens, *norm.affine, bias)
         total.flatten(0, -2).addmm_(branch(normed).flatten(0, -2), last.weight.T)
         return total
