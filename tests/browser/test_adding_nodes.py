@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from itertools import combinations
 
 import pytest
@@ -28,6 +29,17 @@ NEED_REAL_ENCODERS = ("Flux", "Flux GGUF", "Z-Image", "Qwen-Image", "Wan 2.2", "
 SPEED_UP, REMOVE = "Quickstep.SpeedUp", "Quickstep.Remove"
 
 
+def open_search(ui):
+    """On a busy machine two clicks may be too far apart to count as a double click."""
+    search = ui.page.get_by_placeholder(re.compile("Add a node|Search Nodes"))
+    for _ in range(10):
+        ui.page.mouse.dblclick(500, 300, delay=20)
+        with suppress(AssertionError):
+            expect(search).to_be_visible(timeout=10_000)
+            break
+    return search
+
+
 @both_renderers
 def test_nodes_are_added_from_search_and_save_only_their_inputs(ui):
     for title, kind, text, values in (
@@ -35,8 +47,7 @@ def test_nodes_are_added_from_search_and_save_only_their_inputs(ui):
         ("Benchmark", BENCHMARK, "Run the workflow to measure", 9),
     ):
         ui.open({**workflow("SD1.5"), "nodes": [], "links": []}, f"tab {next(NUMBERS)}")
-        ui.page.mouse.dblclick(500, 300, delay=20)
-        search = ui.page.get_by_placeholder(re.compile("Add a node|Search Nodes"))
+        search = open_search(ui)
         search.fill(title)
         expect(ui.page.get_by_role("option").filter(has_text=re.compile(r"\w")).first).to_contain_text(title)
         search.press("Enter")
@@ -138,9 +149,9 @@ def test_the_server_accepts_a_template_once_its_models_are_there(ui, name):
 
 def test_search_finds_compile_unet_by_what_it_serves(ui):
     ui.open({**workflow("SD1.5"), "nodes": [], "links": []}, f"tab {next(NUMBERS)}")
-    ui.page.mouse.dblclick(500, 300, delay=20)
+    search = open_search(ui)
     for words in ("compile model", "flux", "video"):
-        ui.page.get_by_placeholder(re.compile("Add a node|Search Nodes")).fill(words)
+        search.fill(words)
         ui.page.wait_for_timeout(700)
         expect(found := ui.page.get_by_role("option").filter(has_text="Compile UNet")).not_to_have_count(0)
     found.first.click()

@@ -128,7 +128,8 @@ def test_a_hook_on_one_of_h3s_blocks_counts(plain):
     fast = by_blocks(plain)
     before = assert_same_video(fast, plain, 1, 2, 4, 4)
     plain.first_stage_model.decoder.transformer_blocks[1].register_forward_hook(lambda _, __, tokens: -tokens)
-    assert error(assert_same_video(fast, plain, 1, 2, 4, 4, paths=(COMPILED, "host")), before) > 10 * TOLERANCE
+    assert error(assert_same_video(fast, plain, 1, 2, 4, 4), before) > 10 * TOLERANCE
+    assert "only their attention and feed-forward parts" in vae_status(fast).line()
 
 
 @pytest.mark.skipif(FUSES, reason="the fuser runs here")

@@ -88,8 +88,9 @@ def test_a_block_that_fails_half_way_spoils_nothing_and_runs_no_patch_twice(monk
             model.set_model_patch_replace(counting, "dit", "double_block", 0)
         return setup.but(model=model)
 
-    fail_after_piece(monkeypatch, failing_call)
     plain = plain_setup("flux")
+    compiled(plain).sample()  # After another test's rebound global, the first call of a block may still be in pieces.
+    fail_after_piece(monkeypatch, failing_call)
     fast = patched(compiled(plain))
     assert_matches(fast, patched(plain), ["host"] if failing_call == 1 else [COMPILED, "host"], TOLERANCE)
     assert "memory ran out" in fast.status.line()
