@@ -127,7 +127,7 @@ def test_another_branchs_patches_do_not_reach_the_result():
     assert torch.equal(quantized(plain)[0].sample(), expected) and torch.equal(other.sample(), patched)
 
 
-QUICK = ("Z-Image", "MiniMax H3", "Wan text-to-video", "LTX-2")
+QUICK = ("Z-Image", "MiniMax H3", "Wan text-to-video", "LTX-2", "Anima")
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ...modeling.repeated_blocks import repeated_blocks
-from ...runtime.foreign_code import replaced_methods
+from ...runtime.foreign_code import HOOKS, replaced_methods
 from ..host import RULES
 from ..models.unet import is_unet
 from ..weights.formats.weight import is_ordinary
@@ -82,11 +82,17 @@ def _require_convertible(patcher: Any) -> None:
         raise CannotQuantize("Only a transformer, such as Flux, Qwen-Image or Wan, can be quantized. Remove this node.")
     if not has_convertible_weights(patcher):
         raise CannotQuantize("This model has GGUF or 4-bit weights. Load a 16-bit or fp8 file, or remove this node.")
-    has_foreign_code = any(map(RULES.runs_other_code, module.modules())) or any(map(replaced_methods, module.modules()))
+    has_foreign_code = any(map(_has_foreign_code, module.modules()))
     on_modules = any(name.startswith(_PREFIX) and callable(each) for name, each in patcher.object_patches.items())
     on_layers = patcher.injections or patcher.weight_wrapper_patches or patcher.force_cast_weights
     if has_foreign_code or on_modules or on_layers or patcher.get_additional_models_with_key("multigpu"):
         raise CannotQuantize(_CHANGED_BY_A_NODE)
+
+
+def _has_foreign_code(module: nn.Module) -> bool:
+    """The new model is built by the host's code, so it would lack whatever another pack has put on this one."""
+    is_hooked = any(map(vars(module).get, HOOKS))
+    return is_hooked or bool(replaced_methods(module)) or not RULES.is_own(type(module).__module__)
 
 
 def _converted_weights(
