@@ -76,13 +76,11 @@ def _easy_cache(threshold: float) -> Lever:
 
 _SPARSE = {
     "selection": {"selection": "sol-attn", "tau": 1.3},
-    **{
-        "start_percent": 0.2,
-        "end_percent": 1.0,
-        "min_tokens": 12288,
-        "extra_tokens": 256,
-        "sink_conditioning": "exact_kv_and_rows",
-    },
+    "start_percent": 0.2,
+    "end_percent": 1.0,
+    "min_tokens": 12288,
+    "extra_tokens": 256,
+    "sink_conditioning": "exact_kv_and_rows",
 }
 EXACT = Lever("Compile UNet", "QuickstepCompileUNet")
 """The one lever that does not change the picture."""

@@ -117,9 +117,10 @@ class CompareSpeedups(_CompareNode):
 
     @classmethod
     def execute(cls, **inputs: Any) -> io.NodeOutput:
-        (pipeline, named), rest = take_ksampler(inputs), (inputs.pop("latent_image"), inputs.pop("minutes"))
+        pipeline, named = take_ksampler(inputs)
+        latent_image, minutes = inputs.pop("latent_image"), inputs.pop("minutes")
         sampler = as_guided(pipeline, named, **inputs)
-        return cls.compare(sampler.pipeline(pipeline.vae), sampler, *rest, named.scheduler)
+        return cls.compare(sampler.pipeline(pipeline.vae), sampler, latent_image, minutes, named.scheduler)
 
 
 class CompareSpeedupsAdvanced(_CompareNode):

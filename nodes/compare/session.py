@@ -156,8 +156,10 @@ class Session:
         return row
 
     def _model_for(self, levers: tuple[Lever, ...]) -> Any:
-        model = self._models.get(levers[0], self._pipeline.model)
-        for lever in levers[levers[0] in self._models :]:
+        model = self._pipeline.model
+        if levers[0] in self._models:
+            model, levers = self._models[levers[0]], levers[1:]
+        for lever in levers:
             model = compile_model(model, NodeState(self._settings, Status())) if lever is EXACT else lever.apply(model)
         return model
 

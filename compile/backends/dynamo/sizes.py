@@ -60,10 +60,8 @@ def open_in_frame(variables: Mapping[str, object], sizes: Collection[int]) -> It
     So do longer axes, such as that of the keys to which a patch has joined its cache.
     """
     shallow = ([*each.values()] if type(each) is dict else [each] for each in variables.values())
-    tensors, longest = (
-        tensors_in([each for each in chain(*shallow) if type(each) is not dict]),
-        max(sizes, default=math.inf),
-    )
+    tensors = tensors_in([each for each in chain(*shallow) if type(each) is not dict])
+    longest = max(sizes, default=math.inf)
     numbers = [f"L[{name!r}]" for name, each in variables.items() if type(each) is int and each in sizes]
     axes = (
         (each, {axis for axis, size in enumerate(each.shape[:-1]) if size in sizes or size > longest})
