@@ -6,6 +6,7 @@
 | `_v_signature` | Names the pages that last held the weight. None if the host must fill them again. |
 | `_v_weight`, `_v_bias` | Views of those pages. The host makes new ones at each refill. |
 | `_prefetch` | Is there while the layer is fetched ahead. Without a `signature` the weight lies in scratch memory. |
+| `_pins` | The host's copies of the layer in pinned RAM, from which it uploads the layer |
 """
 
 import re
@@ -56,10 +57,36 @@ def is_in_scratch_memory(layer: object) -> bool:
     return vars(layer).get("_prefetch", _AT_HOME)["signature"] is None
 
 
-def adds_a_lora_in_place(layer: nn.Module) -> bool:
+def is_fetched(layer: object) -> bool:
+    return "_prefetch" in vars(layer)
+
+
+def gets_a_page(layer: object) -> bool:
+    pages = Pages([layer])
+    try:
+        pages.pin()
+    except PageFaultRefused:
+        return False
+    pages.unpin()
+    return True
+
+
+def pinned_copy(layer: object) -> Tensor | None:
+    """The host drops this tensor when it needs the RAM."""
+    return next((each["pin"] for each in vars(layer).get("_pins", {}).values() if "pin" in each), None)
+
+
+def has_a_lora(layer: object) -> bool:
+    return bool(_patched_names(layer))
+
+
+def adds_a_lora_in_place(layer: object) -> bool:
     """Whether the host writes a LoRA into the fetched weight or bias. It unpacks a quantised weight first."""
-    patched = (name for name in ("weight", "bias") if vars(layer).get(f"{name}_lowvram_function") is not None)
-    return any(not hasattr(getattr(layer, name), "_qdata") for name in patched)
+    return any(not hasattr(getattr(layer, name), "_qdata") for name in _patched_names(layer))
+
+
+def _patched_names(layer: object) -> list[str]:
+    return [name for name in ("weight", "bias") if vars(layer).get(f"{name}_lowvram_function") is not None]
 
 
 class Cast(NamedTuple):
@@ -90,14 +117,16 @@ class Prefetch:
     def is_open(self) -> bool:
         return self._queue is not None
 
-    def open(self, paged: Sequence[Any]) -> None:
-        """Some models fetch each block before they call it, and then nothing is left to do."""
-        if layers := [layer for layer in paged if "_prefetch" not in vars(layer)]:
+    def open(self, paged: Sequence[Any]) -> torch.cuda.Stream | None:
+        """Returns the stream of the transfer. Some models fetch each block before they call it, which leaves none."""
+        if layers := [layer for layer in paged if not is_fetched(layer)]:
             missing, options = nn.ModuleList(layers), {"prefetch_dynamic_vbars": True}
             if not (queue := model_prefetch.make_prefetch_queue([missing], self._device, options)):
                 raise Unsupported("compiled blocks need ComfyUI's offload streams; remove --disable-async-offload")
             self._queue = queue
             model_prefetch.prefetch_queue_pop(queue, self._device, missing)
+            return queue[0][0]  # type: ignore[no-any-return]
+        return None
 
     def close(self) -> None:
         queue, self._queue = self._queue, None

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from ...runtime.binder import Binding, WeightBinder, WeightRequest
 from ...utils.outcome import PageFaultRefused, StaleTwin, Unsupported
-from ..compat.dynamic_vram import Pages, is_in_scratch_memory, is_paged
+from ..compat.dynamic_vram import Pages, adds_a_lora_in_place, is_in_scratch_memory, is_paged
 from ..compat.recording import RECORDING
 from ..protocols import HostLayer
-from .fingerprint import HostFingerprint, load_version, patcher_of
+from .fingerprint import HostFingerprint, load_version, patcher_of, values_version
 from .formats import Opaque, Weight
 from .formats.weight import load_once
 from .gguf import is_packed, without_gguf_types
@@ -117,7 +117,7 @@ class BlockBinder(WeightBinder):
         # An opaque layer would upload its weight a second time, once the transfer has ended for foreign code.
         left_out = Opaque if self._meets_foreign_code else ()
         paged = [host for host, copy in self._pairs if is_paged(host) and not isinstance(copy, left_out)]
-        self._transfers.begin(paged)
+        self._transfers.begin(paged, values_version(patcher_of(call)))
         for host, copy in self._pairs:
             if not isinstance(copy, Weight):
                 self._lend_as_it_is(host, copy, call.dtype)
@@ -126,6 +126,9 @@ class BlockBinder(WeightBinder):
                 self._lend(vars(copy), lent, copy.originals(host))
             else:
                 raise StaleTwin
+        opaque = (host for host, copy in self._pairs if isinstance(copy, Opaque))
+        if any(is_in_scratch_memory(host) and adds_a_lora_in_place(host) for host in opaque):
+            self.leave_scratch_memory()  # A check calls such a layer twice, which would add its LoRA twice.
         if can_keep and not self._transfers.is_temporary:
             with suppress(PageFaultRefused):
                 self._keep(Pages(paged) if paged else None)

@@ -1,16 +1,17 @@
 """Brings one block's weights to the card, on the host's offload streams, so that it overlaps the block before."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import comfy.model_management as management
 import torch
 from torch import Tensor, nn
 
-from ..compat.dynamic_vram import Prefetch, cast, is_in_scratch_memory, is_paged, paged_views
+from ..compat.dynamic_vram import Prefetch, cast, has_a_lora, is_fetched, is_in_scratch_memory, is_paged, paged_views
 from ..protocols import HostLayer
 from .formats.weight import is_patched_on_each_call
 from .gguf import as_plain, is_gguf_tensor
+from .merged import MergedLayer, MergedWeights
 
 
 class Transfers:
@@ -24,10 +25,22 @@ class Transfers:
         self.has_used_scratch = False
         self.is_temporary = False
         """Whether a weight that it has returned since `begin` does not stay on the card."""
+        self._merged = MergedWeights(device)
+        self._from_ram: dict[HostLayer, MergedLayer] = {}
+        self._version: Hashable = None
+        self._is_fetched_by_the_model = False
+        """Such a model has uploaded the unmerged weights already, so merged ones would double the copying."""
 
-    def begin(self, paged: Sequence[HostLayer]) -> None:
+    def begin(self, paged: Sequence[HostLayer], version: Hashable) -> None:
+        """`version` names the LoRAs in the weights."""
+        self._is_fetched_by_the_model |= any(map(is_fetched, paged))
+        self._version = None if self._is_fetched_by_the_model else version
+        self._from_ram = self._merged.usable(paged, self._version)
+        paged = [layer for layer in paged if layer not in self._from_ram]
         self.has_used_scratch = bool(paged)
-        self.prefetch.open(paged)
+        stream = self.prefetch.open(paged)
+        if self._from_ram:  # To take a second stream would make both wait for the block before.
+            self._stream = stream
         self.is_temporary = self.has_used_scratch = any(map(is_in_scratch_memory, paged))
 
     @property
@@ -39,13 +52,18 @@ class Transfers:
         self, layer: HostLayer, model_dtype: torch.dtype, patched: bool = True, **options: object
     ) -> tuple[Any, Tensor | None]:
         """Its weight, and its bias in the model's type. A page's own views are preferred to copies of them."""
-        if is_paged(layer):
+        if (merged := self._from_ram.get(layer)) is not None:
+            self.is_temporary = True
+            weight, bias = merged.views_of(self.present(merged.memory))
+        elif is_paged(layer):
             options = {"bias_dtype": model_dtype, "compute_dtype": model_dtype, **options}
             _, weight, bias, _ = cast(layer, self._device, **options)
             if is_patched_on_each_call(layer):
                 self.is_temporary = True
             elif (views := paged_views(layer)) is not None:
                 weight, bias = views
+            elif has_a_lora(layer):
+                self._merged.keep(layer, (weight, bias), self._version)
         else:
             weight, bias = (self._static(layer, name, model_dtype, patched) for name in ("weight", "bias"))
         return weight, None if bias is None else bias.to(model_dtype)
@@ -75,6 +93,7 @@ class Transfers:
             self._stream.wait_stream(management.current_stream(self._device))
             self._stream = None
         self._uploads.clear()
+        self._from_ram = {}
 
     def _static(self, layer: HostLayer, name: str, dtype: torch.dtype, patched: bool) -> Any:
         tensor = self.present(getattr(layer, name, None))
