@@ -13,6 +13,9 @@ Options = dict[str, Any]
 class LoadedModel(Protocol):
     current_weight_patches_uuid: Hashable
     model_loaded_weight_memory: int
+    diffusion_model: nn.Module
+
+    def state_dict_for_saving(self, unet_state_dict: dict[str, Tensor]) -> dict[str, Tensor]: ...
 
 
 class Patcher(Protocol):
@@ -21,6 +24,7 @@ class Patcher(Protocol):
     model: LoadedModel
     parent: "Patcher | None"
     load_device: torch.device
+    patches: dict[str, list[object]]
     hook_patches: dict[object, object]
     hook_backup: dict[str, object]
     object_patches: dict[str, object]
