@@ -1,18 +1,22 @@
 """A real server and a browser window for each file of tests."""
 
+import importlib.util
 import os
 
 import pytest
-from browser import ENVIRONMENT, Frontend, NoBrowser, chromium
 from comfyui_quickstep.bench.places import PACK
 from comfyui_quickstep.bench.server import Server
 from PIL import Image
 
 SUPPORT = PACK / "tests" / "support"
 
+if importlib.util.find_spec("playwright") is None and not os.environ.get("QUICKSTEP_NEEDS_BROWSER"):
+    collect_ignore_glob = ["test_*.py"]
+
 
 @pytest.fixture(scope="module")
 def window(host_folder, models, tmp_path_factory):
+    from browser import ENVIRONMENT, Frontend, NoBrowser, chromium
     from small_workflows import STAND_INS  # It needs the host, which starts after this file is read.
 
     try:

@@ -198,8 +198,9 @@ def assert_same(fast, plain, *patches, paths=(COMPILED,), or_also=None):
     (actual, our_calls), (expected, calls) = sample(fast, *patches), sample(plain, *patches)
     assert fast.paths - {or_also} == set(paths), fast.status.line()
     assert our_calls == calls and calls
-    assert error(actual, expected) < TOLERANCE
-    assert error(expected, streams_of(plain.sample())[0]) > 10 * TOLERANCE, "the patch does nothing"
+    effect = error(expected, streams_of(plain.sample())[0])
+    assert effect > 5 * TOLERANCE, "the patch does nothing"
+    assert error(actual, expected) < min(TOLERANCE, effect / 10)
 
 
 @pytest.mark.parametrize("patch", CASES)

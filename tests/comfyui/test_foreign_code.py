@@ -3,7 +3,7 @@
 import pytest
 import torch
 from comfy.ldm.modules.attention import BasicTransformerBlock
-from hosting import FASTEST, TOLERANCE, Setup, assert_matches, compile_part, error, in_prompt, load_unet, loaded
+from hosting import FASTEST, ON_GPU, TOLERANCE, Setup, assert_matches, compile_part, error, in_prompt, load_unet, loaded
 from transformer_setups import COMPILED, COMPILED_LABEL, compiled, plain_setup, prepare
 from transformer_setups import TOLERANCE as BLOCK_TOLERANCE
 
@@ -77,9 +77,8 @@ def test_a_transformers_blocks_get_another_class_for_a_while(wrapper, method, de
     change = swapping_classes(wrapper, lambda model: model.transformer_blocks, method, base)
     fast = compiled(plain)
     before = assert_matches(fast, plain, [COMPILED], BLOCK_TOLERANCE)
-    assert (
-        error(assert_matches(change(fast), change(plain), [COMPILED], BLOCK_TOLERANCE), before) > 10 * BLOCK_TOLERANCE
-    )
+    strict = BLOCK_TOLERANCE / (2 if ON_GPU else 1)
+    assert error(assert_matches(change(fast), change(plain), [COMPILED], strict), before) > 10 * strict
     assert "only their attention and feed-forward parts" in fast.status.line()
     assert_matches(fast, plain, [COMPILED], BLOCK_TOLERANCE)
     assert not fast.status.checks and not fast.status.notes

@@ -1,6 +1,7 @@
 """ComfyUI's own nodes that patch a transformer's blocks. They keep the fast path, and few builds serve them."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import comfy.model_management as management
 import comfy.model_patcher
@@ -39,7 +40,8 @@ def random_lllite(blocks):
         shapes = {f"lllite_conditioning1.{name}.weight": (16, 3) for name in ("conv1", "conv3", "proj")}
         shapes |= {f"{name}.{layer}.weight": each for name in names for layer, each in layers(width).items()}
         state = {name: SimpleNamespace(shape=shape) for name, shape in shapes.items()}
-        model = lllite.AnimaLLLite(state, {}, dtype=torch.float32, operations=comfy.ops.manual_cast)
+        with mock.patch.object(comfy.memory_management, "aimdo_enabled", False):  # Else layers come without weights.
+            model = lllite.AnimaLLLite(state, {}, dtype=torch.float32, operations=comfy.ops.manual_cast)
         for seed, each in enumerate(model.parameters()):
             each.data = noise(*each.shape, seed=seed) * 2 / each[0].numel() ** 0.5
         return comfy.model_patcher.ModelPatcher(model, management.get_torch_device(), torch.device("cpu"))

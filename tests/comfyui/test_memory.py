@@ -230,7 +230,7 @@ def test_graphs_are_capped_in_number():
     for side in range(8, 20):
         fast.but(latent_image={"samples": torch.zeros(1, 4, side, 8)}).sample()
         assert (fast.paths, fast.status.captures) == ({FASTEST}, 1)
-    assert len(runner_of(fast.model.model.diffusion_model)._regions[""].path._replays._graphs) == 8
+    assert len(runner_of(fast.model.model.diffusion_model)._regions[""].path._graphs) == 8
 
 
 @pytest.mark.slow

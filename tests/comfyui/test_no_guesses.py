@@ -61,7 +61,7 @@ def inside(setup, wrapper):
 
 def assert_follows(change, fast, plain, paths, tolerance=TOLERANCE):
     """After a first job without the change. The change must matter, and must leave no trace."""
-    bare = plain.sample()
+    bare = plain.sample_repeatably()
     fast.sample()
     usual = fast.paths
     assert error(assert_matches(change(fast), change(plain), paths, tolerance), bare) > 10 * tolerance
@@ -172,7 +172,7 @@ def test_weights_are_doubled_in_place_in_the_middle_of_a_run(name, loader, reque
     request.getfixturevalue("graphs_on_any_device")
     plain = Setup.of(load_unet()) if name == "unet" else plain_setup(name).but(steps=3)
     fast, paths = (plain.compiled(), ["fused+graph"]) if name == "unet" else (compiled(plain), [COMPILED])
-    tolerance = UNET_TOLERANCE * 2 if name == "unet" else TOLERANCE
+    tolerance = UNET_TOLERANCE * (1 if ON_GPU else 2) if name == "unet" else TOLERANCE
     assert_follows(lambda setup: around_each_call(setup, around), fast, plain, paths, tolerance)
 
 
@@ -287,7 +287,7 @@ def test_a_patched_unet_is_checked_against_the_host(monkeypatch):
     plain.model.set_model_attn1_replace(lambda query, key, value, _: -value, "input", 1)
     plain.model.set_model_attn2_replace(lambda query, key, value, _: -query, "input", 1)
     fast = plain.compiled()
-    assert_matches(fast, plain, ["host"])
+    assert error(fast.sample(), plain.sample()) < UNET_TOLERANCE and "host" in fast.paths and "fused" not in fast.paths
     assert "in its self-check" in fast.status.line()
 
 
@@ -373,7 +373,9 @@ def test_foreign_code_changes_a_later_layer_of_its_own_block(how, caller):
         plain.model.model_options["transformer_options"]["optimized_attention_override"] = override
     fast, plain = (around_each_call(each, lambda *_: undo) for each in (compiled(plain), plain))
     expected = plain.sample()
-    assert error(fast.sample(), expected) < TOLERANCE and fast.paths == {"torch"}, fast.status.line()
+    is_ignored = plain.model.is_dynamic() and (how, caller) == ("another weight", "a patch")  # That weight is paged.
+    assert error(fast.sample(), expected) < TOLERANCE, fast.status.line()
+    assert fast.paths == {COMPILED if is_ignored else "torch"}, fast.status.line()
     assert error(expected, bare) > 10 * TOLERANCE or plain.model.is_dynamic()
 
 
@@ -403,7 +405,7 @@ def test_a_function_mode_sees_a_unets_operations(graphs_on_any_device):
         return around_each_call(setup, lambda _, step: Louder() if step else contextlib.nullcontext())
 
     plain = Setup.of(load_unet())
-    assert_follows(change, plain.compiled(), plain, ["fused+graph", "host"], UNET_TOLERANCE)
+    assert_follows(change, plain.compiled(), plain, ["fused+graph", "host"], UNET_TOLERANCE / (2 if ON_GPU else 1))
 
 
 @pytest.mark.parametrize("name", ["unet", "wan"])

@@ -147,9 +147,9 @@ def setups(request, models):
     prepare(models)
     if request.param == "unet":
         plain = Setup.of(load_unet(), size=128 if ON_GPU else 32, steps=STEPS, cfg=1.0)
-        return request.param, plain.compiled(), plain, plain.sample()
+        return request.param, plain.compiled(), plain, plain.sample_repeatably()
     plain = plain_setup(request.param).but(steps=STEPS)
-    return request.param, compiled(plain), plain, plain.sample()
+    return request.param, compiled(plain), plain, plain.sample_repeatably()
 
 
 @pytest.mark.parametrize("seed", SEEDS)

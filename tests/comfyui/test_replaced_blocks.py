@@ -171,7 +171,7 @@ def test_a_helper_that_a_removed_node_has_left_on_the_blocks():
         block._apply_gate = MethodType(lambda self, *args: -type(self)._apply_gate(self, *args), block)
     fast = compiled(plain)
     actual = fast.sample()
-    assert fast.paths == {COMPILED} and error(actual, plain.sample()) < TOLERANCE < error(actual, bare) / 10
+    assert fast.paths == {COMPILED} and error(actual, plain.sample()) < TOLERANCE / 2 < error(actual, bare) / 10
     assert "if that node is gone, load the model again" in fast.status.line()
 
 

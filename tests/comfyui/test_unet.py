@@ -66,8 +66,7 @@ def test_an_inpainting_model_takes_its_extra_channels():
 
 
 def test_the_input_model_stays_bit_identical(plain):
-    plain.sample()  # The host works out a model's first sigmas on the CPU, and later ones on the GPU.
-    before = plain.sample()
+    before = plain.sample_repeatably()
     weights = {name: tensor.cpu().clone() for name, tensor in plain.model.model.state_dict().items()}
     assert_matches(lora(plain.compiled()), lora(plain))
     assert torch.equal(plain.sample(), before)

@@ -195,6 +195,12 @@ class Setup:
     def sample(self):
         return node("KSampler", **vars(self), sampler_name="euler", scheduler="normal")["samples"]
 
+    def sample_repeatably(self):
+        """The host works out a model's first sigmas on the CPU, and later ones on the GPU."""
+        if ON_GPU:
+            self.sample()
+        return self.sample()
+
     @property
     def status(self):
         return status_of(self.model)

@@ -79,8 +79,8 @@ def picture(pipeline, **changes):
     generator = torch.Generator().manual_seed(1)
     inputs = {"height": 16, "width": 16, "num_inference_steps": 2, "output_type": "pt"}
     if pipeline.tokenizer is None:
-        inputs["prompt_embeds"] = torch.randn(1, 5, WIDTH, generator=generator)
-        inputs["pooled_prompt_embeds"] = torch.randn(1, WIDTH, generator=generator)
+        inputs["prompt_embeds"] = torch.randn(1, 5, WIDTH, generator=generator).to(pipeline._execution_device)
+        inputs["pooled_prompt_embeds"] = torch.randn(1, WIDTH, generator=generator).to(pipeline._execution_device)
     else:
         inputs["prompt"] = "a cat"
     return pipeline(**inputs | changes, generator=generator).images
