@@ -83,7 +83,7 @@ def _routes_depend_on_no_timing():
     """Tests sample a few steps of tiny models, and assert the route."""
     if hosting := sys.modules.get("hosting"):
         hosting.loaded("compile.runtime.cuda_graphs.cache").CALLS_THAT_REPAY_A_CAPTURE = 0
-        hosting.loaded("compile.runtime.slowdown").is_judged = lambda _: False
+        hosting.loaded("compile.runtime.speedup").is_judged = lambda _: False
 
 
 @pytest.fixture(scope="session")

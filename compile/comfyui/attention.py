@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from comfy import model_patcher
 from comfy.cli_args import args
 from comfy.ldm.modules import attention as host
 from torch import Tensor
@@ -9,8 +10,10 @@ from torch import Tensor
 from ..config.target import Target
 from ..ops.attention import Attention
 from ..ops.operations import Operations
+from .host import RULES
 from .protocols import Options
 
+ATTENTION_OVERRIDE = "optimized_attention_override"
 _FLAGS = (
     "use_split_cross_attention",
     "use_quad_cross_attention",
@@ -44,6 +47,17 @@ def attention_is_replaceable(target: Target) -> bool:
     """Whether the user picked none, and the host's does the same arithmetic as ours."""
     on_cpu_in_fp32 = target.device.type == "cpu" and target.dtype.itemsize == 4
     return (_is_fused() or on_cpu_in_fp32) and not any(getattr(args, flag, False) for flag in _FLAGS)
+
+
+def hosts_chosen_attention(options: Options) -> str | None:
+    """The name of the attention that a node or a flag has picked, if that attention is one of the host's own."""
+    if (override := options.get(ATTENTION_OVERRIDE)) is None:
+        return None if host.optimized_attention is host.attention_pytorch else host.optimized_attention.__name__
+    if getattr(override, "__globals__", None) is not vars(model_patcher):
+        return None
+    chosen = [cell.cell_contents for cell in override.__closure__ or ()]
+    is_the_hosts = len(chosen) == 1 and getattr(chosen[0], "__globals__", None) is vars(host)
+    return chosen[0].__name__ if is_the_hosts and RULES.is_stock(chosen[0]) else None
 
 
 def why_attention_cannot_replay() -> str | None:

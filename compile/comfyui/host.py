@@ -58,6 +58,10 @@ class _ComfyUI(Host):
         is_off = getattr(comfy.cli_args.args, "disable_cuda_graphs", False)
         return "ComfyUI was started with --disable-cuda-graphs" if is_off else None
 
+    def describe_weights(self, patcher: object) -> str:
+        model = cast(Patcher, patcher)
+        return f"{model.model_size() >> 20} MiB, {sum(map(len, model.patches.values()))} patches"
+
     def report_held(self, held_bytes: int) -> None:
         if self._buffers is not None:
             self._buffers.keep(held_bytes)

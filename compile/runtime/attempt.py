@@ -129,7 +129,7 @@ class Attempt(Pieces, Generic[Model, Inputs]):
         if (key := (piece, shapes_in(inputs))) in kind.checked_pieces:
             return
         self._built.host.end_recording()
-        self._step.status.times.spoil_step()
+        self._step.status.spoil_timing()
         activations = tuple(each for each in inputs if isinstance(each, Tensor) and not binder.holds(each))
         with self._call.without_coarse_rounding(twin.model):
             verdict = compare(

@@ -35,6 +35,8 @@ class Binding(NamedTuple):
     address_epoch: int = 0
     """Grows when a weight gets another address, which makes CUDA graphs invalid."""
     why_no_graph: str | None = None
+    has_loaded: bool = False
+    """Whether weights were fetched that the next call will find in place."""
 
 
 class WeightBinder:

@@ -87,6 +87,14 @@ class Call(ABC, Generic[Model, Inputs]):
         """The call that the self-check makes. Another stands in for one that is slow, or that runs patches."""
         return self
 
+    def variant(self) -> Sequence[str]:
+        """Names what else than the model and the size decides this call's speed."""
+        return self.patch_names()
+
+    def can_be_timed(self, is_whole: bool) -> bool:
+        """Whether `run_reference` does this call's work, and runs no foreign code. `is_whole` tells that of ours."""
+        return is_whole and self.sample_for_check() is self
+
     def layers_for_check(self, model: Model) -> "Call[Model, Inputs]":
         """For a block that calls foreign code: a call that runs only the layers which the twin replaces."""
         raise NotImplementedError

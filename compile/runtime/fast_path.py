@@ -9,11 +9,8 @@ from typing import Generic, NamedTuple
 from ..backends import Backend
 from ..modeling.pieces import Pieces
 from ..modeling.toolkit import Toolkit
-from ..status.gain import CallKind
-from ..status.status import Status
 from ..utils.nested import fresh_containers, shapes_in, tensors_in
 from ..utils.outcome import TORCH, BackendError, NotWhole, Route, Unchecked
-from ..utils.timing import timed
 from .attempt import Attempt, Built, WholeAttempt
 from .call import Call, Inputs, Model
 from .cuda_graphs.cache import ModelGraphs
@@ -26,12 +23,9 @@ from .plan import Facts, Plan, choose_plan
 from .recovery import Progress
 from .run import logging_errors
 from .self_check import CPU, InputBackup, Limits, compare
-from .slowdown import SlowdownCheck
-from .step import Outcome, Step
+from .step import Step
+from .step_timer import Outcome
 from .weights import TwinWeights
-
-_LONGEST_REPEAT_SECONDS = 10.0
-_LONGEST_REPEAT_OF_A_LONE_CALL = 2.0
 
 
 class Prepared(NamedTuple):
@@ -85,7 +79,7 @@ class FastPath(Generic[Model, Inputs]):
             self._host.end_recording()
         plan = self._plan(call, size, step)
         key = (self.backend.route, plan.derived, task)
-        is_due = key not in self.kind.checked or self._wants_the_hosts_time(call, plan, key, size)
+        is_due = key not in self.kind.checked
         if is_due:
             try:
                 self._check(call, plan, key, step)
@@ -97,7 +91,7 @@ class FastPath(Generic[Model, Inputs]):
         """Call `finish` or `undo` next."""
         plan, key, size, _ = prepared
         try:
-            result, route = self._bind_and_run(call, plan, key, size, step)
+            result, route = self._bind_and_run(call, plan, key, step)
         finally:
             with logging_errors():
                 self.weights.binder.unbind()
@@ -107,9 +101,7 @@ class FastPath(Generic[Model, Inputs]):
         is_whole = self._attempt.progress is not Progress.FOREIGN_CODE_RAN
         if is_whole and self.kind.checked.get(key) is False:  # The foreign code is gone, so the next call is checked.
             del self.kind.checked[key]
-        seconds = self.kind.plain_seconds.get(size) if is_whole and not plan.streams else None
-        kind = CallKind((size, tuple(call.patch_names()), is_whole), seconds and 1000 * seconds)
-        return Outcome(result, TORCH if self._attempt.has_failed else route, kind, not call.runs_at_each_step)
+        return Outcome(result, TORCH if self._attempt.has_failed else route, size, plan, is_whole)
 
     def finish(self) -> Exception | None:
         """After `run` has returned. Gives the failure of a piece, if the call has got over one."""
@@ -151,12 +143,6 @@ class FastPath(Generic[Model, Inputs]):
         self.kind.graphs.clear()
         self._graph_bytes = 0
 
-    def _slowdown(self, call: Call[Model, Inputs]) -> SlowdownCheck:
-        slowdowns, route = self.kind.slowdowns, self.backend.route
-        if route not in slowdowns:
-            slowdowns[route] = SlowdownCheck(self._host.cache, route.name, call)
-        return slowdowns[route]
-
     def _plan(self, call: Call[Model, Inputs], size: Hashable, step: Step) -> Plan:
         binder, is_streaming = self.weights.binder, self.weights.is_streaming
         fits = self._budget.tier(call.working_bytes, size, lambda: binder.spare_bytes(call) + self.held_bytes)
@@ -164,7 +150,7 @@ class FastPath(Generic[Model, Inputs]):
             Facts(
                 fits=fits,
                 fits_all_sizes=self._budget.lowest_tier,
-                fastest=self._slowdown(call).best,
+                fastest=step.timer.fastest,
                 is_streaming=is_streaming,
                 wants_graph=call.runs_at_each_step and step.settings.cuda_graphs and can_replay(call.device),
                 why_no_graph=self._host.why_no_graph() or call.why_no_graph(),
@@ -177,11 +163,6 @@ class FastPath(Generic[Model, Inputs]):
             self._drop_graphs()
         return plan
 
-    def _wants_the_hosts_time(self, call: Call[Model, Inputs], plan: Plan, key: Hashable, size: Hashable) -> bool:
-        """Only a call that is its own sample can be timed: one that is whole, and runs no patch."""
-        wants = self.kind.checked[key] and not plan.streams and self._slowdown(call).wants_the_hosts_time(size)
-        return wants and call.sample_for_check() is call
-
     def _check(self, call: Call[Model, Inputs], plan: Plan, key: Hashable, step: Step) -> None:
         """Sets the twin against the host's own forward. Raises `BackendError` if they differ."""
         sample, binder = call.sample_for_check(), self.weights.binder
@@ -191,22 +172,15 @@ class FastPath(Generic[Model, Inputs]):
         binder.unbind()
         backup = InputBackup(sample.inputs if sample.is_a_block else (), CPU)
         try:
-            seconds = self._compare(sample, backup, plan, key, step)
+            self._compare(sample, backup, plan, key, step)
         except NotWhole:  # Each piece will be set against its own traced graph, which has our layers in it.
             self._compare(call.layers_for_check(self.twin.model), InputBackup(()), plan, key, step)
             self.kind.checked[key] = False
             return
         self.kind.checked[key] = True
-        if sample is call and not plan.streams:
-            if not self._slowdown(call).has_begun:  # Speed is judged at the size of the first call that can be timed.
-                del self.kind.slowdowns[self.backend.route]
-            self._time_the_host(call, backup, seconds, step)
 
-    def _compare(
-        self, sample: Call[Model, Inputs], backup: InputBackup, plan: Plan, key: Hashable, step: Step
-    ) -> float:
-        """Returns the seconds that the host took."""
-        status, seconds = step.status, 0.0
+    def _compare(self, sample: Call[Model, Inputs], backup: InputBackup, plan: Plan, key: Hashable, step: Step) -> None:
+        status = step.status
 
         def ours() -> object:
             self.weights.bind(sample, plan.derived)
@@ -217,9 +191,8 @@ class FastPath(Generic[Model, Inputs]):
                 self.weights.binder.unbind()
 
         def reference() -> object:
-            nonlocal seconds
-            expected, seconds = _timed_reference(sample, status)
-            return expected
+            with status.working(f"Checking against plain {status.host_name}"):
+                return sample.run_reference(fresh_containers(sample.inputs))
 
         with sample.without_coarse_rounding(self.twin.model):
             verdict = compare(
@@ -231,42 +204,18 @@ class FastPath(Generic[Model, Inputs]):
         if verdict.fault:
             name = self.backend.route.name
             raise BackendError(f"the {name} back end gave {verdict.fault} in its self-check, and is off")
-        return seconds
 
-    def _time_the_host(self, call: Call[Model, Inputs], backup: InputBackup, seconds: float, step: Step) -> None:
-        """The check's call, which took `seconds`, has loaded weights and planned kernels. This call is a warm one."""
-        size, slowdown = shapes_in(call.inputs), self._slowdown(call)
-        if call.is_a_block and not slowdown.wants_the_hosts_time(size):
-            return
-        if seconds < (_LONGEST_REPEAT_SECONDS if call.runs_at_each_step else _LONGEST_REPEAT_OF_A_LONE_CALL):
-            try:
-                seconds = _timed_reference(call, step.status)[1]
-            finally:
-                backup.restore()
-            if not call.is_a_block:  # A lone block's time says too little about a step: it includes the wait for it.
-                self.kind.plain_seconds[size] = seconds
-        if slowdown.wants_the_hosts_time(size):
-            slowdown.set_the_hosts_time(seconds)
-
-    def _bind_and_run(
-        self, call: Call[Model, Inputs], plan: Plan, key: Hashable, size: Hashable, step: Step
-    ) -> tuple[object, Route]:
+    def _bind_and_run(self, call: Call[Model, Inputs], plan: Plan, key: Hashable, step: Step) -> tuple[object, Route]:
         binding = self.weights.bind(call, plan.derived)
+        if binding.has_loaded or binding.replaced:
+            step.timer.leave_out_loading(call)
         self._follow_addresses(call, step)
         why_no_graph = plan.why_no_graph
         if plan.use_graph:
             why_no_graph = binding.why_no_graph or (None if self.backend.whole_model else self.backend.why_no_graph())
         if why_no_graph and not call.is_a_block:  # Most cards need no graphs for blocks.
             step.status.note(f"no CUDA graph: {why_no_graph}")
-        run = partial(self._run, call, key, step, plan.use_graph and not why_no_graph)
-        slowdown = self._slowdown(call)
-        if plan.streams or not self.kind.checked.get(key) or call.patch_names() or not slowdown.wants_our_time(size):
-            return run()
-        preparations = step.status.preparations
-        outcome, timing = timed(run, call.device)
-        if step.status.preparations == preparations:
-            slowdown.add_our_time(timing.seconds, plan.tier)
-        return outcome
+        return self._run(call, key, step, plan.use_graph and not why_no_graph)
 
     def _follow_addresses(self, call: Call[Model, Inputs], step: Step) -> None:
         """A block's old graphs are merely never found again, since the other blocks' graphs stay valid."""
@@ -317,12 +266,6 @@ class FastPath(Generic[Model, Inputs]):
             yield
         if self.kind.add_size(size, step.number):
             step.note_new_size()
-
-
-def _timed_reference(call: Call[Model, Inputs], status: Status) -> tuple[object, float]:
-    with status.working(f"Checking against plain {status.host_name}"):
-        result, timing = timed(partial(call.run_reference, fresh_containers(call.inputs)), call.device)
-    return result, timing.seconds
 
 
 def _graph_bytes(call: Call[Model, Inputs]) -> int:

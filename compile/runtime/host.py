@@ -18,6 +18,10 @@ class Host:
     def why_no_graph(self) -> str | None:
         return None
 
+    def describe_weights(self, patcher: object) -> str:
+        """In words that hold after a restart. Models with equal words are equally fast."""
+        return ""
+
     def report_held(self, held_bytes: int) -> None:
         """Is told how much memory stays held after a run."""
 

@@ -1,39 +1,22 @@
 """What all regions of one kind share, such as the 19 double blocks of Flux."""
 
 from collections.abc import Hashable
-from typing import TypeVar
 
 import torch
 
 from ..utils.outcome import Reason, Route
+from ..utils.recent import Recent
 from .cuda_graphs.cache import PieceGraphs
 from .host import Host
-from .slowdown import SlowdownCheck
-
-Value = TypeVar("Value")
-
-_MOST_REMEMBERED = 256
-
-
-class Recent(dict[Hashable, Value]):
-    """Forgets all when it is full, so that a server which meets ever new sizes does not grow."""
-
-    def __setitem__(self, key: Hashable, value: Value) -> None:
-        if len(self) >= _MOST_REMEMBERED:
-            self.clear()
-        super().__setitem__(key, value)
 
 
 class SharedKindState:
     def __init__(self, device: torch.device, dtype: torch.dtype, host: Host) -> None:
         self.graphs = PieceGraphs(device, dtype, host)
         self.failed_backends: dict[Route, Reason] = {}
-        self.slowdowns: dict[Route, SlowdownCheck] = {}
         self.checked: Recent[bool] = Recent()
         """For each self-check: True if it has passed, False if the call ran in pieces, which are checked one by one."""
         self.checked_pieces: Recent[None] = Recent()
-        self.plain_seconds: Recent[float] = Recent()
-        """The host's warm time at the sizes of the self-checks."""
         self._sizes: Recent[None] = Recent()
         self._first_step: int | None = None
         self._checks_cleared_in: int | None = None

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ..utils.outcome import Cause, DoesNotFit, Reason, Unsupported
 from .memory import Tier
 
-_GIVEN_UP = {Tier.GRAPHS: "weights are used as they lie", Tier.KERNELS: "there is no CUDA graph"}
+_GIVEN_UP = {Tier.GRAPHS: "no rearranged weights are kept", Tier.KERNELS: "there is no CUDA graph"}
 _STREAMED = Reason("the model does not fit in free memory, so its layers are loaded as they run", Cause.MEMORY)
 
 
@@ -46,7 +46,7 @@ def choose_plan(facts: Facts) -> Plan:
         raise DoesNotFit
     notes: tuple[Reason, ...] = ()
     if facts.fastest < facts.fits:
-        notes = (Reason(f"{_GIVEN_UP[facts.fastest]}, since more measured slower on this card", Cause.REMARK),)
+        notes = (Reason(f"{_GIVEN_UP[facts.fastest]}, since the full speed-up measured slower here", Cause.REMARK),)
     elif facts.fits in _GIVEN_UP:
         notes = (Reason(f"memory is short, so {_GIVEN_UP[facts.fits]}", Cause.MEMORY),)
     tier = min(facts.fits, facts.fastest)

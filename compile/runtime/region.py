@@ -13,7 +13,8 @@ from .fast_path import FastPath
 from .guards import ModuleGuards
 from .host import Host
 from .kind import SharedKindState
-from .step import Outcome, Step
+from .step import Step
+from .step_timer import Outcome
 
 _MOST_REBUILDS = 3
 """In one run."""
@@ -61,13 +62,17 @@ class Region:
     def run(self, call: Call[Model, Inputs], step: Step, kinds: Kinds) -> Outcome:
         if self._given_up is not None:
             raise Unsupported(*self._given_up)
+        step.timer.start_region(call)
         guards = self._guards = self._guards or ModuleGuards(self._host.rules, call.is_a_block)
         self._follow_changes(guards, call, step, kinds)
         path = self._best_path(call, step, kinds)
         prepared = path.prepare(call, step)
         if prepared.has_run_the_host:  # What the host's own forward leaves on its modules is no change.
             guards.accept(call.module)
-        return path.run(call, prepared, step)
+        outcome = path.run(call, prepared, step)
+        step.add(outcome.route)
+        step.timer.end_region(call, outcome, path.kind, guards)
+        return outcome
 
     def discard(self, step: Step, why: str) -> None:
         if self.path is not None:

@@ -9,6 +9,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
+
 from ..config.settings import Settings
 from ..status.status import Forecast, Status, summary
 from ..utils.outcome import PLAIN, Cause, Reason, Unsupported
@@ -20,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 @contextmanager
 def runs_that_repeat() -> Iterator[None]:
-    """Within it even a short run prepares all that it can, as a benchmark's first must."""
+    """For a benchmark. Within it even a short run prepares all that it can, and no run times the host."""
     before = _repeating.set(True)
     try:
         yield
@@ -72,6 +74,10 @@ class Run:
     def expects_its_sizes_again(self) -> bool:
         """A job's first run makes the base picture. A later one may be a detailer's, whose crops come only once."""
         return self._is_first_of_its_job or _repeating.get()
+
+    @property
+    def is_being_timed(self) -> bool:
+        return _repeating.get() or torch.autograd.profiler._is_profiler_enabled
 
     def expect_steps(self, count: int) -> None:
         self._steps_left = count

@@ -33,7 +33,9 @@ from .recovery import Action, Failure, Progress, Scope, choose_action, choose_sc
 from .region import Kinds, Region
 from .run import NodeState, Run, fault_from, logging_errors
 from .self_check import InputBackup
+from .speedups import Speedups
 from .step import Step
+from .step_timer import StepTimer
 
 Result = TypeVar("Result")
 AnyCall = Call[Any, Any]
@@ -58,6 +60,7 @@ class Runner:
     def __init__(self, host: Host) -> None:
         self._host = host
         self._regions: dict[str, Region] = {}
+        self._speedups = Speedups(host)
         self._outer_guards: ModuleGuards | None = None
         self._kinds: dict[Hashable, Kinds] = {}
         self._settings: tuple[Settings, torch.dtype, bool] | None = None
@@ -78,7 +81,8 @@ class Runner:
         """
         with Run() if node.run is None else nullcontext(node.run) as run:
             run.join(self)
-            step, repeat = Step(node, run, is_repeatable=inputs is not None), None
+            timer = StepTimer(node, run, self._host, self._speedups)
+            step, repeat = Step(node, run, timer, is_repeatable=inputs is not None), None
             preparations = step.status.preparations
             try:
                 result = model(partial(self._run_region, step))
@@ -116,6 +120,7 @@ class Runner:
     def end_run(self) -> None:
         with self._idle_paths() as paths:
             self._given_up = None
+            self._speedups.end_run()
             for region in self._regions.values():
                 region.end_run()
             for path in paths:
@@ -188,7 +193,6 @@ class Runner:
     def _run_fast(self, step: Step, call: AnyCall, region: Region) -> object:
         if reason := self._given_up or _unusual_mode(call):
             raise Unsupported(*reason)
-        step.start_clock(call.device)
         settings = (step.settings, call.dtype, torch.is_inference_mode_enabled())
         if settings != self._settings:
             for each in self._regions.values():
@@ -197,7 +201,6 @@ class Runner:
         if settings not in self._kinds:
             self._kinds[settings] = Kinds(call.device, call.dtype, self._host)
         outcome = region.run(call, step, self._kinds[settings])
-        step.add(outcome)
         if region.path is not None and (error := region.path.finish()) is not None:
             failure = self._describe(error, region, was_rebuilt=True)  # A piece's fallback has got over it.
             self._prepare_for(Action.RUN_ON_HOST, failure, step, call, region)

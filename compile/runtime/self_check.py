@@ -54,12 +54,12 @@ def compare(
     Our result may be such a tensor. It then waits on the CPU, since a video's tensors are large.
     """
     try:
-        with _same_noise():
+        with same_noise():
             actual = ours()
         if backup.copies:
             actual = map_tensors(lambda each: each.to(CPU, copy=True), actual)
         backup.restore()
-        with _same_noise():
+        with same_noise():
             expected = reference()
         if not comparable(expected):
             return Verdict(is_blind=True)
@@ -69,6 +69,6 @@ def compare(
         backup.restore()
 
 
-def _same_noise() -> AbstractContextManager[None]:
+def same_noise() -> AbstractContextManager[None]:
     """Code that draws noise draws the same each time, and leaves that noise for the real call."""
     return torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else [])

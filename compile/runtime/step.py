@@ -4,44 +4,26 @@ import itertools
 from collections import Counter
 from collections.abc import Hashable
 from contextlib import ExitStack
-from typing import NamedTuple
-
-import torch
 
 from ..backends import Backend
-from ..status.gain import CallKind
 from ..utils.outcome import PLAIN, Route
-from ..utils.timing import Stopwatch
 from .run import NodeState, Run
+from .step_timer import StepTimer
 
 _numbers = itertools.count()
 
 
-class Outcome(NamedTuple):
-    """Of one region's call on a fast path."""
-
-    result: object
-    route: Route
-    kind: CallKind
-    """Its size, and what the host takes for it if that is known."""
-    is_alone: bool = False
-    """Whether no further call follows, so that waiting for the device costs nothing."""
-
-
 class Step:
-    def __init__(self, node: NodeState, run: Run, is_repeatable: bool) -> None:
+    def __init__(self, node: NodeState, run: Run, timer: StepTimer, is_repeatable: bool) -> None:
         """A step `is_repeatable` if no foreign code, which may keep state, is known to run in it."""
         self.settings, self.status, self.steps_left = node.settings, node.status, run.steps_left
         self.expects_its_sizes_again = run.expects_its_sizes_again
-        self.number = next(_numbers)
+        self.number, self.timer = next(_numbers), timer
         self._is_repeatable = is_repeatable
         self._routes: Counter[Route] = Counter()
         self._entered: set[Hashable] = set()
         self._backends = ExitStack()
         self._has_new_size = False
-        self._stopwatch: Stopwatch | None = None
-        self._kind: CallKind | None = None
-        self._is_alone = False
 
     @property
     def is_repeatable(self) -> bool:
@@ -52,10 +34,6 @@ class Step:
 
     def note_new_size(self) -> None:
         self._has_new_size = True
-
-    def start_clock(self, device: torch.device) -> None:
-        """At the first region."""
-        self._stopwatch = self._stopwatch or Stopwatch(device)
 
     def enter(self, backend: Backend) -> None:
         """Once for all regions, since that takes longer than a block does."""
@@ -72,9 +50,8 @@ class Step:
         if self._has_new_size and self.status.builds > builds:
             self.status.note("compiled again for inputs of a new form")
 
-    def add(self, outcome: Outcome) -> None:
-        self._routes[outcome.route] += 1
-        self._is_alone, self._kind = outcome.is_alone, self._kind or outcome.kind
+    def add(self, route: Route) -> None:
+        self._routes[route] += 1
 
     def add_plain(self) -> None:
         self._routes[PLAIN] += 1
@@ -83,13 +60,6 @@ class Step:
         self._routes.clear()
 
     def finish(self, held_bytes: int) -> None:
-        status = self.status
-        status.held_bytes = held_bytes
-        status.count(self._routes)
-        if self._stopwatch is not None and self._kind is not None:
-            self._stopwatch.stop()
-            status.times.add(
-                self._kind._replace(plain_ms=None) if PLAIN in self._routes else self._kind, self._stopwatch
-            )
-        if status.unit == "call":
-            status.end_step(wait=self._is_alone)
+        self.status.held_bytes = held_bytes
+        self.status.count(self._routes)
+        self.timer.finish(is_all_fast=PLAIN not in self._routes)

@@ -1,5 +1,6 @@
 """How much faster a model runs than the host's own code. Nothing is claimed without a time for both."""
 
+import copy
 import enum
 import statistics
 from collections import Counter, defaultdict, deque
@@ -14,7 +15,7 @@ _TIMES_KEPT = 64
 class Source(enum.Enum):
     """Of the plain time."""
 
-    WHOLE_CALL = "The plain time is of one warm call at this size"
+    SAMPLED = "The plain code was timed between two steps at this size"
     BENCHMARK = "Both times are the Benchmark node's"
 
 
@@ -40,44 +41,69 @@ class Gain(NamedTuple):
 
 
 class Stopwatch(Protocol):
+    def stop(self) -> None: ...
+
+    def next(self) -> "Stopwatch": ...
+
     def milliseconds(self, wait: bool) -> float | None:
         """None while the device is still at work."""
+
+
+class Saving(Protocol):
+    def saved_ms(self) -> float | None:
+        """How much longer the host takes for one call, if that is known."""
 
 
 class CallKind(NamedTuple):
     """Calls of one kind take the same time."""
 
     size: Hashable
-    plain_ms: float | None
+    saving: Saving | None
+
+
+StepKind = tuple[CallKind, ...]
 
 
 class StepTimes:
-    """One run's model calls, step by step. A step that got something ready, or ran plain, does not count."""
+    """One job's steps. A step that got something ready, or ran plain, does not count."""
 
     def __init__(self, unit: str) -> None:
-        self.steps, self._unit = 0, unit
-        self._calls: Counter[CallKind] = Counter()
-        self._times: dict[CallKind, deque[float]] = defaultdict(partial(deque, maxlen=_TIMES_KEPT))
-        self._this_step: list[tuple[CallKind, Stopwatch]] = []
-        self._unread: deque[tuple[CallKind, Stopwatch]] = deque(maxlen=_TIMES_KEPT)
+        self._unit = unit
+        self._steps: Counter[StepKind] = Counter()
+        self._times: dict[StepKind, deque[float]] = defaultdict(partial(deque, maxlen=_TIMES_KEPT))
+        self._unread: deque[tuple[StepKind, Stopwatch]] = deque(maxlen=_TIMES_KEPT)
+        self._calls: list[CallKind] = []
+        self._stopwatch: Stopwatch | None = None
         self._is_spoiled = False
 
     def __reduce__(self) -> tuple[type, tuple[str]]:
         """A copy starts empty, because CUDA's events cannot be copied or saved."""
         return StepTimes, (self._unit,)
 
+    @property
+    def steps(self) -> int:
+        return self._steps.total()
+
     def add(self, kind: CallKind, stopwatch: Stopwatch) -> None:
-        self._this_step.append((kind, stopwatch))
+        """`stopwatch` has timed the call. Its start is the step's too, unless the step before has just ended."""
+        self._calls.append(kind)
+        self._stopwatch = self._stopwatch or copy.copy(stopwatch)
 
     def spoil_step(self) -> None:
         self._is_spoiled = True
 
     def end_step(self) -> None:
-        if not self._is_spoiled:
-            self.steps += 1
-            self._calls.update(kind for kind, _ in self._this_step)
-            self._unread += self._this_step
-        self._this_step, self._is_spoiled = [], False
+        """A sampler's steps follow each other, so their times include the sampler's own work."""
+        if self._stopwatch is not None:
+            self._stopwatch.stop()
+            if not self._is_spoiled:
+                self._steps[tuple(self._calls)] += 1
+                self._unread.append((tuple(self._calls), self._stopwatch))
+            self._stopwatch = self._stopwatch.next() if self._unit == "step" else None
+        self._calls, self._is_spoiled = [], False
+
+    def end_run(self) -> None:
+        self._calls, self._stopwatch, self._is_spoiled = [], None, False
 
     def read(self, wait: bool) -> None:
         while self._unread and (ms := self._unread[0][1].milliseconds(wait)) is not None:
@@ -86,11 +112,13 @@ class StepTimes:
     @property
     def job(self) -> Hashable:
         """Equal for two runs whose steps do the same work."""
-        return frozenset(kind.size for kind in self._calls), round(self._calls.total() / max(1, self.steps))
+        calls = sum(count * len(step) for step, count in self._steps.items())
+        return frozenset(call.size for step in self._steps for call in step), round(calls / max(1, self.steps))
 
     def gain(self) -> Gain | None:
-        if not self._calls or not all(kind.plain_ms and self._times[kind] for kind in self._calls):
+        savings = {call: call.saving and call.saving.saved_ms() for step in self._steps for call in step}
+        if not savings or None in savings.values() or not all(self._times[step] for step in self._steps):
             return None
-        ours = sum(count * statistics.median(self._times[kind]) for kind, count in self._calls.items())
-        plain = sum(count * (kind.plain_ms or 0) for kind, count in self._calls.items())
-        return Gain(ours / self.steps, plain / self.steps, self._unit, Source.WHOLE_CALL)
+        ours = sum(count * statistics.median(self._times[step]) for step, count in self._steps.items())
+        saved = sum(count * (savings[call] or 0) for step, count in self._steps.items() for call in step)
+        return Gain(ours / self.steps, (ours + saved) / self.steps, self._unit, Source.SAMPLED)

@@ -42,7 +42,9 @@ class Status:
     seconds: float = 0.0
     """Time spent getting ready: building, checking and capturing."""
     preparations: int = 0
-    """How often that was done. A call in which this grows is not timed."""
+    """How often that was done."""
+    untimed: int = 0
+    """Grows whenever a call does work that later calls will not repeat."""
     held_bytes: int = 0
     activity: str = ""
     host_name: str = "ComfyUI"
@@ -99,6 +101,10 @@ class Status:
         if news:
             self.publish()
 
+    def spoil_timing(self) -> None:
+        self.untimed += 1
+        self.times.spoil_step()
+
     def end_step(self, wait: bool = False) -> None:
         """To `wait` for the device costs nothing where the result is needed next."""
         self.times.end_step()
@@ -108,7 +114,8 @@ class Status:
         self.times.read(wait)
         steps = self.times.steps
         if wait or self.gain is None or steps & (steps - 1) == 0:  # Ever more rarely.
-            before, self.gain = self.gain, self._benchmarks.get(self._job()) or self.times.gain()
+            benchmark = self._benchmarks.get(self._job()) if steps else None
+            before, self.gain = self.gain, benchmark or self.times.gain()
             if self.gain != before:
                 self.publish()
 
@@ -150,7 +157,7 @@ class Status:
             self.activity = ""
             self.seconds += time.perf_counter() - self._activity_began
             self.preparations += 1
-            self.times.spoil_step()
+            self.spoil_timing()
             self.publish()
 
     def publish(self) -> None:

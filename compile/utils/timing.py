@@ -1,5 +1,6 @@
 """Times work on a device."""
 
+import copy
 import time
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
@@ -19,14 +20,29 @@ class Stopwatch:
     def stop(self) -> None:
         self._ended = self._mark()
 
-    def milliseconds(self, wait: bool) -> float | None:
-        """None while the device is still at work, unless we `wait` for the device."""
+    def until(self, later: "Stopwatch") -> "Stopwatch":
+        """From this one's start to the end of `later`."""
+        span = copy.copy(self)
+        span._ended = later._ended
+        return span
+
+    def next(self) -> "Stopwatch":
+        """A stopwatch that started when this one stopped."""
+        following = copy.copy(self)
+        following._began = self._ended
+        return following
+
+    def wait(self) -> float:
+        """The milliseconds, once the device has got that far."""
         began, ended = self._began, self._ended
         if isinstance(began, float) or isinstance(ended, float):
             return (float(ended) - float(began)) * 1000  # type: ignore[arg-type]
-        if wait:
-            ended.synchronize()
-        return float(began.elapsed_time(ended)) if ended.query() else None
+        ended.synchronize()
+        return float(began.elapsed_time(ended))
+
+    def milliseconds(self, wait: bool) -> float | None:
+        """None while the device is still at work, unless we `wait` for the device."""
+        return self.wait() if wait or isinstance(self._ended, float) or self._ended.query() else None
 
     def _mark(self) -> "float | torch.cuda.Event":
         if self._device.type != "cuda":
@@ -47,12 +63,16 @@ class Timing(NamedTuple):
         return self.queueing + self.waiting
 
 
+def wait_for(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
 def timed(work: Callable[[], Result], device: torch.device) -> tuple[Result, Timing]:
     """By the clock, from an idle device to an idle device."""
-    wait = torch.cuda.synchronize if device.type == "cuda" else lambda _: None
-    wait(device)
+    wait_for(device)
     began = time.perf_counter()
     result = work()
     queued = time.perf_counter()
-    wait(device)
+    wait_for(device)
     return result, Timing(queued - began, time.perf_counter() - queued)

@@ -59,7 +59,7 @@ def test_copies_then_graphs_then_resident_weights_are_given_up(monkeypatch, prep
     monkeypatch.setattr(memory, "best_tier", lambda _, *needs: best_tier(sizes["spare"](*needs), *needs))
     held = [held_bytes(fast)]
     for spare, path, words in (
-        (lambda working, required, derived: derived + 2 * working, REPLAYED, "used as they lie"),
+        (lambda working, required, derived: derived + 2 * working, REPLAYED, "no rearranged weights"),
         (lambda working, required, derived: required + 2 * working, "fused", "no CUDA graph"),
         (lambda working, required, derived: working, "fused", "does not fit"),
     ):

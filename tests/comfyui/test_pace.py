@@ -1,72 +1,144 @@
-"""A route that is slower than the host's on this card is given up, tier by tier."""
+"""The host is timed between two steps. That gives the status its gain, and a slower route is given up tier by tier."""
 
 import shutil
 import time
 
 import folder_paths
 import pytest
-from hosting import (
-    TOLERANCE,
-    Setup,
-    after_each_piece,
-    assert_matches,
-    error,
-    load_unet,
-    loaded,
-    take_for_the_hosts_time,
-)
-from transformer_setups import COMPILED, compiled, plain_setup, prepare
+import torch
+from comfy.ldm.modules import attention
+from families import family_setup, streams_of
+from hosting import TOLERANCE, Setup, after_each_piece, assert_matches, error, load_unet, loaded, with_times
+from transformer_setups import COMPILED, compiled, plain_setup, prepare, sized, with_lora
 from transformer_setups import TOLERANCE as BLOCK_TOLERANCE
 
 
 @pytest.fixture(autouse=True)
-def _judged(monkeypatch):
-    pace = loaded("compile.runtime.slowdown")
-    monkeypatch.setattr(pace, "is_judged", lambda _: True)
-    monkeypatch.setattr(pace, "SHORTEST_JUDGED_SECONDS", 0)
+def _nothing_is_known(models):
+    def forget():
+        shutil.rmtree(f"{folder_paths.get_system_user_directory('quickstep')}/qs-cache/tuning", ignore_errors=True)
+
+    prepare(models)
+    forget()
     yield
-    shutil.rmtree(f"{folder_paths.get_system_user_directory('quickstep')}/qs-cache/tuning", ignore_errors=True)
+    forget()
 
 
-def with_times(monkeypatch, ours):
-    """The host takes a second, and `ours` is given our path."""
-
-    def timed(work, device):
-        result, timing = usual(work, device)
-        return result, timing._replace(
-            queueing=0, waiting=ours(work.func.__self__)
-        ) if work.func.__name__ == "_run" else timing
-
-    fast_path = loaded("compile.runtime.fast_path")
-    usual = fast_path.timed
-    take_for_the_hosts_time(monkeypatch, 1.0)
-    monkeypatch.setattr(fast_path, "timed", timed)
+@pytest.fixture
+def judged(monkeypatch):
+    monkeypatch.setattr(loaded("compile.runtime.speedup"), "is_judged", lambda _: True)
 
 
-def test_copies_that_spill_are_given_up_and_that_is_remembered(monkeypatch):
-    with_times(monkeypatch, lambda path: 3.0 if path.kit.buffers.derived else 0.5)
-    for steps in (12, 1):
+@pytest.fixture
+def trials(monkeypatch):
+    """Lists the trials, in each of which the host takes twice our time."""
+    seen = []
+    with_times(monkeypatch, lambda trial: seen.append(trial) or (100.0, 200.0))
+    return seen
+
+
+def before_each_of_the_hosts_blocks(monkeypatch, work):
+    kind = loaded("compile.comfyui.models.transformer.block_call").BlockCall
+    usual = kind.run_reference
+    monkeypatch.setattr(kind, "run_reference", lambda call, inputs: work(call) or usual(call, inputs))
+
+
+def test_a_transformers_gain_is_that_of_all_its_blocks(monkeypatch):
+    """The delays are far longer than the tiny model's work, so the right answer is known."""
+    blocks = []
+    after_each_piece(monkeypatch, lambda _: time.sleep(0.15))
+    before_each_of_the_hosts_blocks(monkeypatch, lambda call: blocks.append(call.module) or time.sleep(0.45))
+    setup = compiled(plain_setup("wan").but(steps=6), build=False, cuda_graphs=False)
+    count = len(setup.model.model.diffusion_model.blocks)
+    setup.sample()
+    gain = setup.status.gain
+    assert setup.paths == {COMPILED} and 150 * count < gain.ours_ms < 250 * count
+    assert gain.plain_ms - gain.ours_ms == pytest.approx(300 * count, rel=0.2)
+    assert len(blocks) - setup.status.checks <= max(3, count), "it costs at most one step"
+
+
+@pytest.mark.usefixtures("traceable_cpu_attention")
+@pytest.mark.parametrize("name", ["unet", "Wan text-to-video", "MiniMax H3", "LTX-2"])
+def test_timing_the_host_changes_no_picture_and_is_remembered(name, trials):
+    def fresh():
+        return Setup.of(load_unet(), size=32).compiled() if name == "unet" else compiled(family_setup(name))
+
+    setup = fresh().but(steps=5)
+    setup.but(steps=1).sample_repeatably()
+    timed = streams_of(setup.sample())
+    assert len(trials) == 2 and setup.status.gain is not None
+    assert all(map(torch.equal, timed, streams_of(setup.sample()))) and not setup.status.checks
+    loaded_again = fresh().but(steps=4)
+    loaded_again.sample()
+    assert len(trials) == 2 and loaded_again.status.gain is not None
+
+
+def test_another_size_or_a_lora_is_measured_anew_and_another_prompt_is_not(trials):
+    setup = sized(compiled(plain_setup("flux").but(steps=5)), "flux", 32, 32)
+    for changed, expected in (
+        (setup, 2),
+        (sized(setup, "flux", 32, 32, tokens=21), 2),
+        (sized(setup, "flux", 8, 8), 4),
+        (with_lora(setup), 6),
+        (with_lora(setup, 0.5), 6),
+    ):
+        changed.sample()
+        assert len(trials) == expected and changed.status.gain is not None
+
+
+def test_foreign_code_is_never_timed(trials):
+    def override(usual, *args, **kwargs):
+        calls.append(None)
+        return usual(*args, **kwargs)
+
+    setup, calls = compiled(plain_setup("wan").but(steps=5)), []
+    setup.model.model_options["transformer_options"]["optimized_attention_override"] = override
+    setup.sample()
+    assert len(calls) == 5 * 2 * len(setup.model.model.diffusion_model.blocks)
+    assert setup.paths == {COMPILED} and setup.status.gain is None
+
+
+def test_an_attention_of_the_hosts_own_is_timed(trials, monkeypatch):
+    setup = compiled(plain_setup("wan").but(steps=5))
+    if hasattr(setup.model, "set_model_optimized_attention"):
+        setup.model.set_model_optimized_attention(attention.attention_basic)
+    else:
+        monkeypatch.setattr(attention, "optimized_attention", attention.attention_basic)
+    setup.sample()
+    assert setup.paths == {COMPILED} and setup.status.gain is not None
+
+
+def test_a_host_that_runs_out_of_memory_costs_only_the_figure(monkeypatch):
+    def fail(_):
+        failures.append(None)
+        raise torch.OutOfMemoryError
+
+    plain, failures = plain_setup("wan").but(steps=4), []
+    fast = compiled(plain)
+    fast.but(steps=1).sample()
+    before_each_of_the_hosts_blocks(monkeypatch, fail)
+    assert_matches(fast, plain, [COMPILED], BLOCK_TOLERANCE)
+    assert len(failures) == 1 and fast.status.gain is None and not fast.status.notes
+
+
+@pytest.mark.usefixtures("judged")
+def test_copies_that_spill_are_given_up_at_that_size_and_that_is_remembered(monkeypatch):
+    with_times(monkeypatch, lambda trial: (300.0 if trial.tier.name == "DERIVED_WEIGHTS" else 50.0, 100.0))
+    for steps in (8, 1):
         plain = Setup.of(load_unet(), size=32, steps=steps)
         fast = plain.compiled(cuda_graphs=False)
         assert_matches(fast, plain, ["fused"], 3 * TOLERANCE)
-        assert "weights are used as they lie, since more measured slower" in fast.status.line()
-    assert fast.status.checks == 1
+        assert "no rearranged weights are kept, since the full speed-up measured slower" in fast.status.line()
+    fast.but(latent_image={"samples": torch.zeros(1, 4, 24, 24)}).sample()
+    assert "measured slower" not in fast.status.line()
 
 
-def test_one_slow_spell_gives_up_nothing(monkeypatch):
-    times = iter([3.0, 3.0, 3.0, 3.0, 0.5])
-    with_times(monkeypatch, lambda _: next(times))
-    plain = Setup.of(load_unet(), size=32, steps=8)
-    fast = plain.compiled(cuda_graphs=False)
-    assert_matches(fast, plain, ["fused"], 3 * TOLERANCE)
-    assert fast.status.checks == 2 and not fast.status.notes
-
-
-def test_blocks_that_really_take_longer_end_on_the_host(models, monkeypatch):
-    prepare(models)
-    after_each_piece(monkeypatch, lambda _: time.sleep(0.08))
-    take_for_the_hosts_time(monkeypatch, 0.04)
-    plain = plain_setup("wan").but(steps=16)
+@pytest.mark.usefixtures("judged")
+def test_blocks_that_really_take_longer_end_on_the_host(monkeypatch):
+    after_each_piece(monkeypatch, lambda _: time.sleep(0.2))
+    before_each_of_the_hosts_blocks(monkeypatch, lambda _: time.sleep(0.1))
+    monkeypatch.setattr(loaded("compile.runtime.speedup"), "_AGREEMENT", 2.0)
+    plain = plain_setup("wan").but(steps=10)
     fast = compiled(plain, build=False, cuda_graphs=False)
     assert error(fast.sample(), plain.sample()) < 2 * BLOCK_TOLERANCE and fast.paths == {COMPILED, "host"}
     assert_matches(fast.but(steps=1), plain.but(steps=1), ["host"], 1e-6)

@@ -1,7 +1,5 @@
 """What the Compile nodes say before, during and after a run."""
 
-import time
-
 import comfy.model_management
 import nodes
 import pytest
@@ -16,7 +14,6 @@ from hosting import (
     model_file,
     node,
     status_of,
-    take_for_the_hosts_time,
     vae_status,
 )
 from transformer_setups import compiled, plain_setup, prepare
@@ -27,37 +24,15 @@ def shown(status):
 
 
 def before_the_hosts_call(monkeypatch, work):
-    """In each self-check, and in the warm call after it."""
-
-    def timed(call, device):
-        is_the_hosts = call.func.__name__ == "run_reference"
-        return usual(lambda: (work(), call())[1], device) if is_the_hosts else usual(call, device)
-
+    """In each self-check."""
     fast_path = loaded("compile.runtime.fast_path")
-    usual = fast_path.timed
-    monkeypatch.setattr(fast_path, "timed", timed)
+    usual = fast_path.compare
+    monkeypatch.setattr(fast_path, "compare", lambda ours, host, *rest: usual(ours, lambda: work() or host(), *rest))
 
 
-def test_a_unets_gain_is_measured_at_the_size_of_its_check_alone(monkeypatch):
-    setup = Setup.of(load_unet(), size=32, steps=4).compiled(cuda_graphs=False)
-    delays = iter([1.5, 0.5])
-    before_the_hosts_call(monkeypatch, lambda: time.sleep(next(delays, 0)))
-    began = time.perf_counter()
-    setup.sample()
-    gain = setup.status.gain
-    assert 500 < gain.plain_ms < 1500, "the warm call counts"
-    assert 0 < gain.ours_ms < (time.perf_counter() - began - 2) * 1000 / 2
-    assert shown(setup.status)["headline"] == gain.words() and "as fast" in gain.words()
-    setup.but(latent_image={"samples": torch.zeros(1, 4, 4, 6)}).sample()
-    assert shown(setup.status)["headline"] == "On the fast path"
-    setup.patched("FreeU_V2", b1=1.3, b2=1.4, s1=0.9, s2=0.2).sample()
-    assert shown(setup.status)["headline"] == "On the fast path", "the plain time is without patches"
-
-
-def test_a_transformer_claims_no_gain_from_its_blocks(models, monkeypatch):
+def test_a_transformer_claims_no_gain_before_it_is_measured(models):
     prepare(models)
-    take_for_the_hosts_time(monkeypatch, 0.5)
-    setup = compiled(plain_setup("wan").but(steps=3, cfg=1.0), build=False)
+    setup = compiled(plain_setup("wan").but(steps=1, cfg=1.0), build=False)
     assert ("No long build" if ON_GPU else "A build comes first") in setup.status.line()
     setup.sample()
     count = len(setup.model.model.diffusion_model.blocks)

@@ -5,7 +5,7 @@ import pytest
 import torch
 from comfy.ldm.modules import attention
 from comfy.ldm.wan.model import WanSelfAttention
-from families import family_setup, resized, streams_of
+from families import family_setup, streams_of
 from hosting import error, load_unet, loaded, noise
 from torch import nn
 from transformer_setups import COMPILED, TOLERANCE, compiled, plain_setup, prepare, with_lora, without_room
@@ -83,16 +83,6 @@ def test_qwen_images_closure_uses_the_attention_that_was_chosen(name, chooser):
     else:
         plain.model.model_options["transformer_options"]["optimized_attention_override"] = override
     assert error(assert_same(compiled(plain), plain), before) > 10 * TOLERANCE
-
-
-def test_qwen_images_speed_is_judged_on_the_pass_over_the_picture(monkeypatch):
-    pace, judged = loaded("compile.runtime.slowdown"), []
-    monkeypatch.setattr(pace, "is_judged", lambda _: True)
-    monkeypatch.setattr(pace, "SHORTEST_JUDGED_SECONDS", 0)
-    monkeypatch.setattr(pace.SlowdownCheck, "add_our_time", lambda self, *_: judged.append(self._size[0][1]))
-    plain = resized(family_setup(QWEN), QWEN, width=10)
-    assert_same(compiled(plain), plain)
-    assert set(judged) == {8 * 10}
 
 
 def test_a_closure_that_a_block_hands_to_an_override_is_never_frozen(monkeypatch):

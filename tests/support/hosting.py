@@ -76,10 +76,17 @@ def after_each_piece(monkeypatch, work):
     monkeypatch.setattr(kind, "_run_built", lambda attempt, *call: then(attempt, run_built(attempt, *call)))
 
 
-def take_for_the_hosts_time(monkeypatch, seconds):
-    fast_path = loaded("compile.runtime.fast_path")
-    usual = fast_path._timed_reference
-    monkeypatch.setattr(fast_path, "_timed_reference", lambda *call: (usual(*call)[0], seconds))
+def with_times(monkeypatch, times):
+    """The host still runs in each trial, but `times(trial)` gives our milliseconds and the host's."""
+    speedup, trial = loaded("compile.runtime.speedup"), loaded("compile.runtime.host_trial").HostTrial
+    usual = trial.sample
+
+    def sample(self, *details):
+        ours, host = times(self)
+        return usual(self, *details) and speedup.Sample(ours, ours, 0.0, host)
+
+    monkeypatch.setattr(trial, "sample", sample)
+    monkeypatch.setattr(speedup.Speedup, "_still_holds", lambda self, _: self._recent_ms.append(1.0) or True)
 
 
 def fail_after_piece(monkeypatch, number, error=None):

@@ -4,6 +4,7 @@ import copy
 import threading
 from collections import Counter
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import pytest
 from comfyui_quickstep.compile.comfyui.ui.status_store import StatusStore
@@ -15,13 +16,40 @@ from comfyui_quickstep.compile.utils.outcome import PLAIN, Route
 FAST = Route("fast", "Fast")
 
 
-def run(status, *steps, size=1):
-    """Each step lists its calls, as our time and the plain one."""
+class Stopwatch:
+    """Reads a clock that the test moves."""
+
+    now = 0.0
+
+    def __init__(self):
+        self.began = self.ended = Stopwatch.now
+
+    def stop(self):
+        self.ended = Stopwatch.now
+
+    def next(self):
+        return Stopwatch()
+
+    def milliseconds(self, wait):
+        return self.ended - self.began
+
+
+class Saving(NamedTuple):
+    ms: float | None
+
+    def saved_ms(self):
+        return self.ms
+
+
+def run(status, *steps, size=1, outside=0):
+    """Each step lists its calls, as our time and the plain one. The sampler takes `outside` in each step."""
     status.begin()
     for calls in steps:
         for ours, plain in calls:
             status.count(Counter([FAST]))
-            status.times.add(CallKind(size, plain), SimpleNamespace(milliseconds=lambda _, ms=ours: ms))
+            status.times.add(CallKind(size, Saving(plain and plain - ours)), Stopwatch())
+            Stopwatch.now += ours
+        Stopwatch.now += outside
         status.end_step(wait=True)
     shown = as_shown(status, False)
     return shown["tone"], shown["headline"]
@@ -33,7 +61,7 @@ def run(status, *steps, size=1):
         ([[(92, 131)]] * 3, ("fast", "1.4× as fast (92 ms a step, was 131)")),
         ([[(46, 65.5)] * 2] * 3, ("fast", "1.4× as fast (92 ms a step, was 131)")),
         (
-            [[(10, 40)], [], [(900, 40)], [(10, 40)]],
+            [[(10, 40)], [], [(900, 930)], [(10, 40)]],
             ("fast", "4.0× as fast (7.5 ms a step, was 30)"),
         ),
         ([[(2000, 31000)]], ("fast", "15.5× as fast (2.0 s a step, was 31)")),
@@ -46,11 +74,15 @@ def test_the_headline(steps, shown):
     assert run(Status(unit="step"), *steps) == shown
 
 
+def test_the_samplers_own_time_counts_on_both_sides():
+    assert run(Status(unit="step"), *[[(10, 40)]] * 3, outside=20)[1] == "2.0× as fast (30 ms a step, was 60)"
+
+
 def test_a_step_that_got_ready_or_ran_plain_does_not_count():
     status = Status(unit="step")
     run(status, [(10, 40)])
     with status.working("Building"):
-        status.times.add(CallKind(1, None), None)
+        status.times.add(CallKind(1, None), Stopwatch())
     status.end_step()
     status.count(Counter([PLAIN]))
     status.end_step(wait=True)
@@ -115,5 +147,5 @@ def test_a_call_that_follows_a_failed_one_ends_the_stop():
 def test_a_status_can_be_copied_while_the_device_is_at_work():
     status = Status()
     status.count(Counter([FAST]))
-    status.times.add(CallKind(1, 40), SimpleNamespace(event=threading.Lock()))
+    status.times.add(CallKind(1, None), SimpleNamespace(event=threading.Lock()))
     assert copy.deepcopy(status).line() == "Fast"

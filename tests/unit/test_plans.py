@@ -24,10 +24,10 @@ MEMORY, FAULT, OTHER = (Reason("", cause) for cause in (Cause.MEMORY, Cause.FAUL
     [
         ({}, DERIVED, {"derived", "use_graph"}, None),
         ({"fits_all_sizes": GRAPHS}, DERIVED, {"use_graph"}, None),
-        ({"fits": GRAPHS}, GRAPHS, {"use_graph"}, "memory is short, so weights are used as they lie"),
+        ({"fits": GRAPHS}, GRAPHS, {"use_graph"}, "memory is short, so no rearranged weights are kept"),
         ({"fits": KERNELS}, KERNELS, set(), "memory is short, so there is no CUDA graph"),
-        ({"fastest": GRAPHS}, GRAPHS, {"use_graph"}, "weights are used as they lie, since more measured slower"),
-        ({"fastest": KERNELS, "fits": GRAPHS}, KERNELS, set(), "there is no CUDA graph, since more measured slower"),
+        ({"fastest": GRAPHS}, GRAPHS, {"use_graph"}, "no rearranged weights are kept, since the full speed-up"),
+        ({"fastest": KERNELS, "fits": GRAPHS}, KERNELS, set(), "there is no CUDA graph, since the full speed-up"),
         ({"fastest": GRAPHS, "fits": KERNELS}, KERNELS, set(), "memory is short"),
         ({"wants_graph": False}, DERIVED, {"derived"}, None),
         ({"why_no_graph": "a flag"}, DERIVED, {"derived", "why_no_graph"}, None),

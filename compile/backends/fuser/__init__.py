@@ -24,6 +24,8 @@ _OLDEST_CARD = (7, 5)
 
 def require_fuser(device: torch.device | None = None) -> None:
     """Raises `BackendError` if this machine cannot build the fuser's kernels."""
+    if torch.__version__ < "2.8":  # As the one that nexfort needs.
+        raise BackendError(f"PyTorch {torch.__version__} is too old for a transformer's fused kernels; update PyTorch")
     if torch.cuda.is_available() and torch.cuda.get_device_capability(device) < _OLDEST_CARD:
         raise BackendError("fused kernels need an RTX 20 series card or later; nothing to do")
     nvrtc.library()

@@ -102,6 +102,7 @@ def _sample(node: NodeState, executor: Executor, *args: object, **kwargs: object
         return result
     finally:
         with logging_errors():
+            status.times.end_run()
             status.is_stopped |= not status.routes
             status.publish()
 

@@ -43,7 +43,7 @@ class BlockBinder(WeightBinder):
 
     def bind(self, call: WeightRequest) -> Binding:
         version = load_version(patcher_of(call))
-        if self._is_kept and self._fingerprint.matches(version) and self._keeps_its_pages():
+        if is_current := self._is_kept and self._fingerprint.matches(version) and self._keeps_its_pages():
             self._copies.make()
         else:
             self.reset()
@@ -52,7 +52,8 @@ class BlockBinder(WeightBinder):
         self._meets_foreign_code = False
         is_steady = self._is_kept and all(copy.is_replayable(host) for host, copy in self._varying)
         why_no_graph = None if is_steady else "its weights are loaded on each call"
-        return Binding(address_epoch=self._address_epoch, why_no_graph=why_no_graph)
+        has_loaded = self._is_kept and not is_current
+        return Binding(address_epoch=self._address_epoch, why_no_graph=why_no_graph, has_loaded=has_loaded)
 
     def holds(self, tensor: Tensor) -> bool:
         if not self._held:

@@ -14,6 +14,7 @@ from comfy.memory_management import interpret_gathered_like, vram_aligned_size
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ...utils.timing import wait_for
 from ..compat.dynamic_vram import gets_a_page, has_a_lora, pinned_copy
 from ..protocols import HostLayer
 from .formats.weight import is_patched_on_each_call
@@ -100,6 +101,5 @@ def _source(layer: HostLayer, version: Hashable) -> Hashable:
 
 
 def _unpin(memory: Tensor, device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)  # An upload may still be reading the memory.
+    wait_for(device)  # An upload may still be reading the memory.
     management.unpin_memory(memory)

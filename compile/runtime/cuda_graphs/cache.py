@@ -82,6 +82,7 @@ class GraphCache(ABC):
         self, key: Hashable, function: Callable[[Inputs], Result], inputs: Inputs, status: Status, in_place: bool
     ) -> tuple[Result, bool]:
         self._host.end_recording()
+        status.spoil_timing()
         backup = InputBackup(inputs if in_place else ())
         try:
             used, expected = self._graphs.warm_up(
@@ -143,7 +144,7 @@ class ModelGraphs(GraphCache):
             return False
         del self._uncaptured[layout]
         if len(self):
-            step.status.note("captured a new size or prompt length")
+            step.status.note("captured another graph, as for a new size or prompt length")
         return True
 
     def _note(self, why_no_graph: str, status: Status) -> None:

@@ -94,8 +94,8 @@ class LanguageModelCall(Call[StackTwin, Keywords]):
             raise Unsupported(f"{why}, so the text encoder would gain under {_LEAST_GAIN:.0%} and is left to ComfyUI")
 
     def run_twin(self, model: StackTwin, inputs: Keywords, pieces: Pieces) -> object:
-        if not model.binder.binds_all:  # The host was timed without the uploads.
-            self.status.times.spoil_step()
+        if not model.binder.binds_all:  # The host would find the weights on the card that this call has brought there.
+            self.status.spoil_timing()
         return with_zeros_added(self.unread, model.forward(**self._own_tokens(without_the_last(self.unread, inputs))))
 
     def run_reference(self, inputs: Keywords) -> object:

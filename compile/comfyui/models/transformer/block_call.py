@@ -17,10 +17,11 @@ from ....modeling.pieces import Pieces
 from ....modeling.repeated_blocks import BlockArguments
 from ....modeling.toolkit import Toolkit
 from ....runtime.call import Call, Twin
-from ....runtime.guards import Setting
+from ....runtime.guards import ModuleGuards, Setting
 from ....utils.nested import PLAIN_TYPES, cells_in, leaves_of
 from ....utils.outcome import StaleTwin, Unsupported
-from ...attention import why_attention_cannot_replay
+from ...attention import ATTENTION_OVERRIDE, hosts_chosen_attention, why_attention_cannot_replay
+from ...host import RULES
 from ...protocols import Options, Patcher
 from ...weights.formats import Weight
 from ...weights.gguf import without_gguf_types
@@ -120,6 +121,17 @@ class BlockCall(Call[BlockTwin, BlockInputs]):
     def run_host(self) -> object:
         args, kwargs = self.as_given
         return self.module(*args, **kwargs)
+
+    def variant(self) -> Sequence[str]:
+        return (*self._code.option_names, hosts_chosen_attention(self.options.get(OPTIONS, {})) or "")
+
+    def can_be_timed(self, is_whole: bool) -> bool:
+        """The host's int8 attention runs between pieces too, and is no foreign code."""
+        attention = hosts_chosen_attention(self.options.get(OPTIONS, {}))
+        others = set(self._code.option_names) - {ATTENTION_OVERRIDE if attention else None}
+        if others or self._code.external or self.replacement or not (is_whole or attention):
+            return False
+        return not ModuleGuards(RULES).finds_foreign_code(self.module)
 
     def layers_for_check(self, model: BlockTwin) -> "BlockCall":
         return _LayersCall(

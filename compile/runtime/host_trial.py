@@ -1,0 +1,103 @@
+"""Times the host's own code on the regions that one of our calls has just run. The host's results are thrown away."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ..utils.nested import fresh_containers
+from ..utils.timing import Stopwatch, wait_for
+from .call import Call
+from .guards import ModuleGuards
+from .host import Host
+from .memory import Tier
+from .self_check import CPU, InputBackup, same_noise
+from .speedup import Sample
+
+_SAMPLES_IN_A_STEP = 3
+"""A sample takes every third block, or fewer, so that all samples together cost at most one step."""
+_MS_OF_BLOCKS = 1000
+"""A sample takes about this long, unless one block of each kind takes longer."""
+_LONGEST_MODEL_MS = 10_000
+_LONGEST_LONE_CALL_MS = 2000
+
+
+class _TimedRegion(NamedTuple):
+    module: nn.Module
+    guards: ModuleGuards
+    stopwatch: Stopwatch
+
+
+_RegionsByKind = dict[Hashable, list[_TimedRegion]]
+
+
+class HostTrial:
+    def __init__(self, host: Host, device: torch.device) -> None:
+        self._host, self._device = host, device
+        self._regions: _RegionsByKind = defaultdict(list)
+        self._calls: dict[Hashable, tuple[Call[Any, Any], bool]] = {}
+        """The latest call of each kind, whose inputs serve all regions of that kind, and whether it ran whole."""
+        self._latest = Stopwatch(device)
+        self.tier = Tier.KERNELS
+        """The highest that a region has used."""
+
+    def start_region(self) -> None:
+        self._latest = Stopwatch(self._device)
+
+    def end_region(
+        self, call: Call[Any, Any], kind: Hashable, guards: ModuleGuards, is_whole: bool, tier: Tier
+    ) -> None:
+        self._latest.stop()
+        self._regions[kind, is_whole].append(_TimedRegion(call.module, guards, self._latest))
+        self._calls[kind, is_whole] = call, is_whole
+        self.tier = max(self.tier, tier)
+
+    def sample(self, our_call: Stopwatch, number: int) -> Sample | None:
+        """Each `number` takes other blocks. Returns None if the host cannot or should not repeat these regions."""
+        ours = {kind: _total_ms(regions) for kind, regions in self._regions.items()}
+        our_ms = sum(ours.values())
+        stride = max(_SAMPLES_IN_A_STEP, math.ceil(our_ms / _MS_OF_BLOCKS))
+        first = number * stride // _SAMPLES_IN_A_STEP
+        chosen = {kind: regions[first % len(regions) :: stride] for kind, regions in self._regions.items()}
+        if not all(self._can_repeat(kind, region, our_ms) for kind, regions in chosen.items() for region in regions):
+            return None
+        hosts = self._time_the_host(chosen)
+        host_ms = sum(ours[kind] * _total_ms(hosts[kind]) / _total_ms(chosen[kind]) for kind in chosen)
+        return Sample(our_call.wait(), our_ms, our_call.until(self._latest).wait() - our_ms, host_ms)
+
+    def _can_repeat(self, kind: Hashable, region: _TimedRegion, our_ms: float) -> bool:
+        call, is_whole = self._calls[kind]
+        longest = _LONGEST_MODEL_MS if call.runs_at_each_step else _LONGEST_LONE_CALL_MS
+        if our_ms > longest and not call.is_a_block:
+            return False
+        return region.guards.holds(region.module) and replace(call, module=region.module).can_be_timed(is_whole)
+
+    def _time_the_host(self, chosen: _RegionsByKind) -> _RegionsByKind:
+        """The regions run one after the other with no wait between them, as in one of the host's own steps."""
+        regions = [(kind, region) for kind in chosen for region in chosen[kind]]
+        calls = [replace(self._calls[kind][0], module=region.module) for kind, region in regions]
+        inputs = [fresh_containers(call.inputs) for call in calls]
+        backup = InputBackup([call.inputs for call, _ in self._calls.values() if call.is_a_block], CPU)
+        timed: _RegionsByKind = defaultdict(list)
+        try:
+            with same_noise():
+                wait_for(self._device)
+                for (kind, region), call, given in zip(regions, calls, inputs, strict=True):
+                    self._host.poll_cancel()
+                    stopwatch = Stopwatch(self._device)
+                    call.run_reference(given)
+                    stopwatch.stop()
+                    timed[kind].append(region._replace(stopwatch=stopwatch))
+        finally:
+            backup.restore()
+            for _, region in regions:  # What the host's own forward leaves on its modules is no change.
+                region.guards.accept(region.module)
+        return timed
+
+
+def _total_ms(regions: list[_TimedRegion]) -> float:
+    return sum(region.stopwatch.wait() for region in regions)

@@ -1,0 +1,133 @@
+"""What is known of one set-up's speed against the host's: the gain that a status shows, and whether we are slower.
+
+We can be slower, because Windows moves allocations to system memory instead of failing them, and because some cards
+are slow in our memory layout.
+"""
+
+import json
+import statistics
+from collections import deque
+from itertools import combinations
+from typing import NamedTuple
+
+import torch
+
+from ..cache.store import Cache
+from ..utils.timing import Stopwatch
+from .memory import Tier
+
+SHORTEST_JUDGED_MS = 5.0
+_SLOWER = 1.03
+_AGREEMENT = 1.07
+"""Between two samples. Another program may have had the card during one of them."""
+_ACCURACY = 1.1
+_MOST_SAMPLES = 3
+_MOST_ROUNDS = 3
+"""Of samples, until the next restart."""
+_RECENT_CALLS = 9
+_CALLS_THAT_SHOW_A_CHANGE = 3
+
+
+def is_judged(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+class Sample(NamedTuple):
+    """One call of the model, in milliseconds."""
+
+    call: float
+    """From the start of the first region to the end of the call."""
+    regions: float
+    between: float
+    """What the model spent between its regions. The host's step may hide that time, or may not."""
+    host: float
+    """For the same regions."""
+
+    @property
+    def ratio(self) -> float:
+        """The host's call over ours."""
+        return 1 + (self.host - self.regions - self.between / 2) / self.call
+
+    @property
+    def is_accurate(self) -> bool:
+        return self.between < (_ACCURACY - 1) * self.ratio * self.call
+
+    @property
+    def is_slower(self) -> bool:
+        return self.regions > _SLOWER * self.host and self.host >= SHORTEST_JUDGED_MS
+
+
+class Speedup:
+    """Two samples must agree before either counts. The result holds for as long as our own calls take as long."""
+
+    def __init__(self, cache: Cache, question: str, device: torch.device) -> None:
+        """`question` names the set-up in the cache."""
+        self._cache, self._question, self._device = cache, question, device
+        self.best, self._result = _parse(cache.recall(question))
+        """The highest tier that is not known to be slower than the host, and the sample that counts."""
+        self.samples: list[Sample] = []
+        self.has_had_a_run = False
+        self._rounds = 0
+        self._unread: deque[Stopwatch] = deque(maxlen=_RECENT_CALLS)
+        self._recent_ms: deque[float] = deque(maxlen=_RECENT_CALLS)
+
+    @property
+    def wants_a_sample(self) -> bool:
+        if self._rounds >= _MOST_ROUNDS or self.best is Tier.PLAIN:
+            return False
+        if self._result is None or self.samples:
+            return True
+        return not self._still_holds(self._result) and len(self._recent_ms) >= _CALLS_THAT_SHOW_A_CHANGE
+
+    def add_our_call(self, stopwatch: Stopwatch) -> None:
+        self._unread.append(stopwatch)
+
+    def add_sample(self, sample: Sample, tier: Tier) -> None:
+        self.samples.append(sample)
+        agreeing = [pair for pair in combinations(self.samples, 2) if _agree(*pair)]
+        if agreeing:
+            self._settle(agreeing[0], tier)
+        elif len(self.samples) == _MOST_SAMPLES:
+            self.samples, self._rounds = [], self._rounds + 1
+
+    def give_up(self) -> None:
+        """Until the next restart."""
+        self.samples, self._rounds = [], _MOST_ROUNDS
+
+    def saved_ms(self) -> float | None:
+        """How much longer the host takes for one call, if that is known well."""
+        if self._result is None or not self._result.is_accurate or not self._still_holds(self._result):
+            return None
+        return statistics.median(self._recent_ms) * (self._result.ratio - 1)
+
+    def _settle(self, pair: tuple[Sample, Sample], tier: Tier) -> None:
+        self.samples, self._result = [], Sample(*map(statistics.fmean, zip(*pair, strict=True)))
+        self._unread.clear()
+        self._recent_ms = deque((each.call for each in pair), _RECENT_CALLS)
+        if is_judged(self._device) and all(each.is_slower for each in pair):
+            self.best, self._result = Tier(tier - 1), None
+        else:
+            self._rounds += 1
+        self._cache.remember(self._question, json.dumps([self.best.name, self._result]))
+
+    def _still_holds(self, result: Sample) -> bool:
+        while self._unread and (ms := self._unread[0].milliseconds(wait=False)) is not None:
+            self._unread.popleft()
+            self._recent_ms.append(ms)
+        return bool(self._recent_ms) and _are_close(statistics.median(self._recent_ms), result.call, _ACCURACY)
+
+
+def _agree(first: Sample, second: Sample) -> bool:
+    return _are_close(first.ratio, second.ratio, _AGREEMENT)
+
+
+def _are_close(first: float, second: float, factor: float) -> bool:
+    return max(first, second) <= factor * min(first, second)
+
+
+def _parse(answer: str | None) -> tuple[Tier, Sample | None]:
+    try:
+        tier, times = json.loads(answer or "")
+        return Tier[tier], times and Sample(*map(float, times))
+    except (ValueError, KeyError, TypeError):
+        return max(Tier), None

@@ -1,0 +1,45 @@
+"""Finds the `Speedup` of a call's set-up."""
+
+import datetime
+import math
+from typing import Any
+
+import torch
+
+from ..config.settings import Settings
+from ..utils.nested import tensors_in
+from ..utils.recent import Recent
+from .call import Call
+from .cuda_graphs.graphs import math_settings
+from .host import Host
+from .speedup import Speedup
+
+_SIZE_CLASSES_IN_A_DOUBLING = 4
+"""A new prompt changes a transformer's inputs a little, and must not cost a new measurement."""
+
+
+class Speedups:
+    """Serves one model on one device."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._known: Recent[Speedup] = Recent()
+        self._in_this_run: set[Speedup] = set()
+
+    def of(self, first: Call[Any, Any], settings: Settings) -> Speedup:
+        """`first` is the call of the model's first region."""
+        elements = sum(each.numel() for each in tensors_in(first.inputs))
+        size = round(_SIZE_CLASSES_IN_A_DOUBLING * math.log2(max(1, elements)))
+        model = (type(first.module).__name__, first.dtype, self._host.describe_weights(first.patcher))
+        setup = (*model, size, *first.variant(), settings, math_settings())
+        if setup not in self._known:
+            card = torch.cuda.get_device_name(first.device) if first.device.type == "cuda" else "CPU"
+            week = datetime.date.today().isocalendar()[:2]  # A new driver or host changes the answer.
+            question = repr(("speed-up", card, torch.__version__, week, setup))
+            self._known[setup] = Speedup(self._host.cache, question, first.device)
+        self._in_this_run.add(self._known[setup])
+        return self._known[setup]
+
+    def end_run(self) -> None:
+        while self._in_this_run:
+            self._in_this_run.pop().has_had_a_run = True

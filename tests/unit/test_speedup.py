@@ -1,0 +1,70 @@
+"""Which measurements count, from times whose answer is known."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from comfyui_quickstep.compile.cache.store import Cache
+from comfyui_quickstep.compile.runtime.memory import Tier
+from comfyui_quickstep.compile.runtime.speedup import Sample, Speedup
+
+CARD = torch.device("cuda")
+
+
+@pytest.fixture
+def restart(tmp_path):
+    return lambda: Speedup(Cache(tmp_path), "a set-up", CARD)
+
+
+def call(speedup, ours, host, between=0.0):
+    """Returns whether the host was timed after our call."""
+    wants = speedup.wants_a_sample
+    speedup.add_our_call(SimpleNamespace(milliseconds=lambda wait: ours))
+    if wants:
+        speedup.add_sample(Sample(ours, ours - between, between, host), speedup.best)
+    return wants
+
+
+@pytest.mark.parametrize("busy", [0, 1])
+@pytest.mark.parametrize("times", [(100, 300), (300, 150)], ids=["the host's side", "our side"])
+def test_one_busy_moment_changes_nothing(restart, busy, times):
+    speedup = restart()
+    trials = [call(speedup, *(times if number == busy else (100, 150))) for number in range(6)]
+    assert sum(trials) == 3 and speedup.saved_ms() == pytest.approx(50) and speedup.best is max(Tier)
+
+
+def test_a_result_is_remembered_and_renewed_when_our_own_time_changes(restart):
+    first = restart()
+    assert [call(first, 100, 150) for _ in range(3)] == [True, True, False]
+    second = restart()
+    assert second.saved_ms() is None and not call(second, 104, 0) and second.saved_ms() == pytest.approx(52)
+    assert not call(second, 200, 0) and not call(second, 200, 0) and second.saved_ms() is None
+    assert [call(second, 200, 220) for _ in range(3)] == [True, True, False]
+    assert second.saved_ms() == pytest.approx(20)
+
+
+def test_times_that_never_agree_show_nothing_and_stop_costing(restart):
+    speedup = restart()
+    assert sum(call(speedup, 100, 150 * 1.2**number) for number in range(30)) == 9 and speedup.saved_ms() is None
+
+
+@pytest.mark.parametrize(("between", "saved"), [(4, 52), (30, None)])
+def test_much_work_between_the_blocks_shows_nothing(restart, between, saved):
+    speedup = restart()
+    for _ in range(2):
+        call(speedup, 100, 150, between)
+    assert speedup.saved_ms() == (saved and pytest.approx(saved))
+
+
+@pytest.mark.parametrize(("ours", "host", "best"), [(105, 100, Tier.PLAIN), (102, 100, max(Tier)), (4, 2, max(Tier))])
+def test_a_route_that_is_slower_gives_up_tier_after_tier(restart, ours, host, best):
+    speedup = restart()
+    for _ in range(8):
+        call(speedup, ours, host)
+    assert speedup.best is restart().best is best
+
+
+@pytest.mark.parametrize("answer", ["", "GRAPHS", '["FAST", null]', '["PLAIN", [1]]', '["PLAIN", "abcd"]', "7"])
+def test_a_damaged_answer_is_measured_again(restart, tmp_path, answer):
+    Cache(tmp_path).remember("a set-up", answer)
+    assert restart().wants_a_sample and restart().best is max(Tier)
