@@ -75,8 +75,8 @@ def _settings_inputs() -> list[Any]:
             default="auto",
             optional=True,
             advanced=True,
-            tooltip="For inductor and nexfort. on compiles once for all sizes, and off for each size. auto is "
-            "on for a transformer, and for a UNet after the first change of size. fused never builds for a size.",
+            tooltip="on compiles once for all sizes, and off compiles for each size. auto means on for a transformer, "
+            "and for a UNet after the first change of size. A UNet on fused kernels never builds for a size.",
         ),
         io.String.Input(
             "config",

@@ -12,6 +12,7 @@ import comfy.cli_args
 import comfy.model_management as management
 import folder_paths
 import torch
+from comfy.model_patcher import ModelPatcher
 from torch import nn
 
 from ..cache.store import Cache, chosen_folder
@@ -59,8 +60,9 @@ class _ComfyUI(Host):
         return "ComfyUI was started with --disable-cuda-graphs" if is_off else None
 
     def describe_weights(self, patcher: object) -> str:
-        model = cast(Patcher, patcher)
-        return f"{model.model_size() >> 20} MiB, {sum(map(len, model.patches.values()))} patches"
+        if not isinstance(patcher, ModelPatcher):
+            return ""
+        return f"{patcher.model_size() >> 20} MiB, {sum(map(len, patcher.patches.values()))} patches"
 
     def report_held(self, held_bytes: int) -> None:
         if self._buffers is not None:

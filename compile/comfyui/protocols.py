@@ -24,7 +24,6 @@ class Patcher(Protocol):
     model: LoadedModel
     parent: "Patcher | None"
     load_device: torch.device
-    patches: dict[str, list[object]]
     hook_patches: dict[object, object]
     hook_backup: dict[str, object]
     object_patches: dict[str, object]

@@ -9,6 +9,11 @@ from torch import Tensor
 from .layers import Conv, Layer, Linear
 from .packs import Pack
 
+_MOST_CHANNELS_LAST_VALUES = 400_000_000
+_WIDEST = 1280
+"""Past that many values, as in SD1.5, convolutions with this many outputs get no copy. They hold most of the weights,
+and see such small pictures that a matmul can run them over the host's own layout."""
+
 
 @dataclass
 class Derived:
@@ -84,7 +89,7 @@ class Buffers:
     def allocate(self, derived: bool) -> None:
         self.free()
         if derived:
-            for conv in self._channels_last:
+            for conv in self._copied_convolutions():
                 self._own(conv, torch.channels_last)
             for pack in self._packs:
                 self._join(pack)
@@ -104,9 +109,13 @@ class Buffers:
             each.tensor = None
         self.derived = None
 
+    def _copied_convolutions(self) -> list[Conv]:
+        is_too_much = sum(conv.elements for conv in self._channels_last) > _MOST_CHANNELS_LAST_VALUES
+        return [conv for conv in self._channels_last if not (is_too_much and conv.shape[0] >= _WIDEST)]
+
     def _layers(self, derived: bool) -> set[Layer]:
         packed = [layer for pack in self._packs for layer in pack.layers]
-        return {*self._required, *self._channels_last, *packed} if derived else set(self._required)
+        return {*self._required, *self._copied_convolutions(), *packed} if derived else set(self._required)
 
     def _empty(self, shape: torch.Size, layout: torch.memory_format) -> Tensor:
         return torch.empty(shape, dtype=self.dtype, device=self.device, memory_format=layout)

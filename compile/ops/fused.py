@@ -66,7 +66,7 @@ RIVALS = (
 """The kernels that run where they have built, fit the inputs and are faster."""
 _KINDS: dict[str, Callable[..., Hashable]] = {
     "group_norm": lambda image, *_: (image.shape[1], size_class(len(image)), size_class(image.numel())),
-    "convolve": lambda image, weight, stride, *_: (*weight.shape, stride, size_class(image.numel())),
+    "convolve": lambda image, weight, stride, *_: (*weight.shape, weight.stride(), stride, size_class(image.numel())),
     "convolve_joined": lambda weight, parts, _: (*weight.shape, len(parts), size_class(parts[0].numel())),
     "linear_geglu": lambda tokens, weight, _: (*weight.shape, size_class(tokens.numel())),
     "attention": attention_kind,

@@ -44,7 +44,7 @@ class Call(ABC, Generic[Model, Inputs]):
     is_a_block: ClassVar[bool] = False
     """Whether the region is one of many blocks in a step. A block may change its inputs, and may call foreign code."""
     runs_at_each_step: ClassVar[bool] = True
-    """Otherwise the region runs once in a job, and no CUDA graph is worth its memory."""
+    """Otherwise the region runs once in a job, or once for each tile."""
 
     module: nn.Module
     dtype: torch.dtype
@@ -102,6 +102,10 @@ class Call(ABC, Generic[Model, Inputs]):
     def patch_names(self) -> Sequence[str]:
         """The kinds of patch that a whole model runs between its pieces."""
         return ()
+
+    def wants_graph(self) -> bool:
+        """Whether a CUDA graph is worth its memory."""
+        return self.runs_at_each_step
 
     def why_no_graph(self) -> str | None:
         return None

@@ -152,7 +152,7 @@ class FastPath(Generic[Model, Inputs]):
                 fits_all_sizes=self._budget.lowest_tier,
                 fastest=step.timer.fastest,
                 is_streaming=is_streaming,
-                wants_graph=call.runs_at_each_step and step.settings.cuda_graphs and can_replay(call.device),
+                wants_graph=call.wants_graph() and step.settings.cuda_graphs and can_replay(call.device),
                 why_no_graph=self._host.why_no_graph() or call.why_no_graph(),
                 names=(self.backend.route.label, step.status.host_name),
             )

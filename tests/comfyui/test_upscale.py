@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from collections import Counter
 from pathlib import Path
 
 import folder_paths
@@ -70,9 +71,13 @@ def upscale(model, image):
     return node("ImageUpscaleWithModel", upscale_model=model, image=image)
 
 
+def routes_but_for_graphs(status):
+    return Counter(name.removesuffix("+graph") for name in status.calls.elements())
+
+
 def assert_matches(fast, plain, image, calls):
     actual, status = upscale(fast, image), fast.quickstep.status
-    assert status.calls == calls, status.line()
+    assert routes_but_for_graphs(status) == calls, status.line()
     expected = upscale(plain, image)
     assert ((expected > 0) & (expected < 1)).float().mean() > 0.2
     assert error(actual, expected) < TOLERANCE
@@ -121,7 +126,21 @@ def test_edge_tiles_and_a_plain_branch_cost_no_second_check():
     fast = compiled(plain)
     assert assert_matches(fast, plain, picture(520, 6), {"fused": 2}).checks == 1
     status = assert_matches(fast, plain, picture(5, 9), {"fused": 1})
-    assert (status.checks, status.builds, status.notes) == (0, 0, [])
+    assert (status.checks, status.builds) == (0, 0) and all("CUDA graph" in note for note in status.notes)
+
+
+@pytest.mark.usefixtures("graphs_on_any_device")
+def test_a_small_tile_that_comes_again_is_replayed_and_follows_the_model(monkeypatch):
+    monkeypatch.setattr(loaded("compile.comfyui.models.upscale"), "_MOST_PIXELS_FOR_A_GRAPH", 12 * 10)
+    plain = load("compact")
+    fast, convolution = compiled(plain), plain.model.body[2]
+    assert assert_matches(fast, plain, picture(pictures=3), {"fused": 3}).calls == {"fused": 1, "fused+graph": 2}
+    assert not assert_matches(fast, plain, picture(13, 10, pictures=3), {"fused": 3}).replays
+    convolution.weight.data = -convolution.weight.data
+    status = assert_matches(fast, plain, picture(pictures=2), {"fused": 2})
+    assert status.replays == 2 and status.captures == 1
+    plain.model.body[2].padding_mode = "reflect"
+    assert not assert_matches(fast, plain, picture(pictures=2), {"fused": 2}).replays
 
 
 def test_a_dense_block_is_five_passes(convolutions):

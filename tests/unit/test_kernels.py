@@ -124,7 +124,9 @@ def test_unfolded_convolution(random, size, stride, padding):
     assert unfolded_conv.variant(image, weight, *geometry)
     assert_equals_reference(unfolded_conv.convolve, image, weight, *geometry, slack=3)
     assert unfolded_conv.variant(nhwc(random(2, 264, 16, 16)), weight, *geometry) is None
-    assert unfolded_conv.variant(image, weight.contiguous(), *geometry) is None
+    assert bool(unfolded_conv.variant(image, weight.contiguous(), *geometry)) == ((size, padding) == (3, 1))
+    if (size, padding) == (3, 1):
+        assert_equals_reference(unfolded_conv.convolve, image, weight.contiguous(), *geometry, slack=3)
 
 
 def test_no_convolution_is_summed_in_fp16_under_the_fast_flag(random, dtype):

@@ -1,13 +1,13 @@
 """Attaches Quickstep to an upscale model, on a copy of spandrel's descriptor. Padding and tiles stay the host's.
 
-The model runs its own code on its own weights, wherever they lie at the time, so there is nothing to borrow or keep.
+The model runs its own code on its own weights, wherever they lie at the time, so there is nothing to borrow.
 """
 
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import comfy.model_management as management
 from torch import Tensor, nn
@@ -19,10 +19,10 @@ from ...modeling.pieces import Pieces
 from ...modeling.toolkit import Toolkit
 from ...ops.operations import Operations
 from ...ops.triton_support import interpreting
-from ...runtime.binder import WeightBinder
+from ...runtime.binder import Binding, WeightBinder, WeightFingerprint, WeightRequest
 from ...runtime.call import Call, Twin
 from ...runtime.guards import Setting
-from ...runtime.run import NodeState
+from ...runtime.run import NodeState, Run
 from ..host import RULES, make_call
 from ..ui.forecast import forecast
 from ..ui.prompts import running_job_id
@@ -31,6 +31,10 @@ _LEAST_SHARE = 3 / 4
 """Of the weights, in the convolutions that we speed up."""
 _FEWEST_WEIGHTS = 4_000_000
 """Smaller models, such as Compact and SPAN, save the GPU less time than our Python costs."""
+_MOST_PIXELS_FOR_A_GRAPH = 256 * 256
+"""The tiles at a picture's edges take less GPU time than Python. A graph of a full tile would hold gigabytes."""
+_BYTES_FOR_AN_OUTPUT_PIXEL = 3 * 64 * 4
+"""Three images of 64 channels in fp32."""
 _DIM_PICTURE = 0.25
 """Beside black, any rounding would look like a fault."""
 _RULES = replace(RULES, homes=(*RULES.homes, "spandrel.", "spandrel_extra_arches."))
@@ -68,26 +72,67 @@ def _upscale(node: NodeState, source: Any, model: nn.Module, image: Tensor) -> A
     node.begin_for(running_job_id())
     if node.settings.backend not in ("auto", "fused"):
         node.status.note(f"the {node.settings.backend} back end is not for this model, so fused runs")
-    details = {"dtype": image.dtype, "device": image.device, "patcher": getattr(source, "patcher", source)}
-    call = _UpscaleCall(module=model, inputs=image, least_magnitude=_DIM_PICTURE, descriptor=source, **details)
-    return make_call(call, node, _RULES)
+    call = _UpscaleCall(
+        module=model,
+        inputs=image,
+        dtype=image.dtype,
+        device=image.device,
+        patcher=getattr(source, "patcher", source),
+        working_bytes=_pixels(image) * source.scale**2 * _BYTES_FOR_AN_OUTPUT_PIXEL if _is_small(image) else 0.0,
+        least_magnitude=_DIM_PICTURE,
+        descriptor=source,
+    )
+    with Run(is_first_of_its_job=False) as run, node.within(run):  # So a tile's size is captured when it comes again.
+        return make_call(call, node, _RULES)
+
+
+def _pixels(image: Tensor) -> int:
+    return image.numel() // image.shape[1]
+
+
+def _is_small(image: Tensor) -> bool:
+    return _pixels(image) <= _MOST_PIXELS_FOR_A_GRAPH
+
+
+class _OwnWeights(WeightBinder):
+    """Lends nothing, and tells when a CUDA graph over the model's weights has become invalid."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._fingerprint = WeightFingerprint(model.modules())
+        self._address_epoch = 0
+        self.why_no_graph: str | None = None
+
+    def bind(self, call: WeightRequest) -> Binding:
+        if not self._fingerprint.has_the_same_tensors():
+            self._fingerprint.record()
+            self._address_epoch += 1
+        return Binding(address_epoch=self._address_epoch, why_no_graph=self.why_no_graph)
+
+
+class _UpscaleTwin(NamedTuple):
+    ops: Operations
+    weights: _OwnWeights
 
 
 @dataclass(frozen=True, kw_only=True)
-class _UpscaleCall(Call[Operations, Tensor]):
-    runs_at_each_step = False  # A tile keeps the GPU busy, and a graph would hold gigabytes.
+class _UpscaleCall(Call[_UpscaleTwin, Tensor]):
+    runs_at_each_step = False
 
     descriptor: Any
 
     def backends(self, settings: Settings) -> list[type[Backend]]:
         return [Fused]
 
-    def build_twin(self, kit: Toolkit) -> Twin[Operations]:
+    def build_twin(self, kit: Toolkit) -> Twin[_UpscaleTwin]:
         kit.ops.shapes.has_finishes = True
-        return Twin(kit.ops, WeightBinder())
+        weights = _OwnWeights(self.module)
+        return Twin(_UpscaleTwin(kit.ops, weights), weights)
 
-    def run_twin(self, model: Operations, inputs: Tensor, pieces: Pieces) -> Tensor:
-        result: Tensor = run_deferred(model, partial(self.descriptor._call_fn, self.module), inputs.clone())
+    def wants_graph(self) -> bool:
+        return _is_small(self.inputs)
+
+    def run_twin(self, model: _UpscaleTwin, inputs: Tensor, pieces: Pieces) -> Tensor:
+        result: Tensor = run_deferred(model.ops, partial(self.descriptor._call_fn, self.module), inputs.clone())
         return result.contiguous() if inputs.is_contiguous() else result
 
     def run_reference(self, inputs: Tensor) -> object:
@@ -96,6 +141,7 @@ class _UpscaleCall(Call[Operations, Tensor]):
     def run_host(self) -> object:
         return self.descriptor._call_fn(self.module, self.inputs)
 
-    def follow(self, model: Operations, settings: Sequence[Setting]) -> bool:
-        """The model reads its own attributes. SPAN stores new tensors on its layers in every call."""
+    def follow(self, model: _UpscaleTwin, settings: Sequence[Setting]) -> bool:
+        """The model reads its own attributes, which a graph would freeze. SPAN stores new tensors in every call."""
+        model.weights.why_no_graph = "the model's settings change between calls"
         return True
