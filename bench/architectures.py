@@ -190,15 +190,22 @@ def checkpoint(name: str) -> Shapes:
 
 def text_encoder(name: str) -> Shapes:
     umt5 = json.loads((_HOST / "text_encoders" / "umt5_config_xxl.json").read_text("utf-8"))
-    return shapes_of({"qwen3-4b": partial(llama.Qwen3_4B, {}, **_BARE), "umt5": partial(t5.T5, umt5, **_BARE)}[name])
+    makers: dict[str, Callable[[], torch.nn.Module]] = {
+        "umt5": partial(t5.T5, umt5, **_BARE),
+        "qwen3-4b": partial(llama.Qwen3_4B, {}, **_BARE),
+        "qwen25-7b": partial(llama.Qwen25_7BVLI, {}, **_BARE),
+        "gemma3-12b": partial(llama.Gemma3_12B, {}, **_BARE),
+        "qwen3vl-32b": lambda: importlib.import_module("comfy.text_encoders.minimax").MiniMaxQwen3VL({}, **_BARE),
+    }
+    return shapes_of(makers[name])
 
 
 def tokenizer_of(name: str) -> dict[str, torch.Tensor]:
-    """UMT5's file holds its tokenizer. This one knows the words of our prompts."""
-    if name != "umt5":
+    """UMT5's and Gemma's files hold their tokenizers. This one knows the words of our prompts."""
+    if name not in ("umt5", "gemma3-12b"):
         return {}
     model = io.BytesIO()
-    ids: Any = {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1}
+    ids: Any = {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1 if name == "umt5" else 3}
     words: Any = {"sentence_iterator": iter([SHORT_TEXT]), "model_type": "word", "use_all_vocab": True}
     sentencepiece.SentencePieceTrainer.train(model_writer=model, minloglevel=2, **words, **ids)
     return {"spiece_model": torch.tensor(list(model.getvalue()), dtype=torch.uint8)}

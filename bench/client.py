@@ -1,6 +1,7 @@
 """Queues a prompt on a server and follows it to its end, as the browser does."""
 
 import asyncio
+import time
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -28,6 +29,8 @@ class Outcome:
     server: Server
     seconds: float = 0.0
     """From the start of execution to its end, by the server's clock."""
+    node_seconds: dict[str, float] = field(default_factory=dict)
+    """What each node took, by this process's clock."""
     outputs: dict[str, Any] = field(default_factory=dict)
     statuses: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The last status of each Compile node, by node id."""
@@ -49,6 +52,7 @@ def run_prompt(server: Server, prompt: dict[str, Any], listener: Listener | None
 
 async def _follow(server: Server, prompt: dict[str, Any], listener: Listener | None) -> Outcome:
     client, outcome, began = uuid.uuid4().hex, Outcome(server), 0
+    running: tuple[str, float] | None = None
     async with (
         aiohttp.ClientSession(server.url, timeout=aiohttp.ClientTimeout()) as session,
         session.ws_connect(f"/ws?clientId={client}", max_msg_size=0) as events,
@@ -64,6 +68,10 @@ async def _follow(server: Server, prompt: dict[str, Any], listener: Listener | N
             kind, data = message.json()["type"], message.json()["data"]
             if listener is not None:
                 listener(kind, data)
+            if kind == "executing" or kind in _ENDINGS:
+                if running is not None:
+                    outcome.node_seconds[running[0]] = time.perf_counter() - running[1]
+                running = (data["node"], time.perf_counter()) if data.get("node") else None
             if kind == "execution_start":
                 began = data["timestamp"]
             elif kind == "executed":

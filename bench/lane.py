@@ -23,6 +23,8 @@ _SHORT_STEPS = 3
 _STEPS_OF_A_TURN = 4
 _FEWEST_MORE_STEPS = 8
 _SECONDS_BETWEEN_SHORT_AND_LONG = 0.6
+_CONTEXT_BYTES = GIB // 2
+_SECONDS_TO_NOTICE = 2.0  # Dynamic VRAM reads the card's free memory no more often.
 
 Kernels = dict[str, list[float]]
 """The milliseconds and the launches of each."""
@@ -111,6 +113,20 @@ class Lane:
         with PeakMemory(self._device) as peak:
             work()
         return None if peak.gpu_bytes is None else (peak.gpu_bytes - (self._idle_bytes or 0)) / GIB
+
+    @contextmanager
+    def on_a_card_of(self, gib: float) -> Iterator[None]:
+        """This process holds the rest of the card. Half a GiB stands for the CUDA context."""
+        self.unload()
+        rest = torch.cuda.mem_get_info()[0] - gib * GIB + _CONTEXT_BYTES
+        ballast = [torch.empty(max(0, int(rest)), dtype=torch.uint8, device="cuda")]
+        try:
+            time.sleep(_SECONDS_TO_NOTICE)
+            self.run(steps=1)
+            yield
+        finally:
+            ballast.clear()
+            torch.cuda.empty_cache()
 
     def empty_cache(self) -> None:
         self.server.request("/race/empty_cache", {})

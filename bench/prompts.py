@@ -16,6 +16,8 @@ _VARIANTS: dict[str, tuple[str, dict[str, str]] | None] = {
     "-override": ("RaceAttentionOverride", {}),
     "-int8-attention": ("ModelAttentionBackend", {"attention": "comfy kitchen attention"}),
     "-before-ada": None,
+    "-before-ada-quantized": ("QuickstepQuantizeInt8", {}),
+    "-quantized": ("QuickstepQuantizeInt8", {}),
 }
 """The endings of a model's name, each with the node that it puts on the model for all contestants."""
 
@@ -89,16 +91,20 @@ MODELS = {
         Model("sdxl", 1024, budgets=(5, 8)),
         Model("flux", 1024, (512, 4096), budgets=(16,)),
         Model("z-image", 1024, (128, 2560), budgets=(8,)),
+        Model("z-image-quantized", 1024, (128, 2560), budgets=(8,)),
         Model("flux.fp8", 1024, (512, 4096), budgets=(8,)),
         Model("qwen-image.int8", 1024, (128, 3584)),
+        Model("qwen-image.int8-int8-attention", 1024, (128, 3584)),
         Model("krea2.fp8", 1024, (128, 12 * 2560)),
         Model("wan14b.fp8", 640, (512, 4096), frames=81),
         Model("flux.fp8-override", 1024, (512, 4096)),
         Model("flux.fp8-before-ada", 1024, (512, 4096)),
+        Model("flux.fp8-before-ada-quantized", 1024, (512, 4096)),
         Model("flux.q4k", 1024, (512, 4096), budgets=(8,)),
         Model("h3.int8", 864, (128, 5120), budgets=(8,), height=480, streams=_h3_streams),
         Model("h3.int8-int8-attention", 864, (128, 5120), budgets=(8,), height=480, streams=_h3_streams),
         Model("ltx2.fp8", 1280, (1024, 7680), budgets=(8,), height=704, streams=_ltx2_streams),
+        Model("ltx2.fp8-int8-attention", 1280, (1024, 7680), budgets=(8,), height=704, streams=_ltx2_streams),
         Model("small-h3.int8", 64, (20, 5120), streams=_h3_streams),
         Model("small-sd15", 128),
         Model("small-flux", 192, (20, 4096)),
@@ -227,7 +233,7 @@ class Job:
         random = prompt.add("positive", "RaceRandomConditioning", tokens=tokens, width=width)
         if name.endswith(".gguf"):
             return prompt.add("loader", "UnetLoaderGGUF", unet_name=name), random, random
-        loader = "RaceLoaderBeforeAda" if self.model.variant == "-before-ada" else "UNETLoader"
+        loader = "RaceLoaderBeforeAda" if self.model.variant.startswith("-before-ada") else "UNETLoader"
         return prompt.add("loader", loader, unet_name=name, weight_dtype="default"), random, random
 
     def _control(self, prompt: Prompt, positive: Link, negative: Link) -> tuple[Link, Link]:
@@ -252,10 +258,10 @@ class Job:
             model = prompt.add(
                 "lora", "LoraLoaderModelOnly", model=model, lora_name=name, strength_model=self.lora_strength
             )
-        if self.probe:
-            model = prompt.add("probe", self.probe, model=model)
         if node := _VARIANTS.get(self.model.variant):
             model = prompt.add("variant", node[0], model=model, **node[1])
+        if self.probe:
+            model = prompt.add("probe", self.probe, model=model)
         if self.attention_patch:
             model = prompt.add("patch", "RaceAttentionPatch", model=model)
         return prompt.add("fp32", "ModelComputeDtype", model=model, dtype="fp32") if self.fp32 else model

@@ -32,7 +32,7 @@ FORMATS: dict[str, tuple[Any, ...]] = {
     "mixed": ({**_INT8, "convrot": True}, _FP8, None),
 }
 """What a file says of the linear layers in its blocks, in turn."""
-_IN_BF16 = ("flux", "z-image", "qwen-image", "krea2", "h3", "ltx2", "qwen3")
+_IN_BF16 = ("flux", "z-image", "qwen-image", "krea2", "h3", "ltx2", "qwen3", "qwen25", "gemma3")
 _QUANTISED_FOLDERS = ("diffusion_models", "text_encoders")
 _PIPELINE = "diffusers/sdxl"
 _TYPE_NAMES = {
@@ -141,7 +141,7 @@ def _write(
         scale = next((scale for part, scale in _SCALES.items() if part in name), 1)
         spread = (shape[0] / shape.numel()) ** 0.5 * scale if len(shape) > 1 else 0.1
         sources[name] = (spread, int(len(shape) < 2 and name.endswith(gains)), usual)
-        block = re.match(r"(\w*blocks|\w*layers|encoder\.block)\.\d+", name)
+        block = re.match(r"(\w*blocks|\w*layers|model\.layers|encoder\.block)\.\d+", name)
         if formats and block and name.endswith("weight") and len(shape) == 2 and shape[1] % 256 == 0:
             turns[block[0]] += 1
             if described := formats[turns[block[0]] % len(formats)]:

@@ -3,9 +3,7 @@
 import re
 import shutil
 import statistics
-import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -16,12 +14,13 @@ from ..compile.utils.peak_memory import GIB
 from .ablation import ablation
 from .client import Outcome
 from .lane import Kernels, Lane, gpu_ms
+from .measuring_nodes import compare_speedups, status_against_benchmark
 from .prompts import MODELS, Model, Prompt
 from .random_weights import file_name
 from .results import ACTIVATIONS, GPU_TIME, MEMORY, OUTSIDE_ATTENTION, REST, STEP
 from .server import Server
 from .texts import LONG_TEXT
-from .whole_jobs import ESRGAN, WHOLE_JOBS, upscaled, whole_job
+from .whole_jobs import ESRGAN, WHOLE_JOBS, detailer, upscaled, whole_job
 
 _ACCURACY_STEPS = 4
 _VAES = {
@@ -34,8 +33,6 @@ _VAES = {
     "flux2": ("Flux.2", (1,)),
 }
 """Each with its title, and the numbers of frames that it decodes."""
-_CONTEXT_BYTES = GIB // 2
-_SECONDS_TO_NOTICE = 2.0  # Dynamic VRAM reads the card's free memory no more often.
 _KINDS_OF_KERNEL = {
     "row kernels": r"^quickstep_rows",
     "attention": r"flash|sdpa|fmha|^_attend|attn_kernel",
@@ -229,10 +226,10 @@ def upscale(lane: Lane) -> None:
         lane.figures["GPU time of a 4× upscale by ESRGAN, ms"] = gpu_ms(kernels)
 
 
-def _kernels_of_a_step(lane: Lane) -> Kernels:
+def _kernels_of_a_step(lane: Lane, lora_strength: float = 0.0) -> Kernels:
     """The difference between a short and a longer run."""
-    lane.run(steps=8)  # Earlier scenarios may have left the model to load, or its graphs to capture.
-    runs = [lane.probe("RaceProfile", steps=steps) for steps in (2, 6)]
+    lane.run(steps=8, lora_strength=lora_strength)  # The model may still have to load, or to capture its graphs.
+    runs = [lane.probe("RaceProfile", steps=steps, lora_strength=lora_strength) for steps in (2, 6)]
     return {
         name: [(now - before) / 4 for now, before in zip(totals, runs[0].get(name, (0, 0)), strict=True)]
         for name, totals in runs[1].items()
@@ -261,24 +258,9 @@ def activations(lane: Lane) -> None:
         lane.figures[ACTIVATIONS] = lane.probe("RacePeakMemory", steps=2) / GIB
 
 
-@contextmanager
-def _on_a_card_of(gib: float, lane: Lane) -> Iterator[None]:
-    """This process holds the rest of the card. Half a GiB stands for the CUDA context."""
-    lane.unload()
-    rest = torch.cuda.mem_get_info()[0] - gib * GIB + _CONTEXT_BYTES
-    ballast = [torch.empty(max(0, int(rest)), dtype=torch.uint8, device="cuda")]
-    try:
-        time.sleep(_SECONDS_TO_NOTICE)
-        lane.run(steps=1)
-        yield
-    finally:
-        ballast.clear()
-        torch.cuda.empty_cache()
-
-
 def budgets(lane: Lane) -> None:
     for budget in lane.job.model.budgets if torch.cuda.is_available() else ():
-        with _on_a_card_of(budget, lane):
+        with lane.on_a_card_of(budget):
             lane.figures[f"step in {budget} GiB, ms"] = lane.clocked_step_ms(16)
             lane.figures[f"path in {budget} GiB"] = lane.path
             if lane.path.startswith("Plain ComfyUI"):
@@ -286,15 +268,18 @@ def budgets(lane: Lane) -> None:
 
 
 def paged(lane: Lane) -> None:
-    """On the smallest of the model's cards."""
-    if torch.cuda.is_available():
-        with _on_a_card_of(budget := lane.job.model.budgets[0], lane):
-            lane.figures[f"step in {budget} GiB, ms"] = lane.clocked_step_ms(8)
-            lane.figures[f"path in {budget} GiB"] = lane.path
-            kernels = _kernels_of_a_step(lane)
-        lane.figures[f"GPU time in {budget} GiB, ms"] = gpu_ms(kernels)
-        uploads = sum(ms for name, (ms, _) in kernels.items() if name.startswith("Memcpy HtoD"))
-        lane.figures[f"copies in {budget} GiB, ms"] = uploads
+    """On the smallest of the model's cards, without and with a LoRA."""
+    if not torch.cuda.is_available():
+        return
+    with lane.on_a_card_of(budget := lane.job.model.budgets[0]):
+        for where, strength in ((f"in {budget} GiB", 0.0), (f"in {budget} GiB with a LoRA", 0.7)):
+            lane.figures[f"first 4-step prompt {where}, s"] = lane.run(steps=4, lora_strength=strength).seconds
+            lane.figures[f"step {where}, ms"] = lane.clocked_step_ms(8, lora_strength=strength)
+            lane.figures[f"path {where}"] = lane.path
+            kernels = _kernels_of_a_step(lane, lora_strength=strength)
+            lane.figures[f"GPU time {where}, ms"] = gpu_ms(kernels)
+            uploads = sum(ms for name, (ms, _) in kernels.items() if name.startswith("Memcpy HtoD"))
+            lane.figures[f"copies {where}, ms"] = uploads
 
 
 def short_prompts(lane: Lane) -> None:
@@ -302,7 +287,7 @@ def short_prompts(lane: Lane) -> None:
     if not torch.cuda.is_available():
         return
     job, other = lane.job, {"model": MODELS["sd15"], "width": 512, "height": 512}
-    with _on_a_card_of(8, lane):
+    with lane.on_a_card_of(8):
         sizes = [lane.run(steps=3, width=job.width - less, height=job.height + less) for less in (64, 128, 192)]
         turns = [lane.run(steps=3, **changes) for changes in (other, {}, other, {})]
     lane.figures["3-step prompt at a new size in 8 GiB, s"] = statistics.median(each.seconds for each in sizes)
@@ -330,12 +315,15 @@ SCENARIOS = {
     "short-prompts": Scenario(short_prompts, files=("checkpoints/sd15",)),
     "attention-patch": Scenario(attention_patch),
     "ablation": Scenario(ablation),
+    "status": Scenario(status_against_benchmark, needs=("loras",), for_transformers=True),
+    "compare": Scenario(compare_speedups, for_transformers=True),
     # The profiler slows its server's later launches.
     "whole-job": Scenario(
         whole_job, files_by_model={name: job.files for name, job in WHOLE_JOBS.items()}, for_transformers=True
     ),
     "upscale": Scenario(upscale, files=(ESRGAN,)),
     "profile": Scenario(profile, for_slow_builders=True, for_transformers=True),
-    "paged": Scenario(paged, for_transformers=True),
+    "detailer": Scenario(detailer),
+    "paged": Scenario(paged, needs=("loras",), for_transformers=True),
     "restart": Scenario(restart, for_transformers=True, waits_on_the_cpu=True),
 }

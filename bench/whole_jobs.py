@@ -1,7 +1,10 @@
 """Jobs from a new prompt to a saved file, with a Compile node on each of their models."""
 
+import random
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +13,7 @@ from .client import Outcome
 from .lane import Lane, gpu_ms
 from .prompts import Job, Link, Prompt
 from .random_weights import file_name
-from .results import JOB_GPU_TIME, JOB_TIME
+from .results import JOB_TIME
 from .texts import SHORT_TEXT
 
 _QWEN3, _UMT5 = "text_encoders/qwen3-4b", "text_encoders/umt5.fp8"
@@ -26,6 +29,8 @@ class WholeJob(NamedTuple):
     add_nodes: Callable[[Job, Prompt], Stages]
     files: tuple[str, ...]
     """Beside the model's own."""
+    card_gib: float | None = None
+    """Set if the job is run on a small card."""
 
 
 def _transformer(job: Job, prompt: Prompt, node_id: str, file: str) -> Link:
@@ -91,38 +96,76 @@ def _sdxl(job: Job, prompt: Prompt) -> Stages:
     return {"text": ["positive", 0], "sampling": ["sampler", 0], "decode": ["decode", 0], "upscale": large}
 
 
+def _with_an_int8_encoder(encoder: str, kind: str, vae: str, job: Job, prompt: Prompt) -> Stages:
+    """Eight steps. The encoder runs first, but the sampler keeps the random conditioning of the other scenarios."""
+    prompt.update(replace(job, steps=8, text=SHORT_TEXT).prompt())
+    samples, noise = prompt.pop("latent")["inputs"]["samples"], prompt.pop("positive")
+    text = _text(job, prompt, encoder, kind)
+    noise = prompt.add("noise", noise["class_type"], **noise["inputs"])
+    conditioning = prompt.add("after", "RaceAfter", value=noise, first=text)
+    prompt["sampler"]["inputs"] |= {"positive": conditioning, "negative": conditioning}
+    pictures = _decoded(job, prompt, samples, vae)
+    if job.model.streams:
+        video = prompt.add("frames", "CreateVideo", images=pictures, fps=24)
+        prompt.add(_SAVED, "SaveVideo", video=video, filename_prefix="race", format="auto", codec="auto")
+    else:
+        prompt.add(_SAVED, "SaveImage", images=pictures, filename_prefix="race")
+    return {"text": text, "sampling": ["sampler", 0], "decode": pictures}
+
+
+def _in_12_gib(encoder: str, kind: str, vae: str) -> WholeJob:
+    files = (f"text_encoders/{encoder}.int8", f"vae/{vae}")
+    return WholeJob(partial(_with_an_int8_encoder, files[0], kind, files[1]), files, card_gib=12)
+
+
 WHOLE_JOBS = {
     "z-image": WholeJob(_z_image, (_QWEN3, "vae/flux")),
     "wan14b.fp8": WholeJob(_wan, (_UMT5, _SECOND_EXPERT, "vae/wan")),
     "sdxl": WholeJob(_sdxl, (ESRGAN,)),
+    "qwen-image.int8-int8-attention": _in_12_gib("qwen25-7b", "qwen_image", "wan"),
+    "h3.int8-int8-attention": _in_12_gib("qwen3vl-32b", "minimax", "h3"),
+    "ltx2.fp8-int8-attention": _in_12_gib("gemma3-12b", "ltxv", "ltx"),
 }
 
 
 def whole_job(lane: Lane) -> None:
-    def new_prompt() -> tuple[Prompt, Stages]:
+    card_gib = WHOLE_JOBS[lane.job.model.name].card_gib
+    with lane.on_a_card_of(card_gib) if card_gib and torch.cuda.is_available() else nullcontext():
+        _time_the_whole_job(lane)
+
+
+def _time_the_whole_job(lane: Lane) -> None:
+    """The third job is timed, since the first builds and the second may measure its own gain."""
+    for _ in range(3):
         seed, prompt = lane.new_seed(), Prompt()
         job = replace(lane.job, whole_pipeline=True, seed=seed, text=f"{_TEXT}, {seed}")
-        return prompt, WHOLE_JOBS[job.model.name].add_nodes(job, prompt)
+        stages = WHOLE_JOBS[job.model.name].add_nodes(job, prompt)
+        outcome = lane.send(prompt)
+    lane.figures[JOB_TIME], lane.figures["path of the whole job"] = outcome.seconds, lane.path
+    for name, node in {**{name: result[0] for name, result in stages.items()}, "saving": _SAVED}.items():
+        is_of_the_stage = (lambda each: each.startswith("sampler")) if name == "sampling" else node.__eq__
+        seconds = sum(seconds for each, seconds in outcome.node_seconds.items() if is_of_the_stage(each))
+        lane.figures[f"whole job's {name}, s"] = seconds
 
-    def up_to(result: Link, prompt: Prompt) -> Outcome:
-        """The server has the results of the earlier stages in its cache."""
-        prompt.pop(_SAVED, None)
-        prompt.add("sink", "RaceSink", anything=result)
+
+def detailer(lane: Lane) -> None:
+    """A base picture, a hires pass, and six crops of sizes that no earlier job had."""
+
+    def run() -> Outcome:
+        job = replace(lane.job, seed=lane.new_seed())
+        prompt, chooser = job.prompt(), random.Random(job.seed)
+        crops = [(chooser.randrange(job.width // 2, job.width, 8), job.height) for _ in range(6)]
+        for number, (width, height) in enumerate([(job.width * 3 // 2, job.height * 3 // 2), *crops]):
+            inputs = {"upscale_method": "bilinear", "width": width, "height": height, "crop": "disabled"}
+            samples = prompt["latent"]["inputs"]["samples"]
+            resized = prompt.add(f"resize {number}", "LatentUpscale", samples=samples, **inputs)
+            again = prompt["sampler"]["inputs"] | {"latent_image": resized, "steps": job.steps // 2, "denoise": 0.5}
+            prompt["latent"]["inputs"]["samples"] = prompt.add(f"sampler {number}", "KSampler", **again)
         return lane.send(prompt)
 
-    prompt, stages = new_prompt()
-    up_to([*stages.values()][-1], prompt)
-    prompt, stages = new_prompt()
-    up_to(stages["text"], prompt)
-    lane.figures[JOB_TIME] = lane.warm_seconds(lambda: lane.send(new_prompt()[0]))
-    lane.figures["path of the whole job"] = lane.path
-    text_seconds = lane.warm_seconds(lambda: up_to(stages["text"], new_prompt()[0]))
-    lane.figures["whole job's text, ms"] = text_seconds * 1000
+    run()
+    lane.figures["job with a hires pass and six crops, s"] = run().seconds
     if torch.cuda.is_available():
-        prompt, stages = new_prompt()
-        times = {}
-        for name, result in stages.items():
-            with lane.profiled() as kernels:
-                up_to(result, prompt)
-            times[f"GPU time of the whole job's {name}, ms"] = gpu_ms(kernels)
-        lane.figures |= {JOB_GPU_TIME: sum(times.values()), **times}
+        with lane.profiled() as kernels:
+            run()
+        lane.figures["GPU time of a job with a hires pass and six crops, ms"] = gpu_ms(kernels)

@@ -82,6 +82,15 @@ class RaceRandomConditioning:
         return ([[context, {"pooled_output": pooled}]],)
 
 
+class RaceAfter:
+    """Passes `value` on, once `first` has been made."""
+
+    INPUT_TYPES, RETURN_TYPES, FUNCTION = _inputs(value="*", first="*"), ("*",), "run"
+
+    def run(self, value: object, first: object) -> tuple[object]:
+        return (value,)
+
+
 class RaceLoaderBeforeAda(nodes.UNETLoader):  # type: ignore[misc]
     """Loads an fp8 file as on an RTX 30 card, where the host unpacks each weight before its matmul."""
 
