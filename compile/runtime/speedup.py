@@ -67,6 +67,8 @@ class Speedup:
         """The highest tier that is not known to be slower than the host, and the sample that counts."""
         self.samples: list[Sample] = []
         self.has_had_a_run = False
+        self.has_waited = True
+        """Whether the latest call has left the device idle, as building and timing do."""
         self._rounds = 0
         self._unread: deque[Stopwatch] = deque(maxlen=_RECENT_CALLS)
         self._recent_ms: deque[float] = deque(maxlen=_RECENT_CALLS)

@@ -50,8 +50,7 @@ class StepTimer:
     def start_region(self, call: Call[Any, Any]) -> None:
         if self._begun is None:
             speedup = self._speedups.of(call, self._node.settings)
-            may_come_again = self._run.expects_its_sizes_again or speedup.has_had_a_run
-            if may_come_again and not self._run.is_being_timed and speedup.wants_a_sample:
+            if self._is_a_sample_due(speedup, call):
                 self._host.end_recording()  # The trial keeps some of the call's tensors.
                 self._trial = HostTrial(self._host, call.device)
             self._begun = speedup, Stopwatch(call.device)
@@ -80,12 +79,19 @@ class StepTimer:
             speedup, stopwatch = self._begun
             stopwatch.stop()
             status.times.add(CallKind(self._size, speedup if is_comparable else None), stopwatch)
+            speedup.has_waited = not is_typical or trial is not None
             if is_typical:
                 speedup.add_our_call(stopwatch)
         if status.unit == "call":
             status.end_step(wait=self._is_alone)
         if is_typical and trial is not None and self._begun is not None:
             self._take_a_sample(trial, *self._begun)
+
+    def _is_a_sample_due(self, speedup: Speedup, call: Call[Any, Any]) -> bool:
+        if speedup.has_waited and call.runs_at_each_step and not call.is_a_block:
+            return False  # Python normally works ahead of a whole model's graph, and this call would look slower.
+        may_come_again = self._run.expects_its_sizes_again or speedup.has_had_a_run
+        return may_come_again and not self._run.is_being_timed and speedup.wants_a_sample
 
     def _take_a_sample(self, trial: HostTrial, speedup: Speedup, stopwatch: Stopwatch) -> None:
         try:

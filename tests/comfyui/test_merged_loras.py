@@ -42,6 +42,7 @@ def ram(monkeypatch):
     monkeypatch.setattr(
         loaded("compile.comfyui.weights.merged"), "psutil", SimpleNamespace(virtual_memory=lambda: state)
     )
+    monkeypatch.setattr(loaded("compile.runtime.speedup"), "_MOST_ROUNDS", 0)  # To time the host would merge too.
     monkeypatch.setattr(comfy.model_patcher.LowVramPatch, "__call__", not_foreign(counted))
     monkeypatch.setattr(management, "pin_memory", lambda memory: state.pinned.add(memory.data_ptr()) or pin(memory))
     monkeypatch.setattr(management, "unpin_memory", lambda each: state.pinned.discard(each.data_ptr()) or unpin(each))

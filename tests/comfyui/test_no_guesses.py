@@ -287,7 +287,7 @@ def test_a_patched_unet_is_checked_against_the_host(monkeypatch):
     plain.model.set_model_attn1_replace(lambda query, key, value, _: -value, "input", 1)
     plain.model.set_model_attn2_replace(lambda query, key, value, _: -query, "input", 1)
     fast = plain.compiled()
-    assert error(fast.sample(), plain.sample()) < UNET_TOLERANCE and "host" in fast.paths and "fused" not in fast.paths
+    assert_matches(fast, plain, ["host"])
     assert "in its self-check" in fast.status.line()
 
 

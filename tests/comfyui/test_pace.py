@@ -63,18 +63,18 @@ def test_timing_the_host_changes_no_picture_and_is_remembered(name, trials):
     def fresh():
         return Setup.of(load_unet(), size=32).compiled() if name == "unet" else compiled(family_setup(name))
 
-    setup = fresh().but(steps=5)
+    setup = fresh().but(steps=10)
     setup.but(steps=1).sample_repeatably()
     timed = streams_of(setup.sample())
     assert len(trials) == 2 and setup.status.gain is not None
     assert all(map(torch.equal, timed, streams_of(setup.sample()))) and not setup.status.checks
-    loaded_again = fresh().but(steps=4)
+    loaded_again = fresh().but(steps=8)
     loaded_again.sample()
     assert len(trials) == 2 and loaded_again.status.gain is not None
 
 
 def test_another_size_or_a_lora_is_measured_anew_and_another_prompt_is_not(trials):
-    setup = sized(compiled(plain_setup("flux").but(steps=5)), "flux", 32, 32)
+    setup = sized(compiled(plain_setup("flux").but(steps=8)), "flux", 32, 32)
     for changed, expected in (
         (setup, 2),
         (sized(setup, "flux", 32, 32, tokens=21), 2),
@@ -99,7 +99,7 @@ def test_foreign_code_is_never_timed(trials):
 
 
 def test_an_attention_of_the_hosts_own_is_timed(trials, monkeypatch):
-    setup = compiled(plain_setup("wan").but(steps=5))
+    setup = compiled(plain_setup("wan").but(steps=8))
     if hasattr(setup.model, "set_model_optimized_attention"):
         setup.model.set_model_optimized_attention(attention.attention_basic)
     else:

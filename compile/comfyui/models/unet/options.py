@@ -68,7 +68,8 @@ def _scaled_values(query: Tensor, key: Tensor, value: Tensor, *_: object) -> tup
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, extra: Options) -> Tensor:
-    return plain_attention(extra["attn_precision"], query, key, value, extra["n_heads"]) * _GAIN
+    """A replacement may sit on a single block, where a mild change would hide within fp16's tolerance."""
+    return -plain_attention(extra["attn_precision"], query, key, value, extra["n_heads"])
 
 
 def _override(usual: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
