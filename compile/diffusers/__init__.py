@@ -12,6 +12,7 @@ from ..config.settings import parse_settings
 from ..utils.user_folder import user_folder, without_tilde
 from .fast_forward import FastForward, Turns
 from .parts import ComponentCall, TransformerCall, UNetCall, VaeCall
+from .video_vae import VideoDecodeCall, VideoEncodeCall, is_a_video_vae
 
 Pipeline = TypeVar("Pipeline")
 
@@ -22,6 +23,7 @@ _PARTS: dict[str, type[ComponentCall]] = {
     "vae.decoder": VaeCall,
     "vae.encoder": VaeCall,
 }
+_VIDEO_HALVES: dict[str, type[ComponentCall]] = {"decoder": VideoDecodeCall, "encoder": VideoEncodeCall}
 
 
 def compile_pipeline(
@@ -44,10 +46,12 @@ def compile_pipeline(
     settings = parse_settings(backend, mode, channels_last, cuda_graphs, dynamic, text)
     cache = Cache((chosen_folder() or user_folder() / "cache") if cache_dir is None else without_tilde(cache_dir))
     statuses, turns = {}, Turns()
-    for name, kind in _PARTS.items():
+    for name, usual_kind in _PARTS.items():
         component, _, child = name.partition(".")
         owner = getattr(pipeline, component, None)
-        module = getattr(owner, child, None) if child else owner
+        module, kind = getattr(owner, child, None) if child else owner, usual_kind
+        if child and is_a_video_vae(owner):
+            module, kind = owner, _VIDEO_HALVES[child]
         if isinstance(owner, nn.Module) and isinstance(module, nn.Module):
             statuses[name] = FastForward.install(module, owner, kind, settings, cache, turns).status
     if not statuses:

@@ -23,13 +23,14 @@ from ..utils.outcome import Cause, Unsupported
 from .hooks import has_only_known_hooks, innermost_forward
 from .lora import is_plain_lora
 from .parts import ComponentCall, Keywords, TransformerCall
+from .video_vae import FRAME_CACHES, VideoDecodeCall, VideoEncodeCall
 
 _OF_HOOKS = ("_hf_hook", "_old_forward", "_diffusers_hook")
 
 
 class _DiffusersRules(GuardRules):
     def is_bookkeeping(self, module: nn.Module, name: str) -> bool:
-        return name in _OF_HOOKS or (name == "scaling" and is_plain_lora(module))
+        return name in _OF_HOOKS or name in FRAME_CACHES or (name == "scaling" and is_plain_lora(module))
 
     def knows_the_forward(self, module: nn.Module) -> bool:
         return has_only_known_hooks(module)
@@ -38,7 +39,7 @@ class _DiffusersRules(GuardRules):
 _RULES = _DiffusersRules(
     homes=("diffusers.", "peft."),
     models=("diffusers.models.",),
-    around_root=True,
+    entries=("forward", VideoDecodeCall.method, VideoEncodeCall.method),
     follows_types=True,
     who_replaces_methods="sequential offloading or a cache",
 )
@@ -70,18 +71,18 @@ class FastForward:
         self._module, self._owner, self._kind, self._cache = module, owner, kind, cache
         self._replaced: Callable[..., Any] | None = None
         """Another library's forward, which was there first."""
-        self.__signature__ = inspect.signature(type(module).forward.__get__(module))
+        self.__signature__ = inspect.signature(kind.own_method(module))
         self.status = Status(host_name="diffusers")
         self._settings, self._turns = settings, turns
         self._runners: dict[torch.device, Runner] = {}
         self._output_classes: list[type] = []
 
     @classmethod
-    def install(cls, module: nn.Module, *details: Any) -> "FastForward":
+    def install(cls, module: nn.Module, owner: nn.Module, kind: type[ComponentCall], *details: Any) -> "FastForward":
         """Takes the place of an earlier one. It goes beneath the hooks that bring the model to the card."""
-        table, name = innermost_forward(module, cls)
-        earlier = replacement(module, name) if table is vars(module) and name == "forward" else None
-        table[name] = forward = cls(module, *details)
+        table, name = innermost_forward(module, cls) if kind.method == "forward" else (vars(module), kind.method)
+        earlier = replacement(module, name) if table is vars(module) and name == kind.method else None
+        table[name] = forward = cls(module, owner, kind, *details)
         forward._replaced = earlier._replaced if isinstance(earlier, cls) else earlier
         return forward
 
@@ -90,7 +91,7 @@ class FastForward:
         return {**vars(self), "_runners": {}}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        plain = partial(self._replaced or partial(type(self._module).forward, self._module), *args, **kwargs)
+        plain = partial(self._replaced or self._kind.own_method(self._module), *args, **kwargs)
         if torch.compiler.is_dynamo_compiling():
             return plain()
         with self._turns.lock:

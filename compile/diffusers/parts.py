@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
+from types import MethodType
 from typing import Any, ClassVar
 
 import torch
@@ -26,6 +27,7 @@ Keywords = dict[str, Any]
 class ComponentCall(Call[nn.Module, Keywords]):
     has_plain_layers: ClassVar[bool] = True
     """Whether our layers stand in for torch's. Otherwise all modules keep their classes."""
+    method: ClassVar[str] = "forward"
     rewrite: ClassVar[Callable[[nn.Module, Toolkit], None]]
 
     as_given: Keywords
@@ -39,6 +41,11 @@ class ComponentCall(Call[nn.Module, Keywords]):
         """The factor that this call puts on all LoRAs."""
         tables = (each for name, each in self.as_given.items() if name.endswith("attention_kwargs") and each)
         return float(next((each["scale"] for each in tables if "scale" in each), 1.0))
+
+    @classmethod
+    def own_method(cls, module: nn.Module) -> Callable[..., Any]:
+        """That of the module's class, whatever stands in its place on the module."""
+        return MethodType(getattr(type(module), cls.method), module)
 
     @staticmethod
     def inputs_for_twin(given: Keywords) -> Keywords:
@@ -65,18 +72,18 @@ class ComponentCall(Call[nn.Module, Keywords]):
         return "the model is offloaded, and a graph would keep memory on the card" if self.is_offloaded else None
 
     def run_twin(self, model: nn.Module, inputs: Keywords, pieces: Pieces) -> object:
-        return map_tensors(Tensor.contiguous, model.forward(**inputs))
+        return map_tensors(Tensor.contiguous, getattr(model, self.method)(**inputs))
 
     def run_reference(self, inputs: Keywords) -> object:
         given = fresh_containers(self.as_given)
         if "return_dict" not in given:
-            return type(self.module).forward(self.module, **given)
-        result = type(self.module).forward(self.module, **given | {"return_dict": True})
+            return self.own_method(self.module)(**given)
+        result = self.own_method(self.module)(**given | {"return_dict": True})
         self.output_classes[:] = [type(result)]
         return result.to_tuple()
 
     def run_host(self) -> object:
-        return type(self.module).forward(self.module, **self.as_given)
+        return self.own_method(self.module)(**self.as_given)
 
 
 class UNetCall(ComponentCall):

@@ -24,8 +24,8 @@ class GuardRules:
     """Those among them that hold the models' arithmetic. Packs often replace the loader's functions, in others."""
     weight_patches: tuple[str, ...] = ()
     """Attributes that list functions which the host applies to a weight on each call."""
-    around_root: bool = False
-    """Whether we are the root's `forward`, so that its hooks run around us."""
+    entries: tuple[str, ...] = ()
+    """The root's methods in whose place we may stand. The root's hooks then run around us."""
     follows_types: bool = False
     """Whether a weight of another type is a change. A host that casts its weights has no use for that."""
     who_replaces_methods: str = "a bypass LoRA or an object patch"

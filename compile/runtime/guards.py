@@ -110,7 +110,7 @@ class _Snapshot:
         for module in modules:
             groups[(type(module), module is root, *vars(module))].append(module)
         reasons = [*_foreign_in_classes(self._classes, modules, rules), *_foreign_in_globals(namespaces, rules)]
-        outside = (*HOOKS, "forward") if rules.around_root else ("forward",) if is_traced else ()
+        outside = (*HOOKS, *rules.entries) if rules.entries else ("forward",) if is_traced else ()
         for group in groups.values():
             reasons += self._add_group(group, outside if group[0] is root else ())
         self.unsupported_reason = next(iter(reasons), None)

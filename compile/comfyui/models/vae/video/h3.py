@@ -11,12 +11,12 @@ from torch import Tensor
 
 from .....modeling.copying import with_globals
 from .....modeling.toolkit import Toolkit
+from .....modeling.video import arranged, joined
 from .....utils.outcome import Unsupported
 from ....twin import Architecture
 from ....weights.formats.weight import borrowed
-from .frames import joined
 from .kind import HostCode, VideoKind, VideoTwin, require_channels_last, require_group_norm
-from .layers import arranged, video_twin
+from .layers import video_twin
 
 _HOST = HostCode("minimax.vae")
 _CONVOLUTIONS = _HOST.classes("CausalConv3d")

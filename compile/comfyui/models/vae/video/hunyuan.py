@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from .....modeling.copying import with_globals
 from .....modeling.layers import GroupNorm
 from .....modeling.toolkit import Toolkit
+from .....modeling.video import RMSNorm, arranged, arranging, enlarged, joined
 from ....twin import Architecture
-from .frames import enlarged, joined
 from .kind import HostCode, VideoKind, VideoTwin, require_channels_last, require_group_norm
-from .layers import CONVOLUTIONS, RMSNorm, arranged, arranging, video_twin
+from .layers import CONVOLUTIONS, video_twin
 
 _HOST = HostCode("modules.diffusionmodules.model", "hunyuan_video.vae_refiner")
 _BLOCKS = _HOST.classes("Encoder", "Decoder", "ResnetBlock", "Upsample", "Downsample", "UpSmpl", "DnSmpl")

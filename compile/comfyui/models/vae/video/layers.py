@@ -1,6 +1,6 @@
 """What stands in a video VAE's twin for the host's convolutions and norms."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -10,23 +10,11 @@ from torch import Tensor, nn
 
 from .....modeling.copying import copy_module
 from .....modeling.toolkit import NARROWEST_FOR_KERNELS, Toolkit
+from .....modeling.video import BORDER_SOURCES, arranged, joined
 from .....ops.operations import Operations
-from .frames import BORDER_SOURCES, joined
 from .kind import VideoTwin
 
 CONVOLUTIONS = (comfy.ops.disable_weight_init.Conv2d, comfy.ops.disable_weight_init.Conv3d)
-_NORMALIZE_EPS = 1e-24
-"""The square of the shortest length that `F.normalize` divides by."""
-
-
-def arranged(video: Tensor) -> Tensor:
-    """A video or an image, channels_last. Unlike `contiguous`, this also settles the strides of axes of size 1."""
-    pixels = video.movedim(1, -1).contiguous()
-    return pixels.view(-1).view(pixels.shape).movedim(-1, 1)
-
-
-def arranging(forward: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda video, *args, **kwargs: forward(arranged(video), *args, **kwargs)
 
 
 def video_twin(module: nn.Module, kit: Toolkit, attentions: tuple[type, ...] = ()) -> VideoTwin:
@@ -69,17 +57,3 @@ def _we_pad(conv: Any, video: Tensor) -> bool:
     if getattr(comfy.ops, "NVIDIA_MEMORY_CONV_BUG_WORKAROUND", False) and video.dtype != torch.float32:
         return False
     return conv.padding_mode in BORDER_SOURCES and conv.padding == (0, 1, 1)
-
-
-class RMSNorm(nn.Module):
-    """For a host's norm that brings each pixel to the length `scale` and multiplies it by `gamma`."""
-
-    def __init__(self, ops: Operations, norm: Any, silu: bool) -> None:
-        super().__init__()
-        self._ops, self._norm, self._silu = ops, norm, silu
-        ops.shapes.unit_norms.add(len(norm.gamma))
-
-    def forward(self, video: Tensor) -> Tensor:
-        weight = self._norm.gamma.to(video).flatten()
-        pixels = video.movedim(1, -1).contiguous()
-        return self._ops.unit_norm(pixels, weight, self._norm.scale, _NORMALIZE_EPS, self._silu).movedim(-1, 1)

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from .....modeling.copying import with_globals
 from .....modeling.toolkit import Toolkit
+from .....modeling.video import arranging, cat
 from .....ops.operations import Operations
 from .....utils.outcome import Unsupported
 from ....twin import Architecture
-from .frames import cat
 from .kind import HostCode, VideoKind, VideoTwin, require_channels_last
-from .layers import CONVOLUTIONS, arranging, video_twin
+from .layers import CONVOLUTIONS, video_twin
 
 _HOST = HostCode("lightricks.vae.causal_video_autoencoder")
 _TORCH = SimpleNamespace(**{**vars(torch), "cat": cat})

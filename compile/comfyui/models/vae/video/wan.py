@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from .....modeling.copying import with_globals
 from .....modeling.toolkit import Toolkit
+from .....modeling.video import RMSNorm, arranging, cat, enlarged
 from .....ops.operations import Operations
 from ....twin import Architecture
-from .frames import cat, enlarged
 from .kind import HostCode, VideoKind, VideoTwin, require_channels_last
-from .layers import CONVOLUTIONS, RMSNorm, arranging, video_twin
+from .layers import CONVOLUTIONS, video_twin
 
 _HOST = HostCode("wan.vae", "wan.vae2_2")
 

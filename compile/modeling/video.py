@@ -1,14 +1,29 @@
-"""Joins, pads and enlarges videos into channels_last, which torch's own 3-D operations would leave."""
+"""Joins, pads, enlarges and norms videos in channels_last, which torch's own 3-D operations would leave."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from ..ops.operations import Operations
 
 _FRAME_AXIS = 2
 _WORD = torch.int64
 BORDER_SOURCES = {"replicate": 1, "reflect": 2}
 """For each padding mode: how far inside lies the pixel that the border repeats."""
+_NORMALIZE_EPS = 1e-24
+"""The square of the shortest length that `F.normalize` divides by."""
+
+
+def arranged(video: Tensor) -> Tensor:
+    """A video or an image, channels_last. Unlike `contiguous`, this also settles the strides of axes of size 1."""
+    pixels = video.movedim(1, -1).contiguous()
+    return pixels.view(-1).view(pixels.shape).movedim(-1, 1)
+
+
+def arranging(forward: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda video, *args, **kwargs: forward(arranged(video), *args, **kwargs)
 
 
 def joined(videos: Sequence[Tensor], border: str | None = None) -> Tensor:
@@ -56,3 +71,17 @@ def _is_whole_words(pixels: Tensor) -> bool:
     *strides, last = pixels.stride()
     counts = (pixels.shape[-1], int(pixels.storage_offset()), *strides)
     return last == 1 and not any(count * pixels.itemsize % _WORD.itemsize for count in counts)
+
+
+class RMSNorm(nn.Module):
+    """For a host's norm that brings each pixel to the length `scale` and multiplies it by `gamma`."""
+
+    def __init__(self, ops: Operations, norm: Any, silu: bool) -> None:
+        super().__init__()
+        self._ops, self._norm, self._silu = ops, norm, silu
+        ops.shapes.unit_norms.add(len(norm.gamma))
+
+    def forward(self, video: Tensor) -> Tensor:
+        weight = self._norm.gamma.to(video).flatten()
+        pixels = video.movedim(1, -1).contiguous()
+        return self._ops.unit_norm(pixels, weight, self._norm.scale, _NORMALIZE_EPS, self._silu).movedim(-1, 1)
