@@ -267,6 +267,11 @@ def budgets(lane: Lane) -> None:
                 lane.figures[f"step in {budget} GiB over plain's, by turns"] = lane.share_of_plain(rounds=7)
 
 
+def profile_with_a_lora(lane: Lane) -> None:
+    if torch.cuda.is_available():
+        lane.figures["GPU time with a LoRA, ms"] = gpu_ms(_kernels_of_a_step(lane, lora_strength=0.7))
+
+
 def paged(lane: Lane) -> None:
     """On the smallest of the model's cards, without and with a LoRA."""
     if not torch.cuda.is_available():
@@ -323,6 +328,7 @@ SCENARIOS = {
     ),
     "upscale": Scenario(upscale, files=(ESRGAN,)),
     "profile": Scenario(profile, for_slow_builders=True, for_transformers=True),
+    "lora-profile": Scenario(profile_with_a_lora, needs=("loras",), for_transformers=True),
     "detailer": Scenario(detailer),
     "paged": Scenario(paged, needs=("loras",), for_transformers=True),
     "restart": Scenario(restart, for_transformers=True, waits_on_the_cpu=True),

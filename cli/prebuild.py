@@ -73,6 +73,7 @@ def _samples(card: fused.Card, dtype: torch.dtype) -> Iterator[Any]:
     yield from fused.kernels("gguf").samples(_SHAPES, zeros)
     if card.has_fast_matmuls():
         yield from fused.kernels("int8_matmul").samples(_SHAPES, zeros)
+        yield from fused.kernels("gguf").lora_samples(zeros) if dtype.itemsize == 2 else ()
 
 
 def _ptx(built: Any, architecture: int) -> dict[str, Any]:

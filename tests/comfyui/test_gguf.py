@@ -1,6 +1,7 @@
 """GGUF models run fast and follow their LoRAs. QUICKSTEP_TEST_PACKS puts the real pack in the stand-in's place."""
 
 from collections import Counter
+from unittest import mock
 
 import comfy.sd
 import pytest
@@ -26,9 +27,9 @@ def unpacked(monkeypatch):
     kernel, counts = loaded("compile.ops.kernels.gguf"), Counter()
     usual = kernel.unpack
     monkeypatch.setattr(kernel, "unpack", lambda *inputs: counts.update(inputs[1:2]) or usual(*inputs))
-    monkeypatch.setattr(
-        kernel, "_GROUPS_OF_A_PROGRAM", 256 if ON_GPU else 2**14
-    )  # The interpreter is slow to start one.
+    if not ON_GPU:  # The interpreter is slow to start a program.
+        monkeypatch.setattr(kernel, "_GROUPS_OF_A_PROGRAM", 2**14)
+        monkeypatch.setattr(kernel, "TILE_ROWS", 256)
     return counts
 
 
@@ -40,7 +41,9 @@ def assert_fast(fast, plain):
     return assert_matches(fast, plain, [COMPILED], max(BLOCK_TOLERANCE, ROUNDING))
 
 
-def test_a_transformer_of_mixed_types_follows_its_loras_with_one_build(unpacked):
+def test_a_transformer_of_mixed_types_follows_its_loras_with_one_build(unpacked, monkeypatch):
+    kernel = loaded("compile.ops.kernels.gguf")
+    monkeypatch.setattr(kernel, "unpack_with_lora", with_a_lora := mock.Mock(wraps=kernel.unpack_with_lora))
     plain = plain_setup("flux", load("small-flux.gguf"))
     fast = compiled(plain)
     bare = assert_fast(fast, plain)
@@ -49,7 +52,7 @@ def test_a_transformer_of_mixed_types_follows_its_loras_with_one_build(unpacked)
     for strength in (1.5, -1.5):
         assert error(assert_fast(with_lora(fast, strength), with_lora(plain, strength)), bare) > 0.3
         assert (fast.status.builds, fast.status.cache_loads, fast.status.checks) == (0, 0, 0)
-    assert error(assert_fast(fast, plain), bare) < ROUNDING
+    assert with_a_lora.called and error(assert_fast(fast, plain), bare) < ROUNDING
 
 
 def test_stacked_loras_of_other_kinds_follow_the_hosts_arithmetic(unpacked):

@@ -32,3 +32,5 @@ for sample in fused.kernels("gguf").samples(shapes, lambda *shape: torch.zeros(s
     sample()
 if card.has_fast_matmuls():
     fused.kernels("int8_matmul").samples(shapes, lambda *shape: torch.zeros(shape, dtype=dtype))[0]()
+    if dtype.itemsize == 2:
+        fused.kernels("gguf").lora_samples(lambda *shape: torch.zeros(shape, dtype=dtype))[7]()

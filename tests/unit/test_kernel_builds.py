@@ -20,6 +20,7 @@ KERNELS = {
     "_finish",
     "_weave",
     "_unfold",
+    "_unfold_by_channel",
     "_unit_norm",
     "_unpack_gguf",
 }
@@ -35,7 +36,8 @@ def test_every_kernel_builds(target, dtype, tmp_path):
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     sizes = dict(line.split() for line in done.stdout.splitlines())
-    matmuls = {"_multiply_and_gate", "_attend"} | ({"_multiply_and_gate_tiles"} if target == "sm_90" else set())
+    matmuls = {"_multiply_and_gate", "_attend", "_unpack_gguf_with_lora"}
+    matmuls |= {"_multiply_and_gate_tiles"} if target == "sm_90" else set()
     int8 = set() if target == "sm_75" else {"_multiply_int8"}
     tf32 = {"_convolve_joined"} if dtype == "float32" and target not in ("sm_75", "gfx1100") else set()
     assert set(sizes) == KERNELS | int8 | tf32 | (set() if dtype == "float32" or target == "sm_75" else matmuls)

@@ -1,7 +1,9 @@
 """The layers and tensors of ComfyUI-GGUF, which are known by their attributes: the pack cannot be imported by name."""
 
 import functools
+import math
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import comfy.lora
@@ -100,28 +102,57 @@ def _unpacked(handle: Any, shape: list[int], dtype: torch.dtype) -> Tensor:
         return weight.to(dtype, copy=not is_packed(stored)).contiguous()
     if (data := handle.uploaded()) is None:
         data = as_plain(stored).to(device, non_blocking=True)
+    patches = [(patch, key) for listed, key in getattr(stored, "patches", ()) for patch in listed]
     if packing == "BF16":
         weight = data.view(torch.bfloat16).to(dtype, copy=True).view(shape)
+    elif (
+        patches
+        and _adds_a_lora_too(shape, dtype, device)
+        and (lora := _plain_lora(patches[0][0], shape, dtype, device))
+    ):
+        weight, patches = kernels("gguf").unpack_with_lora(data, packing, *lora).view(shape), patches[1:]
     else:
         weight = kernels("gguf").unpack(data, packing, dtype).view(shape)
-    for patches, key in getattr(stored, "patches", ()):
-        for patch in patches:
-            weight = _patched(weight, patch, key, dtype if layer.patch_dtype == "target" else layer.patch_dtype)
+    for patch, key in patches:
+        weight = _patched(weight, patch, key, dtype if layer.patch_dtype == "target" else layer.patch_dtype)
     return weight.to(dtype).contiguous()
+
+
+def _adds_a_lora_too(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether the unpacking kernel can. Before Ampere, Triton multiplies matrices without the tensor cores."""
+    kernel = kernels("gguf")
+    if shape[0] % kernel.TILE_ROWS or math.prod(shape[1:]) % kernel.TILE_COLUMNS:
+        return False
+    return dtype == torch.float32 if interpreting() else dtype.itemsize == 2 and _is_ampere_or_later(device)
+
+
+@functools.cache
+def _is_ampere_or_later(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def _plain_lora(
+    patch: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, Tensor, float] | None:
+    """Its two matrices on `device`, and the factor on their product. None for any other kind of patch."""
+    strength, adapter, *rest = patch
+    is_plain = type(adapter).__name__ == "LoRAAdapter" and all(each is None for each in adapter.weights[3:])
+    if not is_plain or rest != [1.0, None, None]:
+        return None
+    up, down, alpha = adapter.weights[0].flatten(1), adapter.weights[1].flatten(1), adapter.weights[2]
+    if (len(up), up.shape[1], down.shape[1]) != (shape[0], len(down), math.prod(shape[1:])):
+        return None
+    up, down = (each.to(device, non_blocking=True).to(dtype) for each in (up, down))
+    return up, down, strength * (1.0 if alpha is None else alpha / len(down))
 
 
 def _patched(weight: Tensor, patch: Any, key: str, patch_dtype: torch.dtype | None) -> Tensor:
     """The host would make the whole change in fp32, and pass over it four times. A plain LoRA is one matmul."""
-    strength, adapter, *rest = patch
-    is_plain = type(adapter).__name__ == "LoRAAdapter" and all(each is None for each in adapter.weights[3:])
-    fits = is_plain and (len(adapter.weights[0]), adapter.weights[1][0].numel()) == weight.flatten(1).shape
-    if not fits or rest != [1.0, None, None]:
+    if (lora := _plain_lora(patch, weight.shape, weight.dtype, weight.device)) is None:
         moved = map_tensors(lambda each: each.to(weight.device, non_blocking=True), patch)
         patched: Tensor = comfy.lora.calculate_weight([moved], weight, key, patch_dtype or torch.float32)
         return patched
-    up, down = (each.flatten(1).to(weight.device, non_blocking=True).to(weight.dtype) for each in adapter.weights[:2])
-    alpha = adapter.weights[2]
-    weight.flatten(1).addmm_(up, down, alpha=strength * (1.0 if alpha is None else alpha / len(down)))
+    weight.flatten(1).addmm_(lora[0], lora[1], alpha=lora[2])
     return weight
 
 

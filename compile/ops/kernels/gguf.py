@@ -1,4 +1,4 @@
-"""Unpacks a GGUF weight in one pass.
+"""Unpacks a GGUF weight in one pass, and can add a LoRA in that pass.
 
 Every type is cut into groups of 16 values, each a small whole number times the group's scale, plus its offset.
 """
@@ -27,6 +27,8 @@ BLOCKS = {
 """The bits of a value, and the values and the bytes in a block."""
 _GROUP = 16
 _GROUPS_OF_A_PROGRAM = 256
+TILE_ROWS, TILE_COLUMNS = 32, 256
+"""With a LoRA, the weight's sides must be multiples of these."""
 
 
 @jit
@@ -94,6 +96,20 @@ def _large_block(
     return values
 
 
+@jit
+def _values(
+    data: tl.tensor, source: tl.tensor, BITS: tl.constexpr, VALUES: tl.constexpr, BYTES: tl.constexpr
+) -> tl.tensor:
+    """One row of 16 for each of the groups in the column `source`."""
+    lane = tl.arange(0, 16)[None, :]
+    block, group = data + (source // (VALUES // 16)).to(tl.int64) * BYTES, source % (VALUES // 16)
+    if VALUES == 32:
+        values = _small_block(block, group, lane, BITS, BYTES)
+    else:
+        values = _large_block(block, group, lane, BITS, BYTES)
+    return values
+
+
 @Kernel
 def _unpack_gguf(
     data: tl.tensor,
@@ -106,13 +122,46 @@ def _unpack_gguf(
     GROUPS: tl.constexpr,
 ) -> None:
     row, lane = tl.program_id(0) * GROUPS + tl.arange(0, GROUPS)[:, None], tl.arange(0, 16)[None, :]
-    source = tl.minimum(row, groups - 1)
-    block, group = data + (source // (VALUES // 16)).to(tl.int64) * BYTES, source % (VALUES // 16)
-    if VALUES == 32:
-        values = _small_block(block, group, lane, BITS, BYTES)
-    else:
-        values = _large_block(block, group, lane, BITS, BYTES)
+    values = _values(data, tl.minimum(row, groups - 1), BITS, VALUES, BYTES)
     tl.store(output + row.to(tl.int64) * 16 + lane, values.to(output.dtype.element_ty), row < groups)
+
+
+@Kernel
+def _unpack_gguf_with_lora(
+    data: tl.tensor,
+    up: tl.tensor,
+    down: tl.tensor,
+    output: tl.tensor,
+    tiles_across: int,
+    rank: int,
+    strength: float,
+    VECTOR: tl.constexpr,
+    BITS: tl.constexpr,
+    VALUES: tl.constexpr,
+    BYTES: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    columns = tiles_across * COLUMNS
+    first_row, first_column = tl.program_id(0) // tiles_across * ROWS, tl.program_id(0) % tiles_across * COLUMNS
+    row, column = first_row + tl.arange(0, ROWS)[:, None], first_column + tl.arange(0, COLUMNS)[None, :]
+    change = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
+    for first in range(0, rank, 16):
+        step = first + tl.arange(0, 16)
+        ups = tl.load(up + row * rank + step[None, :], step[None, :] < rank, 0.0)
+        change = tl.dot(ups, tl.load(down + step[:, None] * columns + column, step[:, None] < rank, 0.0), change)
+    # The tile is then seen as the groups that it is made of, so that each group's scale is read once.
+    group = tl.arange(0, ROWS * COLUMNS // 16)[:, None]
+    source = (first_row + group // (COLUMNS // 16)) * (columns // 16) + first_column // 16 + group % (COLUMNS // 16)
+    change = tl.reshape((change * strength).to(output.dtype.element_ty), (ROWS * COLUMNS // 16, 16))
+    values = _values(data, source, BITS, VALUES, BYTES) + change.to(tl.float32)
+    tl.store(output + source.to(tl.int64) * 16 + tl.arange(0, 16)[None, :], values.to(output.dtype.element_ty))
+
+
+def lora_samples(zeros: Zeros) -> Samples:
+    up, down = zeros(TILE_ROWS, 1), zeros(1, TILE_COLUMNS)
+    stored = {name: zeros(TILE_ROWS * TILE_COLUMNS // values * size) for name, (_, values, size) in BLOCKS.items()}
+    return [partial(unpack_with_lora, data.byte(), name, up, down, 1.0) for name, data in stored.items()]
 
 
 def samples(shapes: Shapes, zeros: Zeros) -> Samples:
@@ -122,9 +171,7 @@ def samples(shapes: Shapes, zeros: Zeros) -> Samples:
 def unpack(data: Tensor, packing: str, dtype: torch.dtype) -> Tensor:
     """The values in `data`, whose bytes are whole blocks of the type `packing`, as one row."""
     bits, values, size = BLOCKS[packing]
-    data = data.contiguous().view(torch.uint8)
-    if vector_width((), (data,)) != WIDE_VECTOR:
-        data = data.clone()
+    data = _aligned(data).view(torch.uint8)
     output = data.new_empty(data.numel() // size * values, dtype=dtype)
     groups = len(output) // _GROUP
     _unpack_gguf.launch(
@@ -138,3 +185,26 @@ def unpack(data: Tensor, packing: str, dtype: torch.dtype) -> Tensor:
         GROUPS=_GROUPS_OF_A_PROGRAM,
     )
     return output
+
+
+def unpack_with_lora(data: Tensor, packing: str, up: Tensor, down: Tensor, strength: float) -> Tensor:
+    """The matrix in `data` plus `strength * up @ down`, in the type of those two."""
+    bits, values, size = BLOCKS[packing]
+    output, across = up.new_empty(len(up), down.shape[1]), down.shape[1] // TILE_COLUMNS
+    _unpack_gguf_with_lora.launch(
+        len(up) // TILE_ROWS * across,
+        *(_aligned(data).view(torch.uint8), _aligned(up), _aligned(down), output, across, len(down), float(strength)),
+        warps=8,
+        VECTOR=WIDE_VECTOR,
+        BITS=bits,
+        VALUES=values,
+        BYTES=size,
+        ROWS=TILE_ROWS,
+        COLUMNS=TILE_COLUMNS,
+    )
+    return output
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    tensor = tensor.contiguous()
+    return tensor if vector_width((), (tensor,)) == WIDE_VECTOR else tensor.clone()
