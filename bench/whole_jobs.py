@@ -20,6 +20,8 @@ _QWEN3, _UMT5 = "text_encoders/qwen3-4b", "text_encoders/umt5.fp8"
 _SECOND_EXPERT, ESRGAN = "diffusion_models/wan14b.fp8@2", "upscale_models/esrgan"
 _TEXT = ", ".join([SHORT_TEXT] * 8)
 _SAVED = "saved"
+_USUAL_CODEC = dict.fromkeys(("format", "codec", "format.codec"), "auto")
+"""ComfyUI 0.30 reads the second, and 0.33 the third."""
 
 Stages = dict[str, Link]
 """The result of each, in their order."""
@@ -84,7 +86,7 @@ def _wan(job: Job, prompt: Prompt) -> Stages:
         samples = _sampled(job, prompt, _transformer(job, prompt, node_id, file), text, samples, steps, of=4)
     frames = _decoded(job, prompt, samples, "vae/wan")
     video = prompt.add("video", "CreateVideo", images=frames, fps=16)
-    prompt.add(_SAVED, "SaveVideo", video=video, filename_prefix="race", format="auto", codec="auto")
+    prompt.add(_SAVED, "SaveVideo", video=video, filename_prefix="race", **_USUAL_CODEC)
     return {"text": text, "sampling": samples, "decode": frames}
 
 
@@ -107,7 +109,7 @@ def _with_an_int8_encoder(encoder: str, kind: str, vae: str, job: Job, prompt: P
     pictures = _decoded(job, prompt, samples, vae)
     if job.model.streams:
         video = prompt.add("frames", "CreateVideo", images=pictures, fps=24)
-        prompt.add(_SAVED, "SaveVideo", video=video, filename_prefix="race", format="auto", codec="auto")
+        prompt.add(_SAVED, "SaveVideo", video=video, filename_prefix="race", **_USUAL_CODEC)
     else:
         prompt.add(_SAVED, "SaveImage", images=pictures, filename_prefix="race")
     return {"text": text, "sampling": ["sampler", 0], "decode": pictures}
