@@ -83,7 +83,16 @@ def _routes_depend_on_no_timing():
     """Tests sample a few steps of tiny models, and assert the route."""
     if hosting := sys.modules.get("hosting"):
         hosting.loaded("compile.runtime.cuda_graphs.cache").CALLS_THAT_REPAY_A_CAPTURE = 0
-        hosting.loaded("compile.runtime.speedup").is_judged = lambda _: False
+        speedup = hosting.loaded("compile.runtime.speedup")
+        speedup.is_judged, speedup.MOST_ROUNDS = lambda _: False, 0
+
+
+@pytest.fixture
+def timing_the_host(monkeypatch):
+    """Otherwise the tests run none of the host's blocks between two steps, and show no gain."""
+    from hosting import loaded
+
+    monkeypatch.setattr(loaded("compile.runtime.speedup"), "MOST_ROUNDS", 3)
 
 
 @pytest.fixture(scope="session")

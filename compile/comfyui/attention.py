@@ -52,7 +52,8 @@ def attention_is_replaceable(target: Target) -> bool:
 def hosts_chosen_attention(options: Options) -> str | None:
     """The name of the attention that a node or a flag has picked, if that attention is one of the host's own."""
     if (override := options.get(ATTENTION_OVERRIDE)) is None:
-        return None if host.optimized_attention is host.attention_pytorch else host.optimized_attention.__name__
+        usual = host.optimized_attention
+        return usual.__name__ if usual is not host.attention_pytorch and RULES.is_stock(usual) else None
     if getattr(override, "__globals__", None) is not vars(model_patcher):
         return None
     chosen = [cell.cell_contents for cell in override.__closure__ or ()]

@@ -64,6 +64,10 @@ class ComponentCall(Call[nn.Module, Keywords]):
             raise Unsupported("at a LoRA scale of 0 diffusers resets the LoRAs' strengths, so its own code runs")
         return self.lora_scale == 1
 
+    def can_be_timed(self, is_whole: bool) -> bool:
+        """If an older diffusers fails in the middle of a call, it leaves the LoRAs' strengths multiplied."""
+        return self.lora_scale == 1 and super().can_be_timed(is_whole)
+
     def backends(self, settings: Settings) -> list[type[Backend]]:
         is_moved = any(GROUP_OFFLOAD in hooks_on(each) for each in self.module.modules())
         return [each for each in super().backends(settings) if not (is_moved and each.whole_model)]

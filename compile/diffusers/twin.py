@@ -84,7 +84,7 @@ class DiffusersBinder(WeightBinder):
 
     def bind(self, call: WeightRequest) -> Binding:
         """Any of the weights may have changed."""
-        if not self._fingerprint.matches():
+        if has_moved := not self._fingerprint.matches():
             tables = (table for module in self._resident for table in (module._parameters, module._buffers))
             if any(each is not None and each.device != call.device for table in tables for each in table.values()):
                 raise Unsupported("the model is not all on the device of its input")
@@ -95,7 +95,7 @@ class DiffusersBinder(WeightBinder):
         for adapter in chain(*self._adapters.values()):
             adapter.update(cast(_ScaledRequest, call).lora_scale)
         why_no_graph = "the blocks are offloaded" if self.offloaded else None
-        return Binding(self.layers, address_epoch=self._address_epoch, why_no_graph=why_no_graph)
+        return Binding(self.layers, address_epoch=self._address_epoch, why_no_graph=why_no_graph, has_loaded=has_moved)
 
     def reset(self) -> None:
         self._fingerprint.reset()

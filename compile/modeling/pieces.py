@@ -35,6 +35,9 @@ class Pieces:
     def before_foreign_code(self) -> None:
         """Comes before a call that may run foreign code. From then on the call cannot be made again."""
 
+    def note_foreign_call(self) -> None:
+        """A function is about to be called between two pieces, and is none of the host's attentions."""
+
     def is_twin_current(self) -> bool:
         """Is asked between pieces. If foreign code has changed the block meanwhile, the host's layers go on."""
         return True

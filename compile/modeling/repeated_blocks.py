@@ -31,6 +31,10 @@ class TracingRules:
         """Whether a function must be called as it is, between two pieces. `home` is the name of its module."""
         return False
 
+    def is_the_hosts_attention(self, code: CodeType) -> bool:
+        """Such a function is external, and yet may be called any number of times."""
+        return False
+
     def substitute(self, code: CodeType) -> FunctionType | None:
         """A function to trace in place of that one. The substitute is given that function, and then its arguments."""
         return None

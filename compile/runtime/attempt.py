@@ -49,6 +49,7 @@ class Attempt(Pieces, Generic[Model, Inputs]):
         self._backup: InputBackup | None = None
         self._is_uncompiled = False
         self.progress = Progress.NOTHING
+        self.has_called_foreign_code = False
         self.error: Exception | None = None
         """The failure that the call has got over."""
 
@@ -62,6 +63,9 @@ class Attempt(Pieces, Generic[Model, Inputs]):
         self._built.weights.binder.before_foreign_code()
         self._step.note_foreign_code()
         self.progress = Progress.FOREIGN_CODE_RAN
+
+    def note_foreign_call(self) -> None:
+        self.has_called_foreign_code = True
 
     def is_twin_current(self) -> bool:
         if self._is_uncompiled:

@@ -89,10 +89,10 @@ class Call(ABC, Generic[Model, Inputs]):
 
     def variant(self) -> Sequence[str]:
         """Names what else than the model and the size decides this call's speed."""
-        return self.patch_names()
+        return (*self.patch_names(), self.why_no_graph() or "")
 
     def can_be_timed(self, is_whole: bool) -> bool:
-        """Whether `run_reference` does this call's work, and runs no foreign code. `is_whole` tells that of ours."""
+        """Whether `run_reference` does this call's work without foreign code. `is_whole` means in one piece."""
         return is_whole and self.sample_for_check() is self
 
     def layers_for_check(self, model: Model) -> "Call[Model, Inputs]":

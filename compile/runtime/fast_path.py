@@ -101,7 +101,8 @@ class FastPath(Generic[Model, Inputs]):
         is_whole = self._attempt.progress is not Progress.FOREIGN_CODE_RAN
         if is_whole and self.kind.checked.get(key) is False:  # The foreign code is gone, so the next call is checked.
             del self.kind.checked[key]
-        return Outcome(result, TORCH if self._attempt.has_failed else route, size, plan, is_whole)
+        route = TORCH if self._attempt.has_failed else route
+        return Outcome(result, route, size, plan, is_whole, self._attempt.has_called_foreign_code)
 
     def finish(self) -> Exception | None:
         """After `run` has returned. Gives the failure of a piece, if the call has got over one."""
@@ -150,7 +151,7 @@ class FastPath(Generic[Model, Inputs]):
             Facts(
                 fits=fits,
                 fits_all_sizes=self._budget.lowest_tier,
-                fastest=step.timer.fastest,
+                slower=step.timer.slower_tiers,
                 is_streaming=is_streaming,
                 wants_graph=call.wants_graph() and step.settings.cuda_graphs and can_replay(call.device),
                 why_no_graph=self._host.why_no_graph() or call.why_no_graph(),
@@ -207,8 +208,8 @@ class FastPath(Generic[Model, Inputs]):
 
     def _bind_and_run(self, call: Call[Model, Inputs], plan: Plan, key: Hashable, step: Step) -> tuple[object, Route]:
         binding = self.weights.bind(call, plan.derived)
-        if binding.has_loaded or binding.replaced:
-            step.timer.leave_out_loading(call)
+        if binding.has_loaded:
+            step.timer.note_loaded_weights(call)
         self._follow_addresses(call, step)
         why_no_graph = plan.why_no_graph
         if plan.use_graph:

@@ -14,7 +14,6 @@ from ..utils.timing import Stopwatch, wait_for
 from .call import Call
 from .guards import ModuleGuards
 from .host import Host
-from .memory import Tier
 from .self_check import CPU, InputBackup, same_noise
 from .speedup import Sample
 
@@ -26,35 +25,38 @@ _LONGEST_MODEL_MS = 10_000
 _LONGEST_LONE_CALL_MS = 2000
 
 
+class RegionKind(NamedTuple):
+    """Regions of one kind take the same inputs, and about the same time."""
+
+    kind: Hashable
+    size: Hashable
+    is_whole: bool
+
+
 class _TimedRegion(NamedTuple):
     module: nn.Module
     guards: ModuleGuards
     stopwatch: Stopwatch
 
 
-_RegionsByKind = dict[Hashable, list[_TimedRegion]]
+_RegionsByKind = dict[RegionKind, list[_TimedRegion]]
 
 
 class HostTrial:
     def __init__(self, host: Host, device: torch.device) -> None:
         self._host, self._device = host, device
         self._regions: _RegionsByKind = defaultdict(list)
-        self._calls: dict[Hashable, tuple[Call[Any, Any], bool]] = {}
-        """The latest call of each kind, whose inputs serve all regions of that kind, and whether it ran whole."""
+        self._calls: dict[RegionKind, Call[Any, Any]] = {}
+        """The latest call of each kind, whose inputs serve all regions of that kind."""
         self._latest = Stopwatch(device)
-        self.tier = Tier.KERNELS
-        """The highest that a region has used."""
 
     def start_region(self) -> None:
         self._latest = Stopwatch(self._device)
 
-    def end_region(
-        self, call: Call[Any, Any], kind: Hashable, guards: ModuleGuards, is_whole: bool, tier: Tier
-    ) -> None:
+    def end_region(self, call: Call[Any, Any], kind: RegionKind, guards: ModuleGuards) -> None:
         self._latest.stop()
-        self._regions[kind, is_whole].append(_TimedRegion(call.module, guards, self._latest))
-        self._calls[kind, is_whole] = call, is_whole
-        self.tier = max(self.tier, tier)
+        self._regions[kind].append(_TimedRegion(call.module, guards, self._latest))
+        self._calls[kind] = call
 
     def sample(self, our_call: Stopwatch, number: int) -> Sample | None:
         """Each `number` takes other blocks. Returns None if the host cannot or should not repeat these regions."""
@@ -69,19 +71,19 @@ class HostTrial:
         host_ms = sum(ours[kind] * _total_ms(hosts[kind]) / _total_ms(chosen[kind]) for kind in chosen)
         return Sample(our_call.wait(), our_ms, our_call.until(self._latest).wait() - our_ms, host_ms)
 
-    def _can_repeat(self, kind: Hashable, region: _TimedRegion, our_ms: float) -> bool:
-        call, is_whole = self._calls[kind]
+    def _can_repeat(self, kind: RegionKind, region: _TimedRegion, our_ms: float) -> bool:
+        call = self._calls[kind]
         longest = _LONGEST_MODEL_MS if call.runs_at_each_step else _LONGEST_LONE_CALL_MS
         if our_ms > longest and not call.is_a_block:
             return False
-        return region.guards.holds(region.module) and replace(call, module=region.module).can_be_timed(is_whole)
+        return region.guards.holds(region.module) and replace(call, module=region.module).can_be_timed(kind.is_whole)
 
     def _time_the_host(self, chosen: _RegionsByKind) -> _RegionsByKind:
         """The regions run one after the other with no wait between them, as in one of the host's own steps."""
         regions = [(kind, region) for kind in chosen for region in chosen[kind]]
-        calls = [replace(self._calls[kind][0], module=region.module) for kind, region in regions]
+        calls = [replace(self._calls[kind], module=region.module) for kind, region in regions]
         inputs = [fresh_containers(call.inputs) for call in calls]
-        backup = InputBackup([call.inputs for call, _ in self._calls.values() if call.is_a_block], CPU)
+        backup = InputBackup([call.inputs for call in self._calls.values() if call.is_a_block], CPU)
         timed: _RegionsByKind = defaultdict(list)
         try:
             with same_noise():

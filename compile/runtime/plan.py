@@ -15,8 +15,8 @@ class Facts:
     """The best tier that free memory allows at this size."""
     fits_all_sizes: Tier = Tier.DERIVED_WEIGHTS
     """The best tier that it allows at every size of this run. Derived weights are too slow to make for each call."""
-    fastest: Tier = Tier.DERIVED_WEIGHTS
-    """The best tier that has not measured slower than the host."""
+    slower: frozenset[Tier] = frozenset()
+    """The tiers that have measured slower than the host."""
     is_streaming: bool = False
     wants_graph: bool = True
     why_no_graph: str | None = None
@@ -38,18 +38,18 @@ class Plan:
 
 def choose_plan(facts: Facts) -> Plan:
     """Raises `Unsupported` if the host should make the call."""
-    if facts.fastest is Tier.PLAIN:
-        raise Unsupported("{} measured slower than plain {} on this card".format(*facts.names))
     if facts.is_streaming:
         return Plan(Tier.KERNELS, streams=True, notes=(_STREAMED,))
     if facts.fits is Tier.PLAIN:
         raise DoesNotFit
+    tier = max(each for each in Tier if each <= facts.fits and each not in facts.slower)
+    if tier is Tier.PLAIN:
+        raise Unsupported("{} measured slower than plain {} on this card".format(*facts.names))
     notes: tuple[Reason, ...] = ()
-    if facts.fastest < facts.fits:
-        notes = (Reason(f"{_GIVEN_UP[facts.fastest]}, since the full speed-up measured slower here", Cause.REMARK),)
+    if tier < facts.fits:
+        notes = (Reason(f"{_GIVEN_UP[tier]}, since the full speed-up measured slower here", Cause.REMARK),)
     elif facts.fits in _GIVEN_UP:
         notes = (Reason(f"memory is short, so {_GIVEN_UP[facts.fits]}", Cause.MEMORY),)
-    tier = min(facts.fits, facts.fastest)
     return Plan(
         tier,
         derived=min(tier, facts.fits_all_sizes) is Tier.DERIVED_WEIGHTS,

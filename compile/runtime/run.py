@@ -52,9 +52,9 @@ class Participant(Protocol):
 class Run:
     """A sampler's whole run, or one call of a model that has none. Use it in a `with` block."""
 
-    def __init__(self, is_first_of_its_job: bool = True) -> None:
+    def __init__(self, expects_its_sizes_again: bool = True) -> None:
         self._participants: dict[Participant, None] = {}
-        self._is_first_of_its_job = is_first_of_its_job
+        self._expects_its_sizes_again = expects_its_sizes_again
         self._steps_left = math.inf
 
     def __enter__(self) -> "Run":
@@ -73,7 +73,7 @@ class Run:
     @property
     def expects_its_sizes_again(self) -> bool:
         """A job's first run makes the base picture. A later one may be a detailer's, whose crops come only once."""
-        return self._is_first_of_its_job or _repeating.get()
+        return self._expects_its_sizes_again or _repeating.get()
 
     @property
     def is_being_timed(self) -> bool:

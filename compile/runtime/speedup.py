@@ -22,8 +22,10 @@ _AGREEMENT = 1.07
 """Between two samples. Another program may have had the card during one of them."""
 _ACCURACY = 1.1
 _MOST_SAMPLES = 3
-_MOST_ROUNDS = 3
+MOST_ROUNDS = 3
 """Of samples, until the next restart."""
+_MOST_LOST_TRIALS = 16
+"""Calls that were readied for a sample and gave none. Each has done without the host's recording."""
 _RECENT_CALLS = 9
 _CALLS_THAT_SHOW_A_CHANGE = 3
 
@@ -45,7 +47,7 @@ class Sample(NamedTuple):
 
     @property
     def ratio(self) -> float:
-        """The host's call over ours."""
+        """The host's call over ours. It takes the middle between the host hiding all of `between` and hiding none."""
         return 1 + (self.host - self.regions - self.between / 2) / self.call
 
     @property
@@ -63,28 +65,37 @@ class Speedup:
     def __init__(self, cache: Cache, question: str, device: torch.device) -> None:
         """`question` names the set-up in the cache."""
         self._cache, self._question, self._device = cache, question, device
-        self.best, self._result = _parse(cache.recall(question))
-        """The highest tier that is not known to be slower than the host, and the sample that counts."""
+        self.slower_tiers, self._result = _parse(cache.recall(question))
+        """The tiers that have measured slower than the host, and the sample that counts."""
         self.samples: list[Sample] = []
         self.has_had_a_run = False
         self.has_waited = True
         """Whether the latest call has left the device idle, as building and timing do."""
-        self._rounds = 0
+        self._rounds = self._lost_trials = self._most_regions = 0
         self._unread: deque[Stopwatch] = deque(maxlen=_RECENT_CALLS)
         self._recent_ms: deque[float] = deque(maxlen=_RECENT_CALLS)
 
     @property
     def wants_a_sample(self) -> bool:
-        if self._rounds >= _MOST_ROUNDS or self.best is Tier.PLAIN:
+        if self._rounds >= MOST_ROUNDS or self._lost_trials >= _MOST_LOST_TRIALS:
             return False
         if self._result is None or self.samples:
             return True
         return not self._still_holds(self._result) and len(self._recent_ms) >= _CALLS_THAT_SHOW_A_CHANGE
 
+    def is_a_full_call(self, regions: int) -> bool:
+        """A step cache may skip most of a model's blocks in some calls."""
+        self._most_regions = max(self._most_regions, regions)
+        return regions == self._most_regions
+
+    def count_lost_trial(self) -> None:
+        self._lost_trials += 1
+
     def add_our_call(self, stopwatch: Stopwatch) -> None:
         self._unread.append(stopwatch)
 
-    def add_sample(self, sample: Sample, tier: Tier) -> None:
+    def add_sample(self, sample: Sample, tier: Tier | None) -> None:
+        """Without a `tier`, the sample counts against none."""
         self.samples.append(sample)
         agreeing = [pair for pair in combinations(self.samples, 2) if _agree(*pair)]
         if agreeing:
@@ -94,7 +105,7 @@ class Speedup:
 
     def give_up(self) -> None:
         """Until the next restart."""
-        self.samples, self._rounds = [], _MOST_ROUNDS
+        self.samples, self._rounds = [], MOST_ROUNDS
 
     def saved_ms(self) -> float | None:
         """How much longer the host takes for one call, if that is known well."""
@@ -102,15 +113,15 @@ class Speedup:
             return None
         return statistics.median(self._recent_ms) * (self._result.ratio - 1)
 
-    def _settle(self, pair: tuple[Sample, Sample], tier: Tier) -> None:
+    def _settle(self, pair: tuple[Sample, Sample], tier: Tier | None) -> None:
         self.samples, self._result = [], Sample(*map(statistics.fmean, zip(*pair, strict=True)))
         self._unread.clear()
         self._recent_ms = deque((each.call for each in pair), _RECENT_CALLS)
-        if is_judged(self._device) and all(each.is_slower for each in pair):
-            self.best, self._result = Tier(tier - 1), None
+        if tier is not None and is_judged(self._device) and all(each.is_slower for each in pair):
+            self.slower_tiers, self._result = self.slower_tiers | {tier}, None
         else:
             self._rounds += 1
-        self._cache.remember(self._question, json.dumps([self.best.name, self._result]))
+        self._cache.remember(self._question, json.dumps([[each.name for each in self.slower_tiers], self._result]))
 
     def _still_holds(self, result: Sample) -> bool:
         while self._unread and (ms := self._unread[0].milliseconds(wait=False)) is not None:
@@ -127,9 +138,9 @@ def _are_close(first: float, second: float, factor: float) -> bool:
     return max(first, second) <= factor * min(first, second)
 
 
-def _parse(answer: str | None) -> tuple[Tier, Sample | None]:
+def _parse(answer: str | None) -> tuple[frozenset[Tier], Sample | None]:
     try:
-        tier, times = json.loads(answer or "")
-        return Tier[tier], times and Sample(*map(float, times))
+        tiers, times = json.loads(answer or "")
+        return frozenset(Tier[each] for each in tiers), times and Sample(*map(float, times))
     except (ValueError, KeyError, TypeError):
-        return max(Tier), None
+        return frozenset(), None

@@ -12,6 +12,7 @@ from ..utils.recent import Recent
 from .call import Call
 from .cuda_graphs.graphs import math_settings
 from .host import Host
+from .memory import Tier
 from .speedup import Speedup
 
 _SIZE_CLASSES_IN_A_DOUBLING = 4
@@ -39,6 +40,11 @@ class Speedups:
             self._known[setup] = Speedup(self._host.cache, question, first.device)
         self._in_this_run.add(self._known[setup])
         return self._known[setup]
+
+    def slower_tiers(self, speedup: Speedup) -> frozenset[Tier]:
+        """All sizes in a run share the derived weights and the graphs, so what one size gives up, all give up."""
+        sharing = (each.slower_tiers for each in self._in_this_run if Tier.KERNELS not in each.slower_tiers)
+        return speedup.slower_tiers.union(*sharing)
 
     def end_run(self) -> None:
         while self._in_this_run:

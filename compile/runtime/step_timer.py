@@ -10,7 +10,7 @@ from ..utils.timing import Stopwatch
 from .call import Call
 from .guards import ModuleGuards
 from .host import Host
-from .host_trial import HostTrial
+from .host_trial import HostTrial, RegionKind
 from .memory import Tier
 from .plan import Plan
 from .run import NodeState, Run
@@ -28,82 +28,99 @@ class Outcome(NamedTuple):
     size: Hashable
     plan: Plan
     is_whole: bool
-    """Whether no foreign code ran."""
+    """Whether the call was one piece."""
+    has_called_foreign_code: bool
+    """Between a block's pieces. An attention of the host's own does not count."""
 
 
 class StepTimer:
+    _speedup: Speedup
+    _stopwatch: Stopwatch
+    """Both are set at the first region."""
+
     def __init__(self, node: NodeState, run: Run, host: Host, speedups: Speedups) -> None:
         self._node, self._run, self._host, self._speedups = node, run, host, speedups
         self._untimed_before = node.status.untimed
-        self._begun: tuple[Speedup, Stopwatch] | None = None
+        self._has_begun = False
         self._trial: HostTrial | None = None
         self._size: Hashable = None
-        self._streams = False
+        self._regions = 0
+        self._tier: Tier | None = None
+        """The tier whose speed this call shows."""
+        self._is_comparable = True
         self._is_alone = False
         """Whether no further call follows, so that waiting for the device costs nothing."""
 
     @property
-    def fastest(self) -> Tier:
-        """The best tier that has not measured slower than the host."""
-        return max(Tier) if self._begun is None else self._begun[0].best
+    def slower_tiers(self) -> frozenset[Tier]:
+        return self._speedups.slower_tiers(self._speedup)
 
     def start_region(self, call: Call[Any, Any]) -> None:
-        if self._begun is None:
-            speedup = self._speedups.of(call, self._node.settings)
-            if self._is_a_sample_due(speedup, call):
+        if not self._has_begun:
+            self._speedup = self._speedups.of(call, self._node.settings)
+            if self._is_a_sample_due(call):
                 self._host.end_recording()  # The trial keeps some of the call's tensors.
                 self._trial = HostTrial(self._host, call.device)
-            self._begun = speedup, Stopwatch(call.device)
+            self._stopwatch, self._has_begun = Stopwatch(call.device), True
         if self._trial is not None:
             self._trial.start_region()
 
-    def leave_out_loading(self, call: Call[Any, Any]) -> None:
-        """The host would be timed with the weights in place. A model that runs once in a job may load at every call."""
+    def note_loaded_weights(self, call: Call[Any, Any]) -> None:
+        """The host would be timed with the weights in place, so our time for loading them must not count."""
         if call.runs_at_each_step:
             self._node.status.spoil_timing()
-        elif self._trial is not None:
+        elif self._trial is not None:  # Such a model may load at every call, so no later call would be better.
             self._trial.start_region()
 
     def end_region(self, call: Call[Any, Any], outcome: Outcome, kind: Hashable, guards: ModuleGuards) -> None:
         self._size = self._size or (outcome.size, *call.patch_names(), outcome.is_whole)
-        self._streams |= outcome.plan.streams
+        self._regions += 1
+        self._is_comparable &= not (outcome.plan.streams or outcome.has_called_foreign_code)
         self._is_alone = not call.runs_at_each_step
+        has_yet_to_capture = outcome.plan.use_graph and not (outcome.route.graph or call.is_a_block)
+        self._tier = None if has_yet_to_capture else max(outcome.plan.tier, self._tier or Tier.KERNELS)
         if self._trial is not None:
-            self._trial.end_region(call, (kind, outcome.size), guards, outcome.is_whole, outcome.plan.tier)
+            self._trial.end_region(call, RegionKind(kind, outcome.size, outcome.is_whole), guards)
 
     def finish(self, is_all_fast: bool) -> None:
         status, trial, self._trial = self._node.status, self._trial, None
-        is_comparable = is_all_fast and not self._streams
-        is_typical = is_comparable and status.untimed == self._untimed_before
-        if self._begun is not None and self._size is not None:
-            speedup, stopwatch = self._begun
-            stopwatch.stop()
-            status.times.add(CallKind(self._size, speedup if is_comparable else None), stopwatch)
-            speedup.has_waited = not is_typical or trial is not None
-            if is_typical:
-                speedup.add_our_call(stopwatch)
+        is_typical = self._regions > 0 and self._record(is_all_fast, has_a_trial=trial is not None)
         if status.unit == "call":
             status.end_step(wait=self._is_alone)
-        if is_typical and trial is not None and self._begun is not None:
-            self._take_a_sample(trial, *self._begun)
+        if trial is not None and is_typical:
+            self._take_a_sample(trial)
+        elif trial is not None:
+            self._speedup.count_lost_trial()
 
-    def _is_a_sample_due(self, speedup: Speedup, call: Call[Any, Any]) -> bool:
-        if speedup.has_waited and call.runs_at_each_step and not call.is_a_block:
+    def _is_a_sample_due(self, call: Call[Any, Any]) -> bool:
+        if self._speedup.has_waited and call.runs_at_each_step and not call.is_a_block:
             return False  # Python normally works ahead of a whole model's graph, and this call would look slower.
-        may_come_again = self._run.expects_its_sizes_again or speedup.has_had_a_run
-        return may_come_again and not self._run.is_being_timed and speedup.wants_a_sample
+        may_come_again = self._run.expects_its_sizes_again or self._speedup.has_had_a_run
+        return may_come_again and not self._run.is_being_timed and self._speedup.wants_a_sample
 
-    def _take_a_sample(self, trial: HostTrial, speedup: Speedup, stopwatch: Stopwatch) -> None:
+    def _record(self, is_all_fast: bool, has_a_trial: bool) -> bool:
+        """Returns whether the call is typical of its set-up."""
+        status, speedup = self._node.status, self._speedup
+        self._stopwatch.stop()
+        is_comparable = is_all_fast and self._is_comparable and speedup.is_a_full_call(self._regions)
+        status.times.add(CallKind(self._size, speedup if is_comparable else None), self._stopwatch)
+        is_typical = is_comparable and status.untimed == self._untimed_before
+        speedup.has_waited = has_a_trial or not is_typical
+        if is_typical:
+            speedup.add_our_call(self._stopwatch)
+        return is_typical
+
+    def _take_a_sample(self, trial: HostTrial) -> None:
+        status, speedup = self._node.status, self._speedup
         try:
-            sample = trial.sample(stopwatch, len(speedup.samples))
+            sample = trial.sample(self._stopwatch, len(speedup.samples))
         except Exception as error:  # The host may need more memory than we do.
             logger.debug("Quickstep: the plain code could not be timed.", exc_info=error)
             sample = None
         if sample is None:
             speedup.give_up()
         else:
-            speedup.add_sample(sample, trial.tier)
-        status = self._node.status
+            speedup.add_sample(sample, self._tier)
         if status.unit == "call":
             status.reckon_gain(wait=False)
         else:

@@ -102,6 +102,8 @@ def test_a_whole_job_fits_the_hosts_nodes_and_compiles_each_model(name):
     prompt = Prompt()
     WHOLE_JOBS[name].add_nodes(Job(MODELS[name], CONTESTANTS["quickstep"], 64, 64, whole_pipeline=True), prompt)
     for each in prompt.values():
+        if each["class_type"].startswith(("Race", "ModelAttentionBackend")):  # The race's own, and one of ComfyUI 0.33.
+            continue
         assert set(nodes.NODE_CLASS_MAPPINGS[each["class_type"]].INPUT_TYPES()["required"]) <= set(each["inputs"])
         for link in (value for value in each["inputs"].values() if isinstance(value, list)):
             if "Loader" in prompt[link[0]]["class_type"]:

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pytest
 import torch
-from hosting import NO_KERNELS, ON_GPU, TOLERANCE, error, loaded, noise
+from hosting import NO_KERNELS, ON_GPU, TOLERANCE, error, loaded, noise, with_times
 
 diffusers = pytest.importorskip("diffusers")
 pytest.importorskip("peft")
@@ -97,6 +97,14 @@ def test_a_graph_follows_a_new_strength(tmp_path):
     before = pair.picture("fused+graph")
     pair.change(lambda pipeline, _: pipeline.set_adapters(["first"], [0.3]))
     assert error(pair.picture("fused+graph"), before) > 10 * TOLERANCE and not pair.status.captures
+
+
+@pytest.mark.usefixtures("timing_the_host")
+def test_the_speed_is_measured_against_diffusers(pair, monkeypatch):
+    with_times(monkeypatch, lambda _: (100.0, 200.0))
+    pair.compile(cuda_graphs=False)
+    small.picture(pair.fast, num_inference_steps=8, output_type="latent")
+    assert pair.status.gain.is_faster
 
 
 def test_a_script_gives_a_layer_a_new_table_of_strengths(pair):

@@ -42,11 +42,11 @@ def ram(monkeypatch):
     monkeypatch.setattr(
         loaded("compile.comfyui.weights.merged"), "psutil", SimpleNamespace(virtual_memory=lambda: state)
     )
-    monkeypatch.setattr(loaded("compile.runtime.speedup"), "_MOST_ROUNDS", 0)  # To time the host would merge too.
     monkeypatch.setattr(comfy.model_patcher.LowVramPatch, "__call__", not_foreign(counted))
     monkeypatch.setattr(management, "pin_memory", lambda memory: state.pinned.add(memory.data_ptr()) or pin(memory))
     monkeypatch.setattr(management, "unpin_memory", lambda each: state.pinned.discard(each.data_ptr()) or unpin(each))
     if not ON_GPU:
+        monkeypatch.setattr(management, "MAX_PINNED_MEMORY", 25 * GIB)
         monkeypatch.setattr(management, "ensure_pin_registerable", lambda *_, **__: True)
         monkeypatch.setattr(comfy.pinned_memory, "get_pin", lambda *_, **__: None)
         monkeypatch.setattr(comfy.pinned_memory, "pin_memory", pin_layer)

@@ -1,20 +1,33 @@
 """The host is timed between two steps. That gives the status its gain, and a slower route is given up tier by tier."""
 
+import itertools
 import shutil
 import time
+from unittest import mock
 
+import comfy.model_management as management
 import folder_paths
 import pytest
 import torch
 from comfy.ldm.modules import attention
 from families import family_setup, streams_of
-from hosting import TOLERANCE, Setup, after_each_piece, assert_matches, error, load_unet, loaded, with_times
+from hosting import (
+    TOLERANCE,
+    Setup,
+    after_each_piece,
+    assert_matches,
+    conditioning,
+    error,
+    load_unet,
+    loaded,
+    with_times,
+)
 from transformer_setups import COMPILED, compiled, plain_setup, prepare, sized, with_lora
 from transformer_setups import TOLERANCE as BLOCK_TOLERANCE
 
 
 @pytest.fixture(autouse=True)
-def _nothing_is_known(models):
+def _nothing_is_known(models, timing_the_host):
     def forget():
         shutil.rmtree(f"{folder_paths.get_system_user_directory('quickstep')}/qs-cache/tuning", ignore_errors=True)
 
@@ -33,7 +46,7 @@ def judged(monkeypatch):
 def trials(monkeypatch):
     """Lists the trials, in each of which the host takes twice our time."""
     seen = []
-    with_times(monkeypatch, lambda trial: seen.append(trial) or (100.0, 200.0))
+    with_times(monkeypatch, lambda tier: seen.append(tier) or (100.0, 200.0))
     return seen
 
 
@@ -98,6 +111,28 @@ def test_foreign_code_is_never_timed(trials):
     assert setup.paths == {COMPILED} and setup.status.gain is None
 
 
+def test_a_replaced_helper_beside_the_hosts_attention_is_not_timed_and_soon_costs_nothing(trials, monkeypatch):
+    usual, calls, timer = management.cast_to, [], loaded("compile.runtime.step_timer")
+    monkeypatch.setattr(management, "cast_to", lambda *args, **kwargs: calls.append(None) or usual(*args, **kwargs))
+    monkeypatch.setattr(attention, "optimized_attention", attention.attention_basic)
+    monkeypatch.setattr(timer, "HostTrial", begun := mock.Mock(wraps=timer.HostTrial))
+    setup = compiled(plain_setup("wan").but(steps=20))
+    setup.sample()
+    assert setup.paths == {COMPILED} and calls and not trials and begun.call_count == 16
+
+
+def test_a_cache_that_skips_blocks_shows_no_gain(trials):
+    def skipping(executor, *args, **kwargs):
+        model = executor.class_obj
+        with mock.patch.object(model, "blocks", model.blocks[: 1 if next(steps) > 6 else None]):
+            return executor(*args, **kwargs)
+
+    setup, steps = compiled(plain_setup("wan").but(steps=10)), itertools.count()
+    setup.model.add_wrapper_with_key("diffusion_model", "test", skipping)
+    setup.sample()
+    assert setup.paths == {COMPILED} and len(trials) == 2 and setup.status.gain is None
+
+
 def test_an_attention_of_the_hosts_own_is_timed(trials, monkeypatch):
     setup = compiled(plain_setup("wan").but(steps=8))
     if hasattr(setup.model, "set_model_optimized_attention"):
@@ -123,7 +158,7 @@ def test_a_host_that_runs_out_of_memory_costs_only_the_figure(monkeypatch):
 
 @pytest.mark.usefixtures("judged")
 def test_copies_that_spill_are_given_up_at_that_size_and_that_is_remembered(monkeypatch):
-    with_times(monkeypatch, lambda trial: (300.0 if trial.tier.name == "DERIVED_WEIGHTS" else 50.0, 100.0))
+    with_times(monkeypatch, lambda tier: (300.0 if tier.name == "DERIVED_WEIGHTS" else 50.0, 100.0))
     for steps in (8, 1):
         plain = Setup.of(load_unet(), size=32, steps=steps)
         fast = plain.compiled(cuda_graphs=False)
@@ -131,6 +166,27 @@ def test_copies_that_spill_are_given_up_at_that_size_and_that_is_remembered(monk
         assert "no rearranged weights are kept, since the full speed-up measured slower" in fast.status.line()
     fast.but(latent_image={"samples": torch.zeros(1, 4, 24, 24)}).sample()
     assert "measured slower" not in fast.status.line()
+
+
+@pytest.mark.usefixtures("judged")
+def test_two_sizes_in_one_step_give_up_their_copies_together(monkeypatch):
+    buffers, trial = loaded("compile.modeling.buffers").Buffers, loaded("compile.runtime.host_trial").HostTrial
+    allocate, end_region, allocations, lengths = buffers.allocate, trial.end_region, [], []
+
+    def note_length(self, call, *rest):
+        lengths.append(call.inputs["context"].shape[1])
+        end_region(self, call, *rest)
+
+    monkeypatch.setattr(
+        buffers, "allocate", lambda self, derived: allocations.append(derived) or allocate(self, derived)
+    )
+    monkeypatch.setattr(trial, "end_region", note_length)
+    with_times(
+        monkeypatch, lambda tier: (300.0 if tier.name == "DERIVED_WEIGHTS" and lengths[-1] > 77 else 50.0, 100.0)
+    )
+    plain = Setup.of(load_unet(), size=32, steps=10).but(negative=conditioning(2, tokens=5 * 77))
+    assert_matches(plain.compiled(cuda_graphs=False), plain, ["fused"], 3 * TOLERANCE)
+    assert allocations == [True, False]
 
 
 @pytest.mark.usefixtures("judged")

@@ -152,6 +152,7 @@ def setups(request, models):
     return request.param, compiled(plain), plain, plain.sample_repeatably()
 
 
+@pytest.mark.usefixtures("timing_the_host")
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_mix(setups, seed):
     name, fast, plain, bare = setups

@@ -10,7 +10,18 @@ from comfy.ldm.minimax import model as h3
 from comfy.nested_tensor import NestedTensor
 from comfyui_quickstep.bench.prompts import MODELS
 from families import family_setup, resized, streams_of
-from hosting import ON_GPU, Setup, after_each_piece, conditioning, error, in_prompt, load_unet, loaded, unload_models
+from hosting import (
+    ON_GPU,
+    Setup,
+    after_each_piece,
+    conditioning,
+    error,
+    in_prompt,
+    load_unet,
+    loaded,
+    unload_models,
+    with_times,
+)
 from transformer_setups import COMPILED, TOLERANCE, compiled, with_lora
 
 pytestmark = pytest.mark.usefixtures("dynamic_vram", "todays_fused_layers")
@@ -53,6 +64,15 @@ def test_only_a_step_that_prepares_leaves_the_recording(name, recorder, monkeypa
         assert error(sampled(resized(fast, name, **size), recorder), expected) < TOLERANCE
         assert fast.paths == {COMPILED} and recorder.finished[::2] == [not is_new, True], fast.status.line()
     assert seen == {("BlockTwin", False), ("FastPath", False)} and recorder.rogues == 0
+
+
+@pytest.mark.usefixtures("timing_the_host")
+def test_a_step_after_which_the_host_is_timed_leaves_nothing_in_the_recording(recorder, monkeypatch):
+    with_times(monkeypatch, lambda _: (100.0, 200.0))
+    fast = compiled(resized(family_setup("MiniMax H3"), "MiniMax H3", width=30).but(steps=8), cuda_graphs=False)
+    first, second = (sampled(fast, recorder) for _ in range(2))
+    assert error(first, second) < TOLERANCE and fast.status.gain is not None
+    assert all(recorder.finished) and recorder.rogues == 0
 
 
 @pytest.mark.slow

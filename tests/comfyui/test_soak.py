@@ -70,7 +70,7 @@ def run(prompt, models, tally):
 
 @pytest.mark.slow
 @pytest.mark.fills_the_gpu
-@pytest.mark.usefixtures("_nearly_full_gpu", "graphs_on_any_device")
+@pytest.mark.usefixtures("_nearly_full_gpu", "graphs_on_any_device", "timing_the_host")
 def test_random_prompts_for_a_long_time(models, monkeypatch):
     prepare(models)
     if not ON_GPU:  # The interpreter is slow to start a program.

@@ -77,15 +77,15 @@ def after_each_piece(monkeypatch, work):
 
 
 def with_times(monkeypatch, times):
-    """The host still runs in each trial, but `times(trial)` gives our milliseconds and the host's."""
-    speedup, trial = loaded("compile.runtime.speedup"), loaded("compile.runtime.host_trial").HostTrial
-    usual = trial.sample
+    """The host still runs in each trial, but `times(tier)` gives our milliseconds and the host's."""
+    speedup = loaded("compile.runtime.speedup")
+    usual = speedup.Speedup.add_sample
 
-    def sample(self, *details):
-        ours, host = times(self)
-        return usual(self, *details) and speedup.Sample(ours, ours, 0.0, host)
+    def add_sample(self, _, tier):
+        ours, host = times(tier)
+        usual(self, speedup.Sample(ours, ours, 0.0, host), tier)
 
-    monkeypatch.setattr(trial, "sample", sample)
+    monkeypatch.setattr(speedup.Speedup, "add_sample", add_sample)
     monkeypatch.setattr(speedup.Speedup, "_still_holds", lambda self, _: self._recent_ms.append(1.0) or True)
 
 

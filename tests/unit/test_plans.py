@@ -26,9 +26,10 @@ MEMORY, FAULT, OTHER = (Reason("", cause) for cause in (Cause.MEMORY, Cause.FAUL
         ({"fits_all_sizes": GRAPHS}, DERIVED, {"use_graph"}, None),
         ({"fits": GRAPHS}, GRAPHS, {"use_graph"}, "memory is short, so no rearranged weights are kept"),
         ({"fits": KERNELS}, KERNELS, set(), "memory is short, so there is no CUDA graph"),
-        ({"fastest": GRAPHS}, GRAPHS, {"use_graph"}, "no rearranged weights are kept, since the full speed-up"),
-        ({"fastest": KERNELS, "fits": GRAPHS}, KERNELS, set(), "there is no CUDA graph, since the full speed-up"),
-        ({"fastest": GRAPHS, "fits": KERNELS}, KERNELS, set(), "memory is short"),
+        ({"slower": {DERIVED}}, GRAPHS, {"use_graph"}, "no rearranged weights are kept, since the full speed-up"),
+        ({"slower": {GRAPHS}, "fits": GRAPHS}, KERNELS, set(), "there is no CUDA graph, since the full speed-up"),
+        ({"slower": {DERIVED}, "fits": KERNELS}, KERNELS, set(), "memory is short"),
+        ({"slower": {KERNELS}}, DERIVED, {"derived", "use_graph"}, None),
         ({"wants_graph": False}, DERIVED, {"derived"}, None),
         ({"why_no_graph": "a flag"}, DERIVED, {"derived", "why_no_graph"}, None),
         ({"why_no_graph": "a flag", "wants_graph": False}, DERIVED, {"derived"}, None),
@@ -46,8 +47,8 @@ def test_the_plan(facts, tier, features, note):
     ("facts", "error"),
     [
         ({"fits": PLAIN}, DoesNotFit),
-        ({"fastest": PLAIN}, Unsupported),
-        ({"fastest": PLAIN, "is_streaming": True}, Unsupported),
+        ({"slower": {DERIVED, GRAPHS, KERNELS}}, Unsupported),
+        ({"slower": {KERNELS}, "fits": KERNELS}, Unsupported),
     ],
 )
 def test_the_plans_that_leave_the_call_to_the_host(facts, error):

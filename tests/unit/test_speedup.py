@@ -16,12 +16,16 @@ def restart(tmp_path):
     return lambda: Speedup(Cache(tmp_path), "a set-up", CARD)
 
 
+def best(speedup):
+    return max(set(Tier) - speedup.slower_tiers)
+
+
 def call(speedup, ours, host, between=0.0):
     """Returns whether the host was timed after our call."""
-    wants = speedup.wants_a_sample
+    wants = speedup.wants_a_sample and best(speedup) is not Tier.PLAIN
     speedup.add_our_call(SimpleNamespace(milliseconds=lambda wait: ours))
     if wants:
-        speedup.add_sample(Sample(ours, ours - between, between, host), speedup.best)
+        speedup.add_sample(Sample(ours, ours - between, between, host), best(speedup))
     return wants
 
 
@@ -30,7 +34,7 @@ def call(speedup, ours, host, between=0.0):
 def test_one_busy_moment_changes_nothing(restart, busy, times):
     speedup = restart()
     trials = [call(speedup, *(times if number == busy else (100, 150))) for number in range(6)]
-    assert sum(trials) == 3 and speedup.saved_ms() == pytest.approx(50) and speedup.best is max(Tier)
+    assert sum(trials) == 3 and speedup.saved_ms() == pytest.approx(50) and not speedup.slower_tiers
 
 
 def test_a_result_is_remembered_and_renewed_when_our_own_time_changes(restart):
@@ -56,15 +60,15 @@ def test_much_work_between_the_blocks_shows_nothing(restart, between, saved):
     assert speedup.saved_ms() == (saved and pytest.approx(saved))
 
 
-@pytest.mark.parametrize(("ours", "host", "best"), [(105, 100, Tier.PLAIN), (102, 100, max(Tier)), (4, 2, max(Tier))])
-def test_a_route_that_is_slower_gives_up_tier_after_tier(restart, ours, host, best):
+@pytest.mark.parametrize(("ours", "host", "left"), [(105, 100, Tier.PLAIN), (102, 100, max(Tier)), (4, 2, max(Tier))])
+def test_a_route_that_is_slower_gives_up_tier_after_tier(restart, ours, host, left):
     speedup = restart()
     for _ in range(8):
         call(speedup, ours, host)
-    assert speedup.best is restart().best is best
+    assert best(speedup) is best(restart()) is left
 
 
-@pytest.mark.parametrize("answer", ["", "GRAPHS", '["FAST", null]', '["PLAIN", [1]]', '["PLAIN", "abcd"]', "7"])
+@pytest.mark.parametrize("answer", ["", "GRAPHS", '[["FAST"], null]', '[["GRAPHS"], [1]]', '[[], "abcd"]', "7"])
 def test_a_damaged_answer_is_measured_again(restart, tmp_path, answer):
     Cache(tmp_path).remember("a set-up", answer)
-    assert restart().wants_a_sample and restart().best is max(Tier)
+    assert restart().wants_a_sample and not restart().slower_tiers

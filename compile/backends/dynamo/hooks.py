@@ -109,10 +109,10 @@ class _FrameCallback:
         }
 
     def __call__(self, frame: Any, *details: object) -> ConvertFrameReturn:
-        trace = _current.get()
-        if trace.rules.is_external(
-            _written_code(frame.f_code), frame.f_globals.get("__name__", ""), frame.f_locals.values()
-        ):
+        trace, code = _current.get(), _written_code(frame.f_code)
+        if trace.rules.is_external(code, frame.f_globals.get("__name__", ""), frame.f_locals.values()):
+            if not trace.rules.is_the_hosts_attention(code):
+                trace.pieces.note_foreign_call()
             trace.has_met_foreign_code = True
             return _RUN_AS_WRITTEN
         if not (self._is_whole or trace.pieces.is_twin_current()) or trace.pieces.has_failed:

@@ -125,7 +125,8 @@ class Prefetch:
                 raise Unsupported("compiled blocks need ComfyUI's offload streams; remove --disable-async-offload")
             self._queue = queue
             model_prefetch.prefetch_queue_pop(queue, self._device, missing)
-            return queue[0][0]  # type: ignore[no-any-return]
+            stream: torch.cuda.Stream | None = queue[0][0]  # The host puts the stream before the fetched layers.
+            return stream
         return None
 
     def close(self) -> None:

@@ -93,7 +93,7 @@ def _sample(node: NodeState, executor: Executor, *args: object, **kwargs: object
     node.begin_for(running_job_id())
     calls = status.routes.total()
     try:
-        with Run(is_first_of_its_job=not calls) as run, node.within(run):
+        with Run(expects_its_sizes_again=not calls) as run, node.within(run):
             result = on_a_roomy_stack(partial(executor, *args, **kwargs))
         with logging_errors():
             if status.routes.total() == calls:

@@ -82,7 +82,7 @@ def _upscale(node: NodeState, source: Any, model: nn.Module, image: Tensor) -> A
         least_magnitude=_DIM_PICTURE,
         descriptor=source,
     )
-    with Run(is_first_of_its_job=False) as run, node.within(run):  # So a tile's size is captured when it comes again.
+    with Run(expects_its_sizes_again=False) as run, node.within(run):  # Edge tiles differ from picture to picture.
         return make_call(call, node, _RULES)
 
 

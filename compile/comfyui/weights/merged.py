@@ -6,6 +6,7 @@ picture does not depend on which layers were kept.
 
 import weakref
 from collections.abc import Hashable, Sequence
+from typing import ClassVar
 
 import comfy.model_management as management
 import psutil
@@ -21,6 +22,8 @@ from .formats.weight import is_patched_on_each_call
 
 _LEAST_FREE_BYTES = 8 * 2**30
 _LEAST_FREE_SHARE = 0.25
+_MOST_SHARE_OF_PINNED_MEMORY = 0.5
+"""The host can unpin its own copies of an idle model's weights to make room, but not ours."""
 
 WeightAndBias = Sequence[Tensor | None]
 
@@ -28,10 +31,13 @@ WeightAndBias = Sequence[Tensor | None]
 class MergedLayer:
     """One layer's weight and bias, side by side in pinned memory."""
 
+    alive: ClassVar["weakref.WeakSet[MergedLayer]"] = weakref.WeakSet()
+
     def __init__(self, memory: Tensor, device: torch.device) -> None:
         self.memory = memory
         self._views: WeightAndBias = ()
         self._source: Hashable = None
+        self.alive.add(self)
         weakref.finalize(self, _unpin, memory, device).atexit = False
 
     def fill(self, tensors: WeightAndBias, source: Hashable) -> None:
@@ -88,6 +94,9 @@ class MergedWeights:
     def _allocate(self, size: int) -> MergedLayer | None:
         ram = psutil.virtual_memory()
         if ram.available - size < max(_LEAST_FREE_BYTES, _LEAST_FREE_SHARE * ram.total):
+            return None
+        pinned = sum(each.memory.nbytes for each in MergedLayer.alive)
+        if pinned + size > _MOST_SHARE_OF_PINNED_MEMORY * management.MAX_PINNED_MEMORY:
             return None
         if not management.ensure_pin_registerable(size, evict_active=False):
             return None

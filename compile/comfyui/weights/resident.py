@@ -87,7 +87,7 @@ class ResidentBinder(WeightBinder):
         reasons = (why_not_replayable(host, self._device) for host in packed)
         why_no_graph = self._why_never_a_graph or next(filter(None, reasons), None)
         self._binding = Binding((), writable, values_version(patcher), self._address_epoch, why_no_graph)
-        return self._binding._replace(replaced=replaced)
+        return self._binding._replace(replaced=replaced, has_loaded=bool(replaced))
 
     def unbind(self) -> None:
         if self._pages is not None:

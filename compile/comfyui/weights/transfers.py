@@ -37,7 +37,7 @@ class Transfers:
         self._version = None if self._is_fetched_by_the_model else version
         self._from_ram = self._merged.usable(paged, self._version)
         paged = [layer for layer in paged if layer not in self._from_ram]
-        self.has_used_scratch = bool(paged)
+        self.has_used_scratch = bool(paged)  # In case the transfer fails half way.
         stream = self.prefetch.open(paged)
         if self._from_ram:  # To take a second stream would make both wait for the block before.
             self._stream = stream

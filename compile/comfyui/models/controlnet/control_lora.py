@@ -157,7 +157,7 @@ class ControlLoraBinder(WeightBinder):
         for path, layer in self._layers.items():
             _fill(layer, hosts[path])
         self._version = version
-        return Binding(list(self._layers.values()), version=version)
+        return Binding(list(self._layers.values()), version=version, has_loaded=True)
 
     def reset(self) -> None:
         self._version = None

@@ -73,6 +73,9 @@ class BlockRules(TracingRules):
             return True
         return any(id(each) in self._twin.hosts_modules for each in arguments)
 
+    def is_the_hosts_attention(self, code: CodeType) -> bool:
+        return code.co_filename == host.__file__
+
     def substitute(self, code: CodeType) -> FunctionType | None:
         return cast(FunctionType, _attend) if code is self._twin.replaced_attention else None
 
