@@ -15,9 +15,9 @@ export function table([heading, ...rows]) {
   return html("table", {}, html("thead", {}, row(heading, "th")), html("tbody", {}, rows.map((each) => row(each, "td"))));
 }
 
-function download(text, created) {
+function download(text, { format, created }) {
   const href = URL.createObjectURL(new Blob([text], { type: "text/csv" }));
-  html("a", { href, download: `benchmark_${String(created).replace(/\D/g, "")}.csv` }).click();
+  html("a", { href, download: `${format === "quickstep-benchmark" ? "benchmark" : "comparison"}_${String(created).replace(/\D/g, "")}.csv` }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
   return "Downloaded";
 }
@@ -41,7 +41,7 @@ export const footer = ({ report, summary, csv: rows }, ...details) =>
       "div",
       { class: "quickstep-buttons" },
       button("Copy Markdown", () => copy(markdown(summary))),
-      button("Download CSV", () => download(csv(rows), report.created)),
+      button("Download CSV", () => download(csv(rows), report)),
     ),
     html("details", {}, html("summary", {}, "Details"), details),
   );
