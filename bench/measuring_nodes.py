@@ -12,12 +12,14 @@ _TIMES_IN_A_HEADLINE = re.compile(r"\(([\d.]+) m?s a step, was ([\d.]+)\)")
 
 
 def _in_the_samplers_place(job: Job, lane: Lane, node: str, **inputs: float) -> dict[str, Any]:
-    """The report of `node`."""
+    """The report of `node`. The lane keeps the node's first result whole, so that the page can draw it later."""
     prompt = job.prompt()
     prompt["sampler"] = {"class_type": node, "inputs": prompt["sampler"]["inputs"] | inputs}
     for sink in ("video", "latent"):
         prompt.pop(sink, None)
-    report: dict[str, Any] = lane.send(prompt).outputs["sampler"]["quickstep_benchmark"][-1]["report"]
+    result = lane.send(prompt).outputs["sampler"]["quickstep_benchmark"][-1]
+    lane.figures.setdefault(f"output of {node}", result)
+    report: dict[str, Any] = result["report"]
     return report
 
 

@@ -3,8 +3,9 @@
 import json
 import threading
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from .prompts import Job
 from .server import Server
@@ -14,8 +15,18 @@ FORMAT_VERSION = 1
 STEP, GPU_TIME = "step, ms", "GPU time, ms"
 OUTSIDE_ATTENTION, REST = "GPU time outside attention, ms", "GPU time outside attention and matmuls, ms"
 MEMORY, ACTIVATIONS = "peak GPU memory while sampling, GiB", "peak memory of activations, GiB"
-FIRST_IMAGE = "first image with empty caches, s"
-JOB_TIME, JOB_GPU_TIME = "whole job, s", "GPU time of the whole job, ms"
+FIRST_IMAGE, RESTART = "first image with empty caches, s", "first image after a restart, s"
+JOB_TIME = "whole job, s"
+
+
+class RaceData(TypedDict):
+    format: int
+    command: str
+    date: str
+    flags: list[str]
+    machine: dict[str, str]
+    figures: dict[str, dict[str, dict[str, object]]]
+    """By model and size, then by contestant, then by the figure's name."""
 
 
 class Results:
@@ -24,8 +35,10 @@ class Results:
     def __init__(self, command: str, flags: Sequence[str], file: Path | None) -> None:
         self._file = file
         self._lock = threading.Lock()
-        self.data: dict[str, Any] = {"format": FORMAT_VERSION, "command": command, "flags": list(flags)}
-        self.data |= {"machine": {}, "figures": {}}
+        now = datetime.now(timezone.utc).isoformat(timespec="seconds")
+        self.data = RaceData(
+            format=FORMAT_VERSION, command=command, date=now, flags=list(flags), machine={}, figures={}
+        )
 
     @property
     def failed(self) -> bool:
@@ -40,19 +53,23 @@ class Results:
             versions = {"ComfyUI": system["comfyui_version"], "torch": system["pytorch_version"]}
             self.data["machine"] = {"card": card, **versions, "Python": system["python_version"].split()[0]}
 
-    def record(self, job: Job, figures: Mapping[str, Any]) -> None:
+    def record(self, job: Job, figures: Mapping[str, object]) -> None:
         model = f"{job.model.name} {job.width}x{job.height}"
         with self._lock:
             self.data["figures"].setdefault(model, {})[job.contestant.name] = dict(figures)
             if self._file is not None:
-                self._file.write_text(json.dumps(self.data, indent=1, ensure_ascii=False) + "\n", "utf-8")
+                save(self.data, self._file)
 
 
-def markdown(data: Mapping[str, Any]) -> str:
+def save(data: RaceData, file: Path) -> None:
+    file.write_text(json.dumps(data, indent=1, ensure_ascii=False) + "\n", "utf-8")
+
+
+def markdown(data: RaceData) -> str:
     parts = [", ".join(f"{name} {value}" for name, value in data["machine"].items())]
     for model, lanes in data["figures"].items():
         names = list(dict.fromkeys(name for lane in lanes.values() for name in lane))
-        numeric = [name for name in names if not name.startswith(("path", "failed", "kernels"))]
+        numeric = [name for name in names if not name.startswith(("path", "failed", "kernels", "output"))]
         parts.append(table([model, *lanes], ([name, *(lane.get(name) for lane in lanes.values())] for name in numeric)))
         remarks = [(who, name, lane[name]) for who, lane in lanes.items() for name in lane if name not in numeric]
         parts.append(
@@ -61,12 +78,12 @@ def markdown(data: Mapping[str, Any]) -> str:
     return "\n\n".join(part for part in parts if part)
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines = [header, ["---"] * len(header), *([cell(value) for value in row] for row in rows)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def cell(value: Any) -> str:
+def cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.0f}" if abs(value) >= 100 else f"{value:.3g}"
     return "" if value is None else str(value)

@@ -17,7 +17,7 @@ from .lane import Kernels, Lane, gpu_ms
 from .measuring_nodes import compare_speedups, status_against_benchmark
 from .prompts import MODELS, Model, Prompt
 from .random_weights import file_name
-from .results import ACTIVATIONS, GPU_TIME, MEMORY, OUTSIDE_ATTENTION, REST, STEP
+from .results import ACTIVATIONS, GPU_TIME, MEMORY, OUTSIDE_ATTENTION, REST, RESTART, STEP
 from .server import Server
 from .texts import LONG_TEXT
 from .whole_jobs import ESRGAN, WHOLE_JOBS, detailer, upscaled, whole_job
@@ -89,7 +89,7 @@ def restart(lane: Lane) -> None:
         lane.server.stop()
         shutil.copytree(lane.server.base / "user", lane.restarted.base / "user", dirs_exist_ok=True)
         with lane.restarted:
-            lane.figures["first image after a restart, s"] = first_image(lane, lane.restarted)
+            lane.figures[RESTART] = first_image(lane, lane.restarted)
 
 
 def changes(lane: Lane) -> None:

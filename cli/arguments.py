@@ -73,7 +73,11 @@ def _parser() -> argparse.ArgumentParser:
     _add_pipeline_flags(bench.add_argument_group("a diffusers pipeline, with the flags of OneDiff's benchmark"))
 
     report = command("report", "write the tables of docs/performance.md")
-    report.add_argument("files", type=typed_path, nargs="*", help="from bench --output; default: docs/results/*.json")
+    source = report.add_mutually_exclusive_group()
+    source.add_argument(
+        "files", type=typed_path, nargs="*", default=[], help="from bench --output; default: docs/results/*.json"
+    )
+    source.add_argument("--trim", action="store_true", help="then cut docs/results to the figures that are shown")
 
     models = command("models", "write random-weight model files")
     models.add_argument("names", nargs="+", metavar="FOLDER/NAME", help="such as checkpoints/sd15")

@@ -91,7 +91,7 @@ def _report(options: argparse.Namespace) -> None:
     page = PACK / "docs" / "performance.md"
     if not page.is_file():
         raise CommandError("The docs come with a clone of the repository, not with the package.")
-    write_report(options.files or sorted(page.with_name("results").glob("*.json")), page)
+    write_report(options.files or sorted(page.with_name("results").glob("*.json")), page, options.trim)
 
 
 def _text_to_image(options: argparse.Namespace) -> int:
