@@ -59,7 +59,8 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("--ui", action="store_true", help="leave the server up afterwards")
 
     test = command("test", "run the tests; other arguments go to pytest")
-    test.add_argument("--all", action="store_true", help="include the slow tier")
+    test.add_argument("--thorough", action="store_true", help="include every case of each test, as CI does")
+    test.add_argument("--all", action="store_true", help="include the slow tests too")
     test.add_argument("--busy-gpu", action="store_true", help="keep the card busy from another process meanwhile")
     test.add_argument("--nexfort", action="store_true", help="make nexfort's environment (6 GB), and test it too")
 

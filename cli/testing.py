@@ -31,12 +31,14 @@ def run_tests(host: Path, options: argparse.Namespace, extra: list[str]) -> int:
     if options.nexfort:
         environment[NEXFORT_VARIABLE] = str(python_with_nexfort(host))
     chosen = [] if any(Path(word.partition("::")[0]).exists() for word in extra) else [str(_TESTS)]
+    is_quick = bool(chosen) and not options.thorough and not has_gpu()
+    left_out = [] if options.all else ["not slow", "not thorough"] if is_quick else ["not slow"]
     if chosen and importlib.util.find_spec("xdist") and not has_gpu():
         chosen += ["-n", "2", "--dist", "loadfile", "--no-loadscope-reorder"]
         environment.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // 2)))
 
     def run(marks: list[str], *last: str) -> int:
-        tier = " and ".join(marks if options.all else ["not slow", *marks])
+        tier = " and ".join([*left_out, *marks])
         command = [sys.executable, "-B", "-c", _PYTEST, "-c", str(_TESTS / "pytest.ini"), "-m", tier]
         return subprocess.run([*command, *chosen, *extra, *last], env=environment, check=False).returncode
 

@@ -3,6 +3,7 @@
 Tests in `unit` import `comfyui_quickstep`, and on their own start no host. Tests in the host use `hosting`.
 """
 
+import gc
 import importlib.util
 import os
 import runpy
@@ -60,10 +61,17 @@ def pytest_configure(config):
         start_comfyui()
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    """Of a test in the host or the browser, the quick run takes only the first case."""
     import torch
 
+    seen = set()
     for item in items:
+        if item.path.parent.name != "unit" and not item.get_closest_marker("slow"):
+            if item.function in seen:
+                item.add_marker(pytest.mark.thorough)
+            seen.add(item.function)
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
 
@@ -76,6 +84,14 @@ def pytest_unconfigure():
 def _free_the_last_tests_models():
     if "hosting" in sys.modules and sys.modules["hosting"].RESULTS[1:]:
         sys.modules["hosting"].forget_results()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _short_garbage_collections():
+    """The host collects every ten seconds, which takes seconds once Dynamo has filled the heap."""
+    if hosting := sys.modules.get("hosting"):
+        hosting.forget_results()
+        hosting.in_prompt(lambda: (gc.collect(), gc.freeze()))
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -103,7 +119,9 @@ def host_folder():
 @pytest.fixture(scope="session")
 def models():
     """Call with names such as "loras/small-sd15". Returns the models folder that then holds them."""
-    return lambda *names: ensure_models(HOST, names)
+    from hosting import COMMON_MODELS
+
+    return lambda *names: ensure_models(HOST, [*names, *COMMON_MODELS])
 
 
 @pytest.fixture

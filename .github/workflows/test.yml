@@ -28,6 +28,6 @@ jobs:
       - name: Put the C++ compiler on the path, for Inductor
         if: runner.os == 'Windows'
         uses: ilammy/msvc-dev-cmd@v1
-      - run: python run.py test
+      - run: python run.py test --thorough
         env:
           PIP_NO_CACHE_DIR: "1"

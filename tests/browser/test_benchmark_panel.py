@@ -123,6 +123,7 @@ def test_the_panel_shows_the_result_and_exports_it(ui, result):
 
 
 @both_renderers
+@pytest.mark.thorough
 def test_a_result_reaches_only_its_own_tab_and_survives_a_reload(ui):
     same_file = str(uuid.uuid4())
     other, tab = (open_small(ui, "Benchmark", id=same_file) for _ in range(2))
@@ -204,6 +205,7 @@ def test_text_in_a_shared_workflow_stays_text(ui, result):
 
 
 @both_renderers
+@pytest.mark.thorough
 def test_a_result_outlives_undo_and_a_jobs_picture_carries_only_its_own(ui, result):
     open_with_result(ui, result)
     expect(notice(ui)).to_contain_text("From an earlier job")
@@ -247,6 +249,7 @@ def test_a_result_outlives_undo_and_a_jobs_picture_carries_only_its_own(ui, resu
     assert stored(ui) == measured and all(results_in(state) == [measured] for state in states)
 
 
+@pytest.mark.thorough
 def test_a_result_that_came_while_the_page_was_closed_is_fetched(ui):
     open_small(ui, "Benchmark")
     ui.fill(BENCHMARK, steps=400 if ON_GPU else 12)
@@ -320,6 +323,7 @@ def test_the_template_and_its_result_fit_a_small_window(ui, result):
         ui.page.evaluate("app.extensionManager.workflow.closeWorkflow(app.extensionManager.workflow.activeWorkflow)")
 
 
+@pytest.mark.thorough
 def test_a_discarded_run_never_replaces_the_saved_result(ui, result):
     tab = open_with_result(ui, result)
     workflows = "app.extensionManager.workflow"
@@ -353,6 +357,7 @@ def test_a_result_is_outdated_by_another_size(ui):
     expect(notice(ui)).to_contain_text("Outdated")
 
 
+@pytest.mark.thorough
 def test_a_hidden_tabs_result_outlives_a_restart_and_a_reload(ui):
     other, tab = (open_small(ui, "Benchmark") for _ in range(2))
     ui.fill(BENCHMARK, steps=400 if ON_GPU else 8)

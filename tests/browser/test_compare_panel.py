@@ -1,8 +1,10 @@
 """Compare Speed-ups in the real frontend: from the menu command to Use this."""
 
+import pytest
 from playwright.sync_api import expect
 from small_workflows import KEY, UNET, both_renderers, command, in_subgraph, open_small, undo, wiring
 
+pytestmark = pytest.mark.thorough
 COMPARE = "QuickstepCompareSpeedups"
 LOADER = "CheckpointLoaderSimple"
 EASY_CACHE = {"type": "EasyCache", "widgets": {"reuse_threshold": 0.4}}

@@ -56,6 +56,7 @@ def test_it_leads_with_the_measured_times_and_opens_its_details(ui):
     ui.fill("CLIPTextEncode", text="a private prompt")
     ui.fill(UNET, channels_last=False, dynamic="on" if ui.page.evaluate("LiteGraph.vueNodesMode") else "off")
     ui.fill("KSampler", steps=8)
+    put_after_compile(ui, "AcceptUnsteadyTimes")
     ui.run()
     expect(lines(ui).locator("b")).to_have_text(
         re.compile(r"(as fast|No clear gain|Slower than plain) \(.* a step, was")
@@ -123,6 +124,7 @@ def test_it_says_when_the_node_does_nothing_or_its_config_is_bad(ui):
 
 
 @both_renderers
+@pytest.mark.thorough
 def test_a_forecast_a_cancelled_build_and_a_lost_connection(ui):
     open_small(ui, "SD1.5")
     put_after_compile(ui, "WaitForFile", file=str(go := ui.server.base / f"go{next(NUMBERS)}"))

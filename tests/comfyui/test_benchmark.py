@@ -100,6 +100,7 @@ def test_it_compares_with_the_same_model_and_lora_uncompiled(plain):
     assert f"| Path | {PLAIN} | {FAST} |" in text
 
 
+@pytest.mark.thorough
 def test_the_baseline_has_the_plain_vae_and_controlnet(plain, vae):
     control = node("ControlNetLoader", control_net_name=model_file("controlnet/small-sd15"))
     positive, negative = outputs(
@@ -184,6 +185,7 @@ def test_noise_is_not_credited_where_both_sides_ran_the_same_code(plain, vae):
 
 
 @pytest.mark.parametrize("family", ["MiniMax H3", pytest.param("LTX-2", marks=pytest.mark.slow)])
+@pytest.mark.thorough
 def test_a_guider_with_custom_sigmas_samples_video_and_sound(family, models):
     prepare(models)
     plain = family_setup(family)

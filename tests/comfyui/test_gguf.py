@@ -55,6 +55,7 @@ def test_a_transformer_of_mixed_types_follows_its_loras_with_one_build(unpacked,
     assert with_a_lora.called and error(assert_fast(fast, plain), bare) < ROUNDING
 
 
+@pytest.mark.thorough
 def test_stacked_loras_of_other_kinds_follow_the_hosts_arithmetic(unpacked):
     def patched(setup):
         key = "diffusion_model.single_blocks.1.linear2"
@@ -80,6 +81,7 @@ def test_inductor_builds_it(unpacked):
     assert unpacked
 
 
+@pytest.mark.thorough
 def test_a_unet_follows_its_loras(unpacked):
     plain, tolerance = Setup.of(load("small-sd15.gguf"), steps=2), max(TOLERANCE, ROUNDING)
     fast = plain.compiled()
@@ -89,6 +91,7 @@ def test_a_unet_follows_its_loras(unpacked):
     assert error(assert_matches(fast, plain, ["fused"], tolerance), bare) < tolerance
 
 
+@pytest.mark.thorough
 def test_a_unet_replays_only_without_a_lora(unpacked, preparations):
     plain, tolerance = Setup.of(load("small-sd15.q4k"), steps=2), max(TOLERANCE, ROUNDING)
     fast = plain.compiled()

@@ -52,6 +52,7 @@ def random_lllite(blocks):
     return in_prompt(build)
 
 
+@pytest.mark.thorough
 def test_anima_lllite():
     def steered(setup, strength=1.0, end_percent=1.0):
         inputs = {"model_patch": patch, "image": noise(1, 64, 96, 3).sigmoid(), "start_percent": 0.0}

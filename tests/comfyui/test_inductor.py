@@ -22,6 +22,7 @@ def process_settings():
     return dynamo.cache_size_limit, inductor.epilogue_fusion, inductor.triton.cudagraphs, caches
 
 
+@pytest.mark.thorough
 def test_options_pick_inductor_and_it_follows_loras_and_patches():
     plain, before = Setup.of(load_unet()), process_settings()
     fast = plain.compiled(config='{"options": {"epilogue_fusion": false}, "fullgraph": true}')

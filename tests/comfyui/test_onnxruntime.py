@@ -56,6 +56,7 @@ def work(setup):
 
 
 @needs_runtime
+@pytest.mark.thorough
 def test_one_export_serves_loras_sizes_prompts_and_other_weights():
     plain = small()
     fast = on_onnx(plain)

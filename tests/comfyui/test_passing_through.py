@@ -99,6 +99,7 @@ def test_the_benchmark_measures_a_model_whose_part_does_not_load(monkeypatch):
         ("comfy.controlnet", "ControlLora", "compile ControlNet", ["compile", "compile CLIP"]),
     ],
 )
+@pytest.mark.thorough
 def test_a_renamed_class_of_the_host_costs_only_its_part(module, renamed, broken, sound, host_folder, models, tmp_path):
     pack = tmp_path / "custom_nodes" / "quickstep"
     copy_pack(pack)

@@ -211,6 +211,7 @@ def load_clip(name):
     return outputs("CheckpointLoaderSimple", ckpt_name=model_file(f"checkpoints/{name}"))[1]
 
 
+@pytest.mark.thorough
 def test_clip_with_skip_weights_embeddings_and_a_lora(models):
     plain = load_clip("small-sd15")
     fast = compile_part("CLIP", clip=plain)

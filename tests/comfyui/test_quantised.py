@@ -146,6 +146,7 @@ def block_weights(setup):
 
 
 @pytest.mark.parametrize("file", ["mixed", pytest.param("fp8-unpacked", marks=pytest.mark.slow)])
+@pytest.mark.thorough
 def test_inductor_builds_it(file):
     plain = plain_setup("flux", load_unet(f"small-flux.{file}"))
     assert_fast(compiled(plain, build=True), plain)

@@ -62,6 +62,7 @@ def test_a_file_replays_with_and_without_a_lora(name):
     assert error(patched, bare) > 5 * TOLERANCE and fast.status.checks == 0
 
 
+@pytest.mark.thorough
 def test_sdxl_with_linear_projections_on_our_kernels_and_with_a_patch():
     plain = quantised("int8", "small-sdxl", width=2048, size=256 if ON_GPU else 32, steps=1)
     fast = plain.compiled(config="")
@@ -71,6 +72,7 @@ def test_sdxl_with_linear_projections_on_our_kernels_and_with_a_patch():
 
 @pytest.mark.usefixtures("dynamic_vram")
 @pytest.mark.parametrize("name", ["int8", "fp8 with an input scale"])
+@pytest.mark.thorough
 def test_paged_weights_that_fit_and_that_do_not(name):
     plain = lora(quantised(name), 4.0)
     fast = plain.compiled()

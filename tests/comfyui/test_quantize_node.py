@@ -58,6 +58,7 @@ def test_loras_before_and_after_the_node_while_another_is_in_the_weights():
     assert error(bare.sample(), plain.sample()) < CHANGE < error(expected, plain.sample()) / 5
 
 
+@pytest.mark.thorough
 def test_the_patches_of_earlier_nodes_are_kept_and_the_result_compiles():
     plain = plain_setup("flux")
     shifted = plain.patched("ModelSamplingFlux", max_shift=4.0, base_shift=3.0, width=64, height=64)

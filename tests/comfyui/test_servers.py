@@ -68,6 +68,7 @@ def test_every_template_of_a_git_clone_opens(start, tmp_path):
     assert shipped and served == shipped
 
 
+@pytest.mark.thorough
 def test_a_long_chain_of_nodes_after_ours_runs(start):
     prompt = job()
     inputs = prompt["sampler"]["inputs"]

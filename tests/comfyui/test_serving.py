@@ -132,6 +132,7 @@ def test_a_prompt_from_a_saved_picture_has_its_status_even_from_the_cache(server
     assert latest_history(server)["prompt"][3]["quickstep"]["compile"]["is_earlier"]
 
 
+@pytest.mark.thorough
 def test_without_comfyuis_cache_the_files_stay_clean_too(host_folder, models, tmp_path):
     options = {"flags": ["--cache-none"], "environment": {"TRITON_INTERPRET": "0", "QUICKSTEP_EVERY_WORKFLOW": "1"}}
     with Server(host_folder, tmp_path, models(), **options) as server:

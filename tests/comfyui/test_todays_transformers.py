@@ -46,6 +46,7 @@ def test_fp16_accumulation_keeps_the_compiled_blocks():
     assert all(each.startswith("compiled again for inputs") for each in fast.status.notes), "H3 has a second graph"
 
 
+@pytest.mark.thorough
 def test_the_status_says_when_a_block_is_not_traced_whole(monkeypatch):
     monkeypatch.setattr(loaded("compile.comfyui.weights.formats").Weight, "comfy_force_forward", False)
     plain = family_setup("MiniMax H3")
@@ -128,6 +129,7 @@ def test_an_attention_that_frees_its_inputs_can(chooser, monkeypatch):
 
 @pytest.mark.usefixtures("dynamic_vram", "fp8_matmuls", "own_traces")
 @pytest.mark.parametrize("file", ["krea2", "krea2.fp8"])
+@pytest.mark.thorough
 def test_a_linear_layer_that_is_given_keywords_is_the_hosts_own(file, monkeypatch):
     monkeypatch.setattr(loaded("compile.comfyui.models.transformer.keyword_layers"), "_paths", {})
     plain = with_lora(plain_setup("krea2", load_unet(f"small-{file}")))

@@ -35,6 +35,7 @@ def assert_same_pixels(fast, plain, path="fused", **shape):
 @pytest.mark.parametrize(
     ("name", "channels", "size"), [("small-wan", 16, (1, 2)), pytest.param("wan22", 48, (1, 2), marks=pytest.mark.slow)]
 )
+@pytest.mark.thorough
 def test_pictures_and_videos_both_ways(models, name, channels, size):
     plain = fp32_vae(models, name)
     fast, before = compile_part("VAE", vae=plain, config=NORMS_ON), decoded(plain, 2, channels, size)

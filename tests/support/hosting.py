@@ -5,7 +5,7 @@ import itertools
 import sys
 import time
 import uuid
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
 from types import FunctionType, ModuleType
 from typing import Any
@@ -15,7 +15,7 @@ import comfy.sd
 import nodes
 import torch
 from comfy_api.latest import io
-from comfyui_quickstep.bench.random_weights import ensure_models, file_name
+from comfyui_quickstep.bench.random_weights import FORMATS, ensure_models, file_name
 from comfyui_quickstep.cli.environment import find_host
 from safetensors.torch import load_file
 from server import PromptServer
@@ -31,7 +31,10 @@ FASTEST = "fused+graph" if ON_GPU else "fused"
 # Written together, since starting the writer takes longer than writing.
 COMMON_MODELS = (
     *(f"diffusion_models/small-{name}" for name in ("sd15", "sd15@2", "sd15-inpaint", "sd21", "sdxl")),
-    *("loras/small-sd15", "loras/small-sd15@2", "controlnet/small-sd15"),
+    *(f"diffusion_models/small-{name}" for name in ("sd15.fp8", "sd3", "wan", "wan.fp8")),
+    *(f"diffusion_models/small-{name}" for name in ("krea2", "krea2.fp8", "krea2.int8", "flux", "flux.int8@2")),
+    *(f"diffusion_models/small-flux.{name}" for name in FORMATS if name),
+    *("loras/small-sd15", "loras/small-sd15@2", "controlnet/small-sd15", "vae/sd", "vae/sd15", "vae/small-wan"),
 )
 DEFAULTS = {"backend": "auto", "mode": "default", "channels_last": True, "cuda_graphs": True, "dynamic": "auto"}
 
@@ -114,6 +117,7 @@ def in_prompt(function):
     sys.modules[nodes.NODE_CLASS_MAPPINGS["RunTestJob"].__module__].JOBS[key] = job
     queue.put((0, key, {"1": {"class_type": "RunTestJob", "inputs": {"job": key}}}, {}, ["1"], {}))
     while not queue.get_history(key):
+        wait([future], timeout=0.2)  # Each waking takes the GIL from the job.
         time.sleep(0.001)
     queue.delete_history_item(key)
     try:

@@ -120,6 +120,4 @@ def compiled(setup, build=ON_GPU, fullgraph=True, backend="auto" if FUSES else "
 
 def prepare(models):
     loaded("compile.ops.preload").preload(inductor=True).join()
-    formats = ("fp8", "fp8-unpacked", "int8", "int8@2", "int8-unrotated", "mixed")
-    names = ("flux", "sd3", "wan", "krea2", "krea2.fp8", "wan.fp8", *(f"flux.{each}" for each in formats))
-    models(*(f"diffusion_models/small-{name}" for name in names))
+    models()

@@ -30,6 +30,7 @@ KERNELS = {
 @pytest.mark.parametrize(
     "dtype", ["float16", *(pytest.param(each, marks=pytest.mark.slow) for each in ("bfloat16", "float32"))]
 )
+@pytest.mark.thorough
 def test_every_kernel_builds(target, dtype, tmp_path):
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, str(Path(__file__).parents[1] / "support" / "build_for_target.py"), target, dtype]
