@@ -3,6 +3,7 @@
 import itertools
 import shutil
 import time
+from types import MethodType
 from unittest import mock
 
 import comfy.model_management as management
@@ -84,6 +85,29 @@ def test_timing_the_host_changes_no_picture_and_is_remembered(name, trials):
     loaded_again = fresh().but(steps=8)
     loaded_again.sample()
     assert len(trials) == 2 and loaded_again.status.gain is not None
+
+
+@pytest.mark.usefixtures("traceable_cpu_attention")
+def test_a_stream_that_a_step_cache_has_kept_is_not_written_to(trials):
+    """H3's blocks work in place, so the input of its last block is also that block's result."""
+    setup, kept = compiled(family_setup("MiniMax H3")).but(steps=10), []
+    last_layer = setup.model.model.diffusion_model.final_layer
+    with last_layer.register_forward_pre_hook(lambda _, inputs: kept.append((inputs[0], inputs[0].clone()))):
+        setup.sample()
+    assert setup.paths == {COMPILED} and len(trials) == 2
+    assert kept and all(itertools.starmap(torch.equal, kept))
+
+
+@pytest.mark.usefixtures("traceable_cpu_attention")
+def test_a_replaced_forward_that_is_traced_is_not_timed(trials):
+    def forward(self, x, t_emb, mod_segments, rope_freqs, transformer_options):
+        return x + self.mlp(x)
+
+    setup = compiled(family_setup("MiniMax H3")).but(steps=10)
+    for number, block in enumerate(setup.model.model.diffusion_model.blocks):
+        setup.model.add_object_patch(f"diffusion_model.blocks.{number}.forward", MethodType(forward, block))
+    setup.sample()
+    assert setup.paths == {COMPILED} and not trials and setup.status.gain is None
 
 
 def test_another_size_or_a_lora_is_measured_anew_and_another_prompt_is_not(trials):
