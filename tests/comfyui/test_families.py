@@ -12,7 +12,7 @@ from families import FAMILIES, NOT_BUILT, family_setup, resized, streams_of
 from hosting import error, loaded, noise
 from transformer_setups import TOLERANCE, compiled
 
-QUICK = ("MiniMax H3", "LTX-2", "Flux.2", "Qwen-Image 2.1")
+QUICK = ("MiniMax H3", "LTX-2", "Flux.2", "Qwen-Image 2.1", "Z-Image with references")
 # The families that stay plain, and words of the status's reason.
 PLAIN = {"SeedVR2": "a block is given a Cache"}
 # Their experts are picked by the values, where Dynamo must break the graph.
@@ -24,7 +24,7 @@ FURTHER_GRAPHS = {
     "Qwen-Image 2.1": (2, 0, 0),  # The pass over the prompt, in a piece on each side of the closure that caches.
     "HiDream-O1": (1, 1, 0),  # The pass over the prompt.
     "MiniMax H3": (1, 0, 0),  # Its first step has a single timestep, and Dynamo builds apart for a size of 1.
-    "Z-Image with references": (1, 1, 1),  # Its blocks are given lists of numbers, which may be written to.
+    "Z-Image with references": (1, 1, 1),  # Its blocks sort lists of numbers, so the numbers must be fixed.
     # The first block's inputs have other strides.
     **dict.fromkeys(("SD3.5 Medium", "CogVideoX", "Cosmos 1"), (1, 0, 0)),
     "Stable Cascade B": (18, 0, 12),  # Each block has a class of its own.

@@ -57,7 +57,8 @@ def open_token_counts(inputs: object) -> Iterator[set[int]]:
 def open_in_frame(variables: Mapping[str, object], sizes: Collection[int]) -> Iterator[None]:
     """A piece after a graph break has new tensors and numbers. Those that have one of the block's `sizes` open too.
 
-    So do longer axes, such as that of the keys to which a patch has joined its cache.
+    So do longer axes, such as that of the keys to which a patch has joined its cache. The numbers in lists open too,
+    unless the block is one that can only be traced for fixed numbers.
     """
     shallow = ([*each.values()] if type(each) is dict else [each] for each in variables.values())
     tensors = tensors_in([each for each in chain(*shallow) if type(each) is not dict])
@@ -67,7 +68,8 @@ def open_in_frame(variables: Mapping[str, object], sizes: Collection[int]) -> It
         (each, {axis for axis, size in enumerate(each.shape[:-1]) if size in sizes or size > longest})
         for each in tensors
     )
-    listed = (_numbers_in(each, source) for source, each in _with_arguments(variables) if type(each) is list)
+    arguments = () if torch._dynamo.config.specialize_int else _with_arguments(variables)
+    listed = (_numbers_in(each, source) for source, each in arguments if type(each) is list)
     sources = ",".join([*numbers, *chain(*listed), *_changing_options(variables, "L")])
     with _opened(axes), torch.compiler.config.patch(dynamic_sources=sources):  # type: ignore[attr-defined]
         yield
