@@ -14,7 +14,7 @@ import comfy.model_management as management
 import psutil
 import pytest
 import torch
-from hosting import ON_GPU, error, forget_results, in_prompt, loaded, unload_models
+from hosting import ON_GPU, error, forget_results, in_prompt, loaded
 from soak import KINDS, TROUBLES, Prompt, troubled
 from transformer_setups import prepare
 
@@ -31,6 +31,16 @@ def _nearly_full_gpu():
     ballast = torch.empty(max(free - LEFT_FREE_ON_THE_GPU, 0), dtype=torch.uint8, device=management.get_torch_device())
     yield
     del ballast
+
+
+def unload_models():
+    """Unlike a real graph, its imitation keeps a model alive, and no model may die while ComfyUI unloads."""
+
+    def unload():
+        _kept = [] if ON_GPU else management.loaded_models()
+        management.unload_all_models()
+
+    in_prompt(unload)
 
 
 def memory_in_use():
