@@ -37,6 +37,11 @@ class Card(NamedTuple):
         return self.is_nvidia and self.generation in (9, 10)
 
 
+@functools.cache
+def card_of(device: torch.device) -> Card:
+    return Card(torch.version.hip is None, torch.cuda.get_device_capability(device)[0])
+
+
 class Entry(NamedTuple):
     module: str
     operation: str
@@ -137,7 +142,7 @@ class FusedOperations(Operations):
     def build(self, status: Status) -> None:
         if interpreting():
             return
-        card = Card(torch.version.hip is None, torch.cuda.get_device_capability(self.target.device)[0])
+        card = card_of(self.target.device)
         wanted = [each for each in RIVALS if self._on.issuperset(each.switches) and each.runs_on(card)]
         needed = [sample for entry in self._direct for sample in self._samples(entry)]
         optional: dict[Build, Sample] = {}

@@ -25,9 +25,9 @@ _SOURCE = Path(__file__).parent
 logger = logging.getLogger(__name__)
 
 
-def size_class(count: int) -> int:
-    """Sizes near the same power of two share one timing."""
-    return round(math.log2(max(count, 1)))
+def size_class(count: int, classes_in_a_doubling: int = 1) -> int:
+    """Sizes of one class share one timing. By default those are the sizes near one power of two."""
+    return round(classes_in_a_doubling * math.log2(max(count, 1)))
 
 
 class Autotuner:

@@ -1,12 +1,12 @@
 """Finds the `Speedup` of a call's set-up."""
 
 import datetime
-import math
 from typing import Any
 
 import torch
 
 from ..config.settings import Settings
+from ..ops.tuning import size_class
 from ..utils.nested import tensors_in
 from ..utils.recent import Recent
 from .call import Call
@@ -30,7 +30,7 @@ class Speedups:
     def of(self, first: Call[Any, Any], settings: Settings) -> Speedup:
         """`first` is the call of the model's first region."""
         elements = sum(each.numel() for each in tensors_in(first.inputs))
-        size = round(_SIZE_CLASSES_IN_A_DOUBLING * math.log2(max(1, elements)))
+        size = size_class(elements, _SIZE_CLASSES_IN_A_DOUBLING)
         model = (type(first.module).__name__, first.dtype, self._host.describe_weights(first.patcher))
         setup = (*model, size, *first.variant(), settings, math_settings())
         if setup not in self._known:

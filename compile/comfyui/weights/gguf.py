@@ -11,7 +11,7 @@ import comfy.ops
 import torch
 from torch import Tensor
 
-from ...ops.fused import kernels, why_no_kernels
+from ...ops.fused import card_of, kernels, why_no_kernels
 from ...ops.operators import operator
 from ...ops.triton_support import interpreting
 from ...utils.nested import map_tensors, replace_leaves
@@ -119,16 +119,11 @@ def _unpacked(handle: Any, shape: list[int], dtype: torch.dtype) -> Tensor:
 
 
 def _adds_a_lora_too(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> bool:
-    """Whether the unpacking kernel can. Before Ampere, Triton multiplies matrices without the tensor cores."""
+    """Whether the unpacking kernel can add a LoRA to such a weight."""
     kernel = kernels("gguf")
     if shape[0] % kernel.TILE_ROWS or math.prod(shape[1:]) % kernel.TILE_COLUMNS:
         return False
-    return dtype == torch.float32 if interpreting() else dtype.itemsize == 2 and _is_ampere_or_later(device)
-
-
-@functools.cache
-def _is_ampere_or_later(device: torch.device) -> bool:
-    return torch.cuda.get_device_capability(device) >= (8, 0)
+    return dtype == torch.float32 if interpreting() else dtype.itemsize == 2 and card_of(device).has_fast_matmuls()
 
 
 def _plain_lora(

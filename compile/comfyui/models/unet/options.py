@@ -7,12 +7,12 @@ from torch import Tensor
 
 from ....utils.nested import leaves_of
 from ....utils.outcome import Cause, Unsupported
-from ...attention import plain_attention
+from ...attention import ATTENTION_OVERRIDE, plain_attention
 from ...protocols import Options
-from .patches import KNOWN_PATCHES, OVERRIDE
+from .patches import KNOWN_PATCHES
 
 _KNOWN = {
-    *("patches", "patches_replace", OVERRIDE, "block", "block_index", "transformer_index"),
+    *("patches", "patches_replace", ATTENTION_OVERRIDE, "block", "block_index", "transformer_index"),
     *("original_shape", "activations_shape", "n_heads", "dim_head", "attn_precision"),
 }
 _GAIN = 0.75
@@ -47,14 +47,14 @@ def patches_in(options: Options) -> list[str]:
     with_code = (name for name in unknown if any(map(callable, leaves_of(options[name]))))
     if strange := [*(name for name in patches if name not in KNOWN_PATCHES), *with_code]:
         raise Unsupported(f"a node added {strange[0]}, which only ComfyUI's own code can run", Cause.FOREIGN_CODE)
-    return patches + [OVERRIDE] * (OVERRIDE in options) + unknown
+    return patches + [ATTENTION_OVERRIDE] * (ATTENTION_OVERRIDE in options) + unknown
 
 
 def with_stand_ins(options: Options) -> Options:
     """Options that have a patch of ours wherever `options` has another node's."""
     patches = {kind: [_STAND_INS.get(kind, _scaled)] for kind, each in options.get("patches", {}).items() if each}
     replaced = {kind: dict.fromkeys(each, _attend) for kind, each in options.get("patches_replace", {}).items()}
-    override = {OVERRIDE: _override} if OVERRIDE in options else {}
+    override = {ATTENTION_OVERRIDE: _override} if ATTENTION_OVERRIDE in options else {}
     unknown = {name: options[name] for name in unknown_options(options)}
     return {"patches": patches, "patches_replace": replaced, **override, **unknown}
 

@@ -8,12 +8,11 @@ from torch import Tensor
 
 from ....modeling.blocks import AttentionLayers, TransformerBlock
 from ....modeling.pieces import Pieces
-from ...attention import host_attention
+from ...attention import ATTENTION_OVERRIDE, host_attention
 from ...protocols import Options
 
 Patch = Callable[..., Tensor]
 
-OVERRIDE = "optimized_attention_override"
 _EARLIER_PATCHES = frozenset(("attn1_patch", "attn1_output_patch", "middle_patch"))
 _CROSS_PATCHES = frozenset(("attn2_patch", "attn2_output_patch"))
 ATTENTION_PATCHES = _EARLIER_PATCHES | _CROSS_PATCHES
@@ -21,7 +20,7 @@ BLOCK_PATCHES = frozenset(
     ("emb_patch", "input_block_patch", "input_block_patch_after_skip", "middle_block_after_patch", "output_block_patch")
 )
 REPLACEMENTS = frozenset(("attn1", "attn2"))
-KNOWN_PATCHES = ATTENTION_PATCHES | BLOCK_PATCHES | REPLACEMENTS | {OVERRIDE}
+KNOWN_PATCHES = ATTENTION_PATCHES | BLOCK_PATCHES | REPLACEMENTS | {ATTENTION_OVERRIDE}
 
 
 class Stream(NamedTuple):
@@ -81,7 +80,7 @@ class PatchedBlock:
         return Stream(tokens, mixed, block, is_projected=False)
 
     def _is_touched_earlier(self) -> bool:
-        replaced = self._replacement("attn1") is not None or OVERRIDE in self._options
+        replaced = self._replacement("attn1") is not None or ATTENTION_OVERRIDE in self._options
         return replaced or not _EARLIER_PATCHES.isdisjoint(self._patches)
 
     def _attend_to_self(self, tokens: Tensor, extra: Options) -> Tensor:
@@ -110,7 +109,7 @@ class PatchedBlock:
         if replacement is not None:
             return replacement(*projected, extra)
         attend = partial(host_attention, *projected, heads, self._precision)
-        return attend(self._options) if OVERRIDE in self._options else self._run(attend, self._options)
+        return attend(self._options) if ATTENTION_OVERRIDE in self._options else self._run(attend, self._options)
 
     def _replacement(self, name: str) -> Patch | None:
         by_place = self._options.get("patches_replace", {}).get(name, {})
