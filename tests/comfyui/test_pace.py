@@ -137,6 +137,7 @@ def test_foreign_code_is_never_timed(trials):
 
 def test_a_replaced_helper_beside_the_hosts_attention_is_not_timed_and_soon_costs_nothing(trials, monkeypatch):
     usual, calls, timer = management.cast_to, [], loaded("compile.runtime.step_timer")
+    monkeypatch.setattr("hook_breaker_ac10a0.SAVED_FUNCTIONS", [])  # The host puts `cast_to` back every ten seconds.
     monkeypatch.setattr(management, "cast_to", lambda *args, **kwargs: calls.append(None) or usual(*args, **kwargs))
     monkeypatch.setattr(attention, "optimized_attention", attention.attention_basic)
     monkeypatch.setattr(timer, "HostTrial", begun := mock.Mock(wraps=timer.HostTrial))
