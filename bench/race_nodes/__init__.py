@@ -2,6 +2,7 @@
 
 import importlib
 import json
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -140,7 +141,13 @@ def _save(name: str, figures: Any) -> None:
 
 
 def _kernels_in(profile: torch.profiler.profile) -> dict[str, tuple[float, int]]:
-    return {each.key: (each.device_time_total / 1000, each.count) for each in profile.key_averages()}
+    """The milliseconds and the launches of each. `key_averages` would take a minute for a long job."""
+    times: dict[str, list[float]] = defaultdict(list)
+    assert profile.profiler is not None and profile.profiler.kineto_results is not None
+    for event in profile.profiler.kineto_results.events():
+        if event.device_type() == torch.autograd.DeviceType.CUDA:
+            times[event.name()].append(event.duration_ns() / 1e6)
+    return {name: (sum(each), len(each)) for name, each in times.items()}
 
 
 class RaceProfile:
