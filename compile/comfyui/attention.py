@@ -14,6 +14,7 @@ from .host import RULES
 from .protocols import Options
 
 ATTENTION_OVERRIDE = "optimized_attention_override"
+INT8_ATTENTION = "attention_comfy_kitchen_int8"
 _FLAGS = (
     "use_split_cross_attention",
     "use_quad_cross_attention",
@@ -63,7 +64,8 @@ def hosts_chosen_attention(options: Options) -> str | None:
 
 def why_attention_cannot_replay() -> str | None:
     """The host's other attentions size their work by the free memory, which a graph would freeze."""
-    return None if _is_fused() else f"{host.optimized_attention.__name__} cannot be replayed"
+    name = host.optimized_attention.__name__
+    return None if _is_fused() or hosts_chosen_attention({}) == INT8_ATTENTION else f"{name} cannot be replayed"
 
 
 def _is_fused() -> bool:

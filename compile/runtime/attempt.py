@@ -140,7 +140,7 @@ class Attempt(Pieces, Generic[Model, Inputs]):
                 lambda: (piece.built(*inputs), written),
                 lambda: (piece.traced(*inputs), written),
                 InputBackup((activations, written), CPU),
-                Limits(self._call.dtype, twin.tolerance),
+                Limits(self._call.dtype, max(twin.tolerance, self._call.tolerance())),
             )
         if verdict.fault:
             raise BackendError(f"a compiled piece gave {verdict.fault} in its self-check, and its back end is off")

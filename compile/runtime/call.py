@@ -87,6 +87,10 @@ class Call(ABC, Generic[Model, Inputs]):
         """The call that the self-check makes. Another stands in for one that is slow, or that runs patches."""
         return self
 
+    def tolerance(self) -> float:
+        """How far a right result of this call may stray, if further than its type and its twin's weights allow."""
+        return 0.0
+
     def variant(self) -> Sequence[str]:
         """Names what else than the model and the size decides this call's speed."""
         return (*self.patch_names(), self.why_no_graph() or "")

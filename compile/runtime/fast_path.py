@@ -196,9 +196,8 @@ class FastPath(Generic[Model, Inputs]):
                 return sample.run_reference(fresh_containers(sample.inputs))
 
         with sample.without_coarse_rounding(self.twin.model):
-            verdict = compare(
-                ours, reference, backup, Limits(sample.dtype, self.twin.tolerance, sample.least_magnitude)
-            )
+            tolerance = max(self.twin.tolerance, sample.tolerance())
+            verdict = compare(ours, reference, backup, Limits(sample.dtype, tolerance, sample.least_magnitude))
         if verdict.is_blind:
             raise Unchecked
         status.checks += 1

@@ -15,3 +15,4 @@ def _as_the_hosts(name):
 
 
 blocks, ops, qwen_image, recording = map(_as_the_hosts, ("blocks", "ops", "qwen_image", "recording"))
+int8_attention = _as_the_hosts("int8_attention")

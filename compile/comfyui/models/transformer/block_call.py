@@ -20,11 +20,12 @@ from ....runtime.call import Call, Twin
 from ....runtime.guards import ModuleGuards, Setting
 from ....utils.nested import PLAIN_TYPES, cells_in, leaves_of
 from ....utils.outcome import StaleTwin, Unsupported
-from ...attention import ATTENTION_OVERRIDE, hosts_chosen_attention, why_attention_cannot_replay
+from ...attention import ATTENTION_OVERRIDE, INT8_ATTENTION, why_attention_cannot_replay
 from ...host import RULES
 from ...protocols import Options, Patcher
 from ...weights.formats import Weight
 from ...weights.gguf import without_gguf_types
+from . import int8_attention
 from .replaced_forward import ReplacedForwardRules
 from .tracing import BlockRules, CodeInCall, code_in_call
 from .twin import BlockTwin
@@ -104,6 +105,9 @@ class BlockCall(Call[BlockTwin, BlockInputs]):
             self.replacement and self.replacement.__code__,
         )
 
+    def tolerance(self) -> float:
+        return int8_attention.TOLERANCE if self._code.attention == INT8_ATTENTION else 0.0
+
     def run_twin(self, model: BlockTwin, inputs: BlockInputs, pieces: Pieces) -> object:
         if self.replacement is None:
             rules = BlockRules(model.tracing, self._code)
@@ -123,11 +127,11 @@ class BlockCall(Call[BlockTwin, BlockInputs]):
         return self.module(*args, **kwargs)
 
     def variant(self) -> Sequence[str]:
-        return (*self._code.option_names, hosts_chosen_attention(self.options.get(OPTIONS, {})) or "")
+        return (*self._code.option_names, self._code.attention or "")
 
     def can_be_timed(self, is_whole: bool) -> bool:
-        """The host's int8 attention runs between pieces too, and is no foreign code."""
-        attention = hosts_chosen_attention(self.options.get(OPTIONS, {}))
+        """An attention of the host's own, such as its Sage, runs between pieces too, and is no foreign code."""
+        attention = self._code.attention
         others = set(self._code.option_names) - {ATTENTION_OVERRIDE if attention else None}
         if others or self._code.external or self.replacement or not (is_whole or attention):
             return False

@@ -12,6 +12,7 @@ import torch
 from torch import fx
 
 from .decompositions import example_of, layer_norm, rms_norm
+from .int8_attention import contiguous_int8_attention
 
 
 def kitchen_decomposition(node: fx.Node) -> Callable[..., Any] | None:
@@ -64,6 +65,8 @@ _RULES: dict[str, Callable[..., Any]] = {
         _rotated(_normalised(query, query_scale, eps), table),
         _rotated(_normalised(key, query_scale if key_scale is None else key_scale, eps), table),
     ),
+    "int8_attention": lambda query, key, value, scale: contiguous_int8_attention(query, key, value, None, scale),
+    "int8_attention_masked": contiguous_int8_attention,
     "adaln": partial(_modulated, layer_norm),
     "rms_adaln": partial(_modulated, rms_norm),
 }

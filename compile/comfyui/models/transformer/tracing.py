@@ -12,10 +12,11 @@ from ....config.target import Target
 from ....modeling.repeated_blocks import TracingRules
 from ....ops.operators import tuned_attention
 from ....utils.nested import PLAIN_TYPES, cells_in, leaves_of
-from ...attention import attention_is_replaceable
+from ...attention import INT8_ATTENTION, attention_is_replaceable, hosts_chosen_attention
 from ...host import RULES
 from ...protocols import Options
 from .graph_edits import decompose_for_inductor
+from .int8_attention import attend_with_the_operator, code_that_frees_its_inputs
 from .keyword_layers import KeywordLayers
 
 _PATCH_TABLES = ("patches", "patches_replace")
@@ -29,6 +30,8 @@ class CodeInCall(NamedTuple):
     """Of the options and the kinds of patch that hold code. Only a trace shows whether the block calls that code."""
     external: frozenset[CodeType | None]
     """Of the arguments that are foreign, and of the host's closures and patches that hold an object such as a cache."""
+    attention: str | None
+    """The name of the attention that a node or a flag has picked from the host's own."""
 
 
 def code_in_call(functions: Iterable[Callable[..., object]], options: Options) -> CodeInCall:
@@ -38,7 +41,8 @@ def code_in_call(functions: Iterable[Callable[..., object]], options: Options) -
     # The host's own patch objects hold a model or a cache, so tracing them would take a graph for each block.
     objects = (each for each in leaves_of(options.get("patches", {})) if callable(each) and not isroutine(each))
     calls = (type(each).__call__ for each in objects if RULES.is_stock(each))
-    return CodeInCall(names, frozenset(getattr(each, "__code__", None) for each in (*external, *calls)))
+    codes = frozenset(getattr(each, "__code__", None) for each in (*external, *calls))
+    return CodeInCall(names, codes, hosts_chosen_attention(options))
 
 
 def _holds_an_object(function: Callable[..., object]) -> bool:
@@ -63,7 +67,7 @@ class CodeInTwin:
 class BlockRules(TracingRules):
     def __init__(self, twin: CodeInTwin, call: CodeInCall) -> None:
         self._twin, self._call = twin, call
-        self.key = (twin.key, call.external)
+        self.key = (twin.key, call.external, call.attention)
         self.foreign_code = (*twin.foreign_paths, *call.option_names, *call.external)
 
     def is_external(self, code: CodeType, home: str, arguments: Iterable[object]) -> bool:
@@ -77,6 +81,8 @@ class BlockRules(TracingRules):
         return code.co_filename == host.__file__
 
     def substitute(self, code: CodeType) -> FunctionType | None:
+        if code is code_that_frees_its_inputs():
+            return cast(FunctionType, attend_with_the_operator)
         return cast(FunctionType, _attend) if code is self._twin.replaced_attention else None
 
     def edit(self, graph: fx.GraphModule) -> None:
@@ -90,9 +96,10 @@ def _attention_code(attention: object) -> list[CodeType]:
 
 
 def _attentions_that_are_called() -> list[CodeType]:
-    """The host's attentions other than torch's. They launch other libraries' kernels, or ask for the free memory."""
+    """The host's attentions that launch kernels which are not operators, or that ask for the free memory."""
     wrapped = (each for each in vars(host).values() if isinstance(each, FunctionType))
-    return [code for each in wrapped if each is not host.attention_pytorch for code in _attention_code(each)]
+    traced = [*_attention_code(host.attention_pytorch), *_attention_code(getattr(host, INT8_ATTENTION, None))[:1]]
+    return [code for each in wrapped for code in _attention_code(each) if code not in traced]
 
 
 def _attend(usual: Any, q: Tensor, k: Tensor, v: Tensor, heads: int, *rest: object, **options: object) -> Any:
