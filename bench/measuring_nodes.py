@@ -7,7 +7,7 @@ from typing import Any
 from .lane import Lane
 from .prompts import CONTESTANTS, Job
 
-_STEPS = 10
+_STEPS, _STEPS_OF_A_COMPARISON = 10, 8
 _TIMES_IN_A_HEADLINE = re.compile(r"\(([\d.]+) m?s a step, was ([\d.]+)\)")
 
 
@@ -39,6 +39,6 @@ def status_against_benchmark(lane: Lane) -> None:
 def compare_speedups(lane: Lane) -> None:
     if lane.job.contestant.node != "quickstep":
         return
-    job = replace(lane.job, contestant=CONTESTANTS["plain"], steps=_STEPS)
+    job = replace(lane.job, contestant=CONTESTANTS["plain"], steps=_STEPS_OF_A_COMPARISON)
     for setup in _in_the_samplers_place(job, lane, "QuickstepCompareSpeedups", minutes=5)["setups"]:
         lane.figures[f"speed-up with {setup['name']}"] = setup["speedup"]

@@ -20,6 +20,7 @@ Candidate = Callable[..., Tensor]
 
 _GAIN_NEEDED = 1.03
 _LONG_ENOUGH_MS, _REPEATS = 3.0, 8
+_LONGEST_TIMED_TWICE_MS = 200.0
 _SOURCE = Path(__file__).parent
 
 logger = logging.getLogger(__name__)
@@ -67,7 +68,7 @@ class Autotuner:
             expected = calls[usual]()
             if not comparable(expected):
                 return None
-            times = {usual: _milliseconds(calls[usual]) / _GAIN_NEEDED}
+            times = {usual: _milliseconds(calls[usual])}
             for name in others:
                 try:
                     if wrong := disagreement(calls[name](), expected, expected.dtype, least_tolerance=self._tolerance):
@@ -77,6 +78,10 @@ class Autotuner:
                     if is_out_of_memory(error):
                         raise
                     logger.debug("%s is not available for %s: %s", name, self._task, error)
+            # Another program may have had the card during one timing, and the winner is kept for good.
+            for name in times if len(times) > 1 and min(times.values()) < _LONGEST_TIMED_TWICE_MS else ():
+                times[name] = min(times[name], _milliseconds(calls[name]))
+            times[usual] /= _GAIN_NEEDED
             winner = min(times, key=times.__getitem__)
             logger.debug("%s %s: %s", self._task, kind, times)
             self._cache.remember(question, winner)

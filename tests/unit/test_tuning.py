@@ -2,6 +2,7 @@
 
 import shutil
 
+import pytest
 import torch
 from comfyui_quickstep.compile.cache.store import Cache
 from comfyui_quickstep.compile.ops import tuning
@@ -28,7 +29,21 @@ def test_a_winner_is_timed_again_after_a_kernel_has_changed(tmp_path, monkeypatc
         tuner("any", torch.ones(8).as_subclass(OnACard))
         return len(timings)
 
-    assert [timings_after_a_restart(), timings_after_a_restart()] == [2, 0]
+    assert [timings_after_a_restart(), timings_after_a_restart()] == [4, 0]
     with (source / "kernels" / "int8_matmul.py").open("a") as kernel:
         kernel.write("CHANGED = True\n")
-    assert timings_after_a_restart() == 2
+    assert timings_after_a_restart() == 4
+
+
+@pytest.mark.parametrize("busy", range(4))
+def test_one_busy_moment_does_not_change_the_winner(tmp_path, monkeypatch, busy):
+    candidates, timings = {"usual": ramp, "faster": lambda values: ramp(values)}, []
+
+    def milliseconds(call):
+        timings.append(call)
+        return (20 if call.func is ramp else 10) * (5 if len(timings) == busy + 1 else 1)
+
+    monkeypatch.setattr(tuning, "_milliseconds", milliseconds)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a card")
+    tuner = tuning.Autotuner("ramp", candidates, Cache(tmp_path))
+    assert tuner.winner("any", torch.ones(8).as_subclass(OnACard)) is candidates["faster"]
