@@ -144,3 +144,17 @@ def test_inductor_gets_an_operator_with_true_strides(is_masked):
     torch.compile(attend, backend=decomposed, fullgraph=True)(*inputs)
     expected = attend(*inputs)
     assert results[0].is_contiguous() and not expected.is_contiguous() and torch.equal(results[0], expected)
+
+
+@pytest.mark.usefixtures("fuser_on_any_device")
+def test_the_fuser_copies_no_values_for_it(monkeypatch):
+    program, steps = loaded("compile.backends.fuser.program").Program, []
+    usual = program.__init__
+    monkeypatch.setattr(
+        program, "__init__", lambda self, plan, built: steps.extend(plan.steps) or usual(self, plan, built)
+    )
+    plain = family_setup("MiniMax H3")
+    choose_int8_attention(plain.model)
+    compiled(plain, backend="fused").sample()
+    calls = [each for each in steps if getattr(each, "name", "") == "comfy_kitchen.int8_attention"]
+    assert calls and all(len({view.buffer for view in each.views}) == 1 for each in calls)

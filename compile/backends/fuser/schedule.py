@@ -19,7 +19,7 @@ from .record import CannotRecord, Op, Recording
 
 Step = Launch | Op
 
-_READS_STRIDED_ROWS = ("quickstep.attention",)
+_READS_STRIDED_ROWS = ("quickstep.attention", "comfy_kitchen.int8_attention")
 """These operators are given rows where they lie, in place of a copy."""
 
 
