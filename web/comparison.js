@@ -1,7 +1,7 @@
 // Draws one stored result of Compare Speed-ups: a chart of gain against change, and the chosen set-up's picture.
 
 import { button } from "./buttons.js";
-import { axisTop, section } from "./charts.js";
+import { section } from "./charts.js";
 import { html } from "./dom.js";
 import { comparison } from "./pictures.js";
 import { footer, header, hint, notes, table } from "./report.js";
@@ -12,11 +12,16 @@ const SIDES = [
   { name: "model", label: "This set-up" },
 ];
 
-/** A set-up that is further off than another seed stands at the right end too. */
+/**
+ * Most gains and distances are small. So the vertical axis covers only the measured speeds, and the horizontal axis
+ * shows the distance's square root. A set-up that is further off than another seed stands at the right end too.
+ */
 function chart(choices) {
-  const top = axisTop(1.1 * Math.max(...choices.map(({ setup }) => setup.speedup)));
-  const at = (element, left, speedup) => {
-    Object.assign(element.style, { left: `${100 * Math.min(1, left)}%`, bottom: `${(100 * speedup) / top}%` });
+  const speedups = choices.map(({ setup }) => setup.speedup);
+  const [bottom, top] = [Math.floor(9.5 * Math.min(...speedups)) / 10, Math.ceil(10.5 * Math.max(...speedups)) / 10];
+  const at = (element, distance, speedup) => {
+    const height = (speedup - bottom) / (top - bottom);
+    Object.assign(element.style, { left: `${100 * Math.sqrt(Math.min(1, distance))}%`, bottom: `${100 * height}%` });
     return element;
   };
   const onTheScale = choices.filter(({ setup }) => setup.distance !== null);
@@ -24,7 +29,7 @@ function chart(choices) {
   const lines = [at(html("span", { class: "quickstep-plain-line" }), 0, 1), html("span", { class: "quickstep-very-close" })];
   const ends = (name, ...texts) => html("div", { class: name }, texts.map((text) => html("span", {}, text)));
   const area = html("div", { class: "quickstep-points" }, lines, points);
-  const axes = [ends("quickstep-y", `${top}×`, "0"), area, html("span"), ends("quickstep-x", "Same picture", "Another seed")];
+  const axes = [ends("quickstep-y", `${top}×`, `${bottom}×`), area, html("span"), ends("quickstep-x", "Same picture", "Another seed")];
   return section("Speed against change", null, html("div", { class: "quickstep-plot quickstep-scatter" }, axes));
 }
 

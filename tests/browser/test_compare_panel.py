@@ -67,6 +67,24 @@ def test_the_template_measures_and_a_set_up_goes_into_the_graph(ui):
     assert len(ui.on_nodes("SaveImage", "node.id")) == 1 and into(ui, "KSampler")["model"] == LOADER
 
 
+def test_the_chart_keeps_small_gains_apart_and_shades_what_is_very_close(ui):
+    def centre(speedup, distance):
+        script = (
+            f"(Object.assign(node.properties.{KEY}.report.setups[1], argument), node.onConfigure(node.serialize()))"
+        )
+        ui.on_nodes(COMPARE, script, {"speedup": speedup, "distance": distance})
+        ui.settle()
+        box = ui.page.get_by_role("button", name="Compile UNet", exact=True).bounding_box()
+        return box["x"] + box["width"] / 2, box["width"]
+
+    open_small(ui, "Compare Speed-ups")
+    ui.run()
+    show(ui)
+    (same, width), (close, _), (limit, _) = centre(1.2, 0), centre(1.2, 0.015), centre(1.2, 0.25)
+    shade = ui.page.locator(".quickstep-very-close:visible").bounding_box()
+    assert close - same > width and limit == pytest.approx(shade["x"] + shade["width"], abs=2)
+
+
 def test_the_command_wires_the_node_like_the_sampler(ui):
     open_small(ui, "SD1.5")
     ui.fill("KSampler", seed=77, cfg=3.5, sampler_name="heun")
