@@ -254,7 +254,7 @@ def profile(lane: Lane) -> None:
 
 def activations(lane: Lane) -> None:
     if torch.cuda.is_available():
-        lane.run(steps=2)  # A self-check takes as much memory as plain ComfyUI.
+        lane.run(steps=8)  # A self-check or a capture takes more memory than a step.
         lane.figures[ACTIVATIONS] = lane.probe("RacePeakMemory", steps=2) / GIB
 
 

@@ -4,7 +4,9 @@ import importlib
 import json
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 from unittest import mock
 
@@ -136,6 +138,17 @@ def _around_sampler(model: Any, wrapper: Callable[..., Any]) -> tuple[Any]:
     return (clone,)
 
 
+def _of_quickstep(module: str) -> ModuleType:
+    quickstep = nodes.NODE_CLASS_MAPPINGS["QuickstepBenchmark"].__module__.partition(".")[0]
+    return importlib.import_module(f"{quickstep}.{module}")
+
+
+def _without_timing_the_host() -> AbstractContextManager[None]:
+    """A Compile node may run ComfyUI's own blocks between two steps, which takes both time and memory."""
+    scope: AbstractContextManager[None] = _of_quickstep("compile.runtime.run").runs_that_repeat()
+    return scope
+
+
 def _save(name: str, figures: Any) -> None:
     Path(folder_paths.get_output_directory(), f"{name}.json").write_text(json.dumps(figures), "utf-8")
 
@@ -175,7 +188,8 @@ class RacePeakMemory:
         def measured(executor: Callable[..., object], *args: object, **kwargs: object) -> object:
             torch.cuda.synchronize()
             torch.cuda.reset_peak_memory_stats()
-            before, result = torch.cuda.memory_allocated(), executor(*args, **kwargs)
+            with _without_timing_the_host():
+                before, result = torch.cuda.memory_allocated(), executor(*args, **kwargs)
             torch.cuda.synchronize()
             _save("RacePeakMemory", torch.cuda.max_memory_allocated() - before)
             return result
@@ -189,12 +203,10 @@ class RaceStepClock:
     INPUT_TYPES, RETURN_TYPES, FUNCTION = _inputs(model="MODEL"), ("MODEL",), "run"
 
     def run(self, model: Any) -> tuple[Any]:
-        quickstep = nodes.NODE_CLASS_MAPPINGS["QuickstepBenchmark"].__module__.partition(".")[0]
-        clocks = importlib.import_module(f"{quickstep}.nodes.benchmark.clock")
-
         def timed(executor: Any, guider: Any, sigmas: Any, extras: Any, callback: Any, *rest: Any) -> Any:
-            clock = clocks.StepClock(guider.model_patcher.load_device)
-            result = executor(guider, sigmas, extras, lambda *step: (clock.mark(), callback(*step)), *rest)
+            clock = _of_quickstep("nodes.benchmark.clock").StepClock(guider.model_patcher.load_device)
+            with _without_timing_the_host():
+                result = executor(guider, sigmas, extras, lambda *step: (clock.mark(), callback(*step)), *rest)
             _save("RaceStepClock", clock.intervals_ms())
             return result
 
