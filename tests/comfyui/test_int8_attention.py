@@ -99,6 +99,14 @@ def test_the_blocks_are_whole_and_replayed(name, calls_in_pieces, monkeypatch, g
     assert fast.status.piece_replays and not calls_in_pieces
 
 
+def test_the_launch_flag_leaves_graphs_on(monkeypatch):
+    why_not = loaded("compile.comfyui.attention").why_attention_cannot_replay
+    monkeypatch.setattr(attention, "optimized_attention", attention.attention_split)
+    assert "attention_split" in why_not()
+    monkeypatch.setattr(attention, "optimized_attention", getattr(attention, NAME))
+    assert why_not() is None
+
+
 def test_an_override_of_another_pack_does_not_keep_later_blocks_in_pieces(calls_in_pieces):
     plain = plain_setup("qwen-image")
     before, options = plain.sample(), plain.model.model_options["transformer_options"]
