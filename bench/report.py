@@ -94,9 +94,9 @@ def _markdown(wanted: Table, files: Sequence[ResultFile]) -> str:
 
 
 def _cells(wanted: Table, row: Row, files: Sequence[ResultFile]) -> list[str]:
-    first_figure = wanted.columns[0].figures(row.case)[0]
+    key_figures = [each.figures(row.case)[0] for each in wanted.columns[: wanted.key_columns]]
     for file in files:
-        if file.values(row, first_figure)[-1] is not None:
+        if any(file.values(row, figure)[-1] is not None for figure in key_figures):
             texts = [each.text([file.show(row, name) for name in each.figures(row.case)]) for each in wanted.columns]
             return [row.label, *texts, file.link(row)]
     return []

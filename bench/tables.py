@@ -51,8 +51,9 @@ class Row:
 class Table:
     title: str
     columns: Sequence[Column]
-    """A row is shown if a race has the first column's figure for the row's last contestant."""
     rows: Sequence[Row]
+    key_columns: int = 1
+    """A row is shown if a race has the figure of one of the first so many columns, for the row's last contestant."""
 
 
 _MODELS = {
@@ -83,6 +84,10 @@ _PEERS = {
     "quickstep-onnx": "Our `onnxruntime` back end",
     "quickstep-onnx-optimised": "Our `onnxruntime` back end, with `optimize_unet`",
 }
+_SETUPS = (
+    "Compile UNet",
+    *(f"{lever}{more}" for lever in ("int8 weights", "int8 attention") for more in ("", " + Compile UNet")),
+)
 _ATTENTION = "profile: attention, ms"
 _STEP, _FIRST_IMAGE = Column("Step by the clock, ms", STEP), Column("First image, s", FIRST_IMAGE)
 _GPU_TIME = Column("GPU time of a step, ms", GPU_TIME)
@@ -97,10 +102,10 @@ TABLES = {
             Column("Attention", _ATTENTION),
             Column("All", GPU_TIME),
             GainWithPlainAttention("Gain with the same attention", _ATTENTION),
-            Column("Activations, GiB", ACTIVATIONS),
         ],
         [row for row in _EACH_MODEL if row.model not in _UNETS],
     ),
+    "activations": Table("Model", [Column("Activations, GiB", ACTIVATIONS)], _EACH_MODEL),
     "steps": Table(
         "Model",
         [
@@ -142,6 +147,7 @@ TABLES = {
             for model, gib in (("qwen-image.int8", 4), ("flux.fp8", 8), ("h3.int8", 8), ("sdxl", 8), ("sdxl", 5))
             for case in (f"in {gib} GiB", f"in {gib} GiB with a LoRA")
         ],
+        key_columns=2,
     ),
     "other cases": Table(
         "Case",
@@ -176,10 +182,15 @@ TABLES = {
         "Model",
         [Column("Gain in the status", "gain in the status{}"), Column("Benchmark", "gain by the Benchmark node{}")],
         [
-            Row(f"{label}{case}", model, case, (OURS,))
+            Row(label + (" and a LoRA" if case and "with" in label else case), model, case, (OURS,))
             for model, label in _MODELS.items()
             for case in ("", " with a LoRA")
         ],
+    ),
+    "comparison": Table(
+        "Model and set-up",
+        [Column("Times as fast", "speed-up with {}")],
+        [Row(f"{label}: {setup}", model, setup, (OURS,)) for model, label in _MODELS.items() for setup in _SETUPS],
     ),
     "other compilers": Table(
         "Model and compiler",
