@@ -62,10 +62,11 @@ def hosts_chosen_attention(options: Options) -> str | None:
     return chosen[0].__name__ if is_the_hosts and RULES.is_stock(chosen[0]) else None
 
 
-def why_attention_cannot_replay() -> str | None:
-    """The host's other attentions size their work by the free memory, which a graph would freeze."""
-    name = host.optimized_attention.__name__
-    return None if _is_fused() or hosts_chosen_attention({}) == INT8_ATTENTION else f"{name} cannot be replayed"
+def why_attention_cannot_replay(in_a_block: bool = False) -> str | None:
+    """The host's other attentions may size their work by the free memory, which a graph would freeze."""
+    if _is_fused() or (in_a_block and hosts_chosen_attention({}) == INT8_ATTENTION):
+        return None
+    return f"{host.optimized_attention.__name__} cannot be replayed"
 
 
 def _is_fused() -> bool:

@@ -79,8 +79,8 @@ class Autotuner:
                         raise
                     logger.debug("%s is not available for %s: %s", name, self._task, error)
             # Another program may have had the card during one timing, and the winner is kept for good.
-            for name in times if len(times) > 1 and min(times.values()) < _LONGEST_TIMED_TWICE_MS else ():
-                times[name] = min(times[name], _milliseconds(calls[name]))
+            if len(times) > 1 and min(times.values()) < _LONGEST_TIMED_TWICE_MS:
+                times = {name: min(first_ms, _milliseconds(calls[name])) for name, first_ms in times.items()}
             times[usual] /= _GAIN_NEEDED
             winner = min(times, key=times.__getitem__)
             logger.debug("%s %s: %s", self._task, kind, times)

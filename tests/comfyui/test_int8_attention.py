@@ -99,12 +99,27 @@ def test_the_blocks_are_whole_and_replayed(name, calls_in_pieces, monkeypatch, g
     assert fast.status.piece_replays and not calls_in_pieces
 
 
-def test_the_launch_flag_leaves_graphs_on(monkeypatch):
+def test_the_launch_flag_leaves_a_blocks_graphs_on(monkeypatch):
     why_not = loaded("compile.comfyui.attention").why_attention_cannot_replay
     monkeypatch.setattr(attention, "optimized_attention", attention.attention_split)
-    assert "attention_split" in why_not()
+    assert "attention_split" in why_not(in_a_block=True)
     monkeypatch.setattr(attention, "optimized_attention", getattr(attention, NAME))
-    assert why_not() is None
+    assert why_not(in_a_block=True) is None and NAME in why_not()
+
+
+@pytest.mark.parametrize("chooser", ["nobody", "a node", "the file"])
+def test_the_self_check_allows_for_its_rounding(chooser, monkeypatch):
+    fast_path, tolerances = loaded("compile.runtime.fast_path"), set()
+    usual = fast_path.compare
+    monkeypatch.setattr(fast_path, "compare", lambda *check: tolerances.add(check[-1].tolerance) or usual(*check))
+    plain = family_setup("Qwen-Image 2.1 without its cache")
+    if chooser == "a node":
+        choose_int8_attention(plain.model)
+    for block in plain.model.model.diffusion_model.transformer_blocks if chooser == "the file" else ():
+        block.choice.function = getattr(attention, NAME)
+    fast = compiled(plain)
+    fast.sample()
+    assert fast.paths == {COMPILED} and tolerances == {0.0 if chooser == "nobody" else 0.08}
 
 
 def test_an_override_of_another_pack_does_not_keep_later_blocks_in_pieces(calls_in_pieces):

@@ -106,7 +106,8 @@ class BlockCall(Call[BlockTwin, BlockInputs]):
         )
 
     def tolerance(self) -> float:
-        return int8_attention.TOLERANCE if self._code.attention == INT8_ATTENTION else 0.0
+        is_in_use = self._code.attention == INT8_ATTENTION or int8_attention.is_named_in(self.module)
+        return int8_attention.TOLERANCE if is_in_use else 0.0
 
     def run_twin(self, model: BlockTwin, inputs: BlockInputs, pieces: Pieces) -> object:
         if self.replacement is None:
@@ -143,7 +144,7 @@ class BlockCall(Call[BlockTwin, BlockInputs]):
         )
 
     def why_no_graph(self) -> str | None:
-        return why_attention_cannot_replay()
+        return why_attention_cannot_replay(in_a_block=True)
 
     def follow(self, model: BlockTwin, settings: Sequence[Setting]) -> bool:
         return model.follow(settings)
@@ -170,6 +171,9 @@ class _LayersCall(BlockCall):
 
     layers: Sequence[tuple[nn.Module, Weight]]
     """Each of the host's, with ours."""
+
+    def tolerance(self) -> float:
+        return 0.0
 
     def run_twin(self, model: BlockTwin, inputs: BlockInputs, pieces: Pieces) -> object:
         return self._results([ours for _, ours in self.layers])

@@ -5,6 +5,7 @@ from typing import Any
 
 import comfy_kitchen
 from comfy.ldm.modules import attention as host
+from torch import Tensor, nn
 
 from ....ops.operators import operator
 from ...attention import INT8_ATTENTION
@@ -21,13 +22,25 @@ def _kitchens_functions() -> list[object]:
 
 _STOCK_FUNCTIONS = [each if RULES.is_stock(each) else None for each in _kitchens_functions()]
 
+
+def _contiguous_result(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
+    result: Tensor = comfy_kitchen.int8_attention(query, key, value, attn_mask=mask, scale=scale)
+    return result.contiguous()
+
+
 contiguous_int8_attention = operator(
     "int8_attention",
     "(Tensor query, Tensor key, Tensor value, Tensor? mask, float? scale) -> Tensor",
-    lambda *inputs: comfy_kitchen.int8_attention(*inputs[:3], attn_mask=inputs[3], scale=inputs[4]).contiguous(),
+    _contiguous_result,
     lambda query, *_: query.new_empty(query.shape),
 )
 """For Inductor, which trusts a fake function's strides. Those of kitchen's operator are wrong for padded heads."""
+
+
+def is_named_in(block: nn.Module) -> bool:
+    """In later ComfyUI versions a model's file can name the attention, which a module of the block then holds."""
+    settings = (value for module in block.modules() for value in vars(module).values() if callable(value))
+    return any(getattr(each, "func", each) is getattr(host, INT8_ATTENTION, None) for each in settings)
 
 
 def code_that_frees_its_inputs() -> CodeType | None:

@@ -98,7 +98,8 @@ def _attention_code(attention: object) -> list[CodeType]:
 def _attentions_that_are_called() -> list[CodeType]:
     """The host's attentions that launch kernels which are not operators, or that ask for the free memory."""
     wrapped = (each for each in vars(host).values() if isinstance(each, FunctionType))
-    traced = [*_attention_code(host.attention_pytorch), *_attention_code(getattr(host, INT8_ATTENTION, None))[:1]]
+    int8_without_containers = _attention_code(getattr(host, INT8_ATTENTION, None))[:1]
+    traced = [*_attention_code(host.attention_pytorch), *int8_without_containers]
     return [code for each in wrapped for code in _attention_code(each) if code not in traced]
 
 
