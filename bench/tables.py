@@ -61,7 +61,7 @@ _MODELS = {
     "qwen-image.int8-int8-attention": "Qwen-Image int8, with int8 attention",
     "flux.fp8": "Flux fp8",
     "flux.fp8-before-ada": "Flux fp8, loaded as on an RTX 30 card",
-    "flux.fp8-before-ada-quantized": "Flux fp8 on an RTX 30 card, after Quantize to int8",
+    "flux.fp8-before-ada-quantized": "Flux fp8, loaded as on an RTX 30 card, after Quantize to int8",
     "flux.q4k": "Flux GGUF Q4_K",
     "krea2.fp8": "Krea 2 fp8",
     "z-image": "Z-Image bf16",
@@ -182,9 +182,9 @@ TABLES = {
         "Model",
         [Column("Gain in the status", "gain in the status{}"), Column("Benchmark", "gain by the Benchmark node{}")],
         [
-            Row(label + (" and a LoRA" if case and "with" in label else case), model, case, (OURS,))
+            Row(f"{label}{ending}", model, case, (OURS,))
             for model, label in _MODELS.items()
-            for case in ("", " with a LoRA")
+            for case, ending in (("", ""), (" with a LoRA", " (LoRA)"))
         ],
     ),
     "comparison": Table(
