@@ -26,6 +26,8 @@ _TORCH_INTERNALS = frozenset({*vars(nn.Module()), CALL}) - {"training", "_module
 _CALL_PATH = frozenset(("forward", "__call__", "_wrapped_call_impl", "_call_impl", "_conv_forward"))
 """What torch runs when a module is called. Libraries add other methods to torch's classes."""
 _NOT_RUN_IN_A_CALL = frozenset({*vars(nn.Module), "reset_parameters"}) - _CALL_PATH
+_DYNAMOS_GLOBALS = ("__compiled_fn", "__resume_at")
+"""Dynamo adds such functions to the modules that it traces, for any caller. Only its own generated code calls them."""
 _REMEDY = "remove what does this for full speed"
 _ABSENT = object()
 
@@ -227,7 +229,8 @@ def _namespaces(classes: list[type], rules: GuardRules) -> list[State]:
 
 
 def _function_names(namespace: State) -> list[str]:
-    return [name for name, each in namespace.items() if callable(each) and not isinstance(each, type)]
+    names = (name for name, each in namespace.items() if callable(each) and not isinstance(each, type))
+    return [name for name in names if not name.startswith(_DYNAMOS_GLOBALS)]
 
 
 def _foreign_in_globals(namespaces: list[State], rules: GuardRules) -> Iterator[str]:

@@ -395,6 +395,17 @@ def test_a_unets_global_is_rebound_to_a_packs_bound_method():
     assert_follows(change, plain.compiled(), plain, ["host"], UNET_TOLERANCE / (2 if ON_GPU else 1))
 
 
+def test_another_packs_compiled_function_is_no_replacement():
+    """Dynamo stores the result of that pack's back end in the module of the function that was compiled."""
+    host = comfy.ldm.modules.attention
+    torch.compile(host.GEGLU(4, 4, operations=torch.nn), backend=lambda graph, _: lambda *inputs: graph(*inputs))(
+        noise(4)
+    )
+    assert any(name.startswith("__compiled_fn") for name in vars(host))
+    plain = Setup.of(load_unet())
+    assert_matches(plain.compiled(), plain)
+
+
 def test_a_function_mode_sees_a_unets_operations(graphs_on_any_device):
     class Louder(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
