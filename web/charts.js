@@ -18,7 +18,7 @@ export function bars({ title, values, texts }, sides) {
 }
 
 /** A round number at or above `value`. */
-export function axisTop(value) {
+function axisTop(value) {
   const unit = 10 ** Math.floor(Math.log10(value));
   return Number(([1, 1.5, 2, 3, 4, 5, 6, 8, 10].find((step) => step * unit >= value) * unit).toPrecision(2));
 }

@@ -1,11 +1,12 @@
 """Respects the attention that the user picked, and replaces one that the host merely defaulted to."""
 
+from collections.abc import Iterator
 from functools import partial
 
 from comfy import model_patcher
 from comfy.cli_args import args
 from comfy.ldm.modules import attention as host
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..config.target import Target
 from ..ops.attention import Attention
@@ -73,8 +74,12 @@ def _is_fused() -> bool:
     return host.optimized_attention in (host.attention_pytorch, host.attention_xformers)
 
 
-def is_chosen_attention(setting: object) -> bool:
-    """Whether a module's attribute holds one of the host's attentions, as when a model's file has named it."""
-    function = getattr(setting, "func", setting)
+def functions_held_by(module: nn.Module) -> Iterator[object]:
+    """Those in the module's attributes, without a `partial` around them. A model's file can name an attention there."""
+    return (getattr(each, "func", each) for each in vars(module).values() if callable(each))
+
+
+def is_chosen_attention(function: object) -> bool:
+    """Whether `function` is one of the host's attentions other than the default."""
     is_usual = function in (host.optimized_attention, host.optimized_attention_masked)
     return getattr(function, "__module__", None) == host.__name__ and hasattr(function, "__wrapped__") and not is_usual

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ...modeling.layers import Layer
 from ...modeling.toolkit import Toolkit
-from ..attention import is_chosen_attention
+from ..attention import functions_held_by, is_chosen_attention
 
 NEW = "quickstep_is_new"
 """An attribute of the twin's modules that do something which our blocks do not."""
@@ -22,7 +22,7 @@ def is_inert(module: nn.Module) -> bool:
 
 
 def holds_an_attention(module: nn.Module) -> bool:
-    return any(map(is_chosen_attention, filter(callable, vars(module).values())))
+    return any(map(is_chosen_attention, functions_held_by(module)))
 
 
 def has_only(kit: Toolkit, block: nn.Module, *paths: str) -> bool:

@@ -8,7 +8,7 @@ from comfy.ldm.modules import attention as host
 from torch import Tensor, nn
 
 from ....ops.operators import operator
-from ...attention import INT8_ATTENTION
+from ...attention import INT8_ATTENTION, functions_held_by
 from ...host import RULES
 
 TOLERANCE = 0.08
@@ -39,8 +39,8 @@ contiguous_int8_attention = operator(
 
 def is_named_in(block: nn.Module) -> bool:
     """In later ComfyUI versions a model's file can name the attention, which a module of the block then holds."""
-    settings = (value for module in block.modules() for value in vars(module).values() if callable(value))
-    return any(getattr(each, "func", each) is getattr(host, INT8_ATTENTION, None) for each in settings)
+    attention = getattr(host, INT8_ATTENTION, None)
+    return any(each is attention for module in block.modules() for each in functions_held_by(module))
 
 
 def code_that_frees_its_inputs() -> CodeType | None:
