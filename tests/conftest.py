@@ -195,6 +195,21 @@ def todays_fused_layers(monkeypatch):
 
 
 @pytest.fixture
+def own_traces():
+    """For a test that gives a stock class another forward. Dynamo has no guard on that."""
+    import torch
+    from hosting import loaded
+
+    def forget():
+        torch._dynamo.reset()
+        loaded("compile.backends.dynamo.blocks").compiled_whole_block.cache_clear()
+
+    forget()
+    yield
+    forget()
+
+
+@pytest.fixture
 def fp8_matmuls(monkeypatch):
     """The host multiplies in fp8, as on an RTX 40 card. On some CPUs, oneDNN takes a hundred times as long as torch."""
     import comfy.model_management

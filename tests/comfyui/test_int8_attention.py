@@ -11,10 +11,11 @@ from comfy.ldm.modules import attention
 from comfy.ldm.wan.model import WanSelfAttention
 from comfy_kitchen import sage_attention
 from families import family_setup, streams_of
-from hosting import ON_GPU, error, loaded, noise, not_foreign
+from hosting import ON_GPU, assert_matches, error, loaded, noise, not_foreign
 from later import int8_attention as later
-from transformer_setups import COMPILED, TOLERANCE, compiled, plain_setup, prepare
+from transformer_setups import COMPILED, TOLERANCE, compiled, plain_setup, prepare, sized
 
+pytestmark = pytest.mark.usefixtures("own_traces")
 NAME = "attention_comfy_kitchen_int8"
 
 
@@ -46,17 +47,6 @@ def _loud_int8_attention(monkeypatch):
     monkeypatch.setattr(comfy_kitchen, "prequantize_int8_attention", not_foreign(first_stage))
     monkeypatch.setattr(comfy_kitchen, "int8_attention_from_prequantized", not_foreign(second_stage))
     monkeypatch.setattr(ours, "_STOCK_FUNCTIONS", ours._kitchens_functions())
-
-
-@pytest.fixture(autouse=True)
-def _own_traces():
-    def forget():
-        torch._dynamo.reset()
-        loaded("compile.backends.dynamo.blocks").compiled_whole_block.cache_clear()
-
-    forget()
-    yield
-    forget()
 
 
 @pytest.fixture
@@ -97,6 +87,20 @@ def test_the_blocks_are_whole_and_replayed(name, calls_in_pieces, monkeypatch, g
     fast = compiled(plain)
     assert_same(fast, plain, before)
     assert fast.status.piece_replays and not calls_in_pieces
+
+
+@pytest.mark.parametrize("in_containers", [False, True])
+def test_other_sizes_and_prompts_build_nothing(in_containers, calls_in_pieces, monkeypatch):
+    plain = plain_setup("wan")
+    choose_int8_attention(plain.model)
+    if in_containers:
+        monkeypatch.setattr(WanSelfAttention, "forward", later.wan_attention)
+    fast = compiled(plain)
+    fast.sample()
+    assert fast.status.builds + fast.status.cache_loads == 1
+    for size in ((10, 14, 23), (12, 18, 31)):
+        assert_matches(sized(fast, "wan", *size), sized(plain, "wan", *size), [COMPILED], 2 * TOLERANCE)
+        assert fast.status.builds + fast.status.cache_loads == 0 and not calls_in_pieces
 
 
 def test_the_launch_flag_leaves_a_blocks_graphs_on(monkeypatch):

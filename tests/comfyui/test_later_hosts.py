@@ -175,7 +175,7 @@ def test_a_closure_for_each_block_that_keeps_values_from_step_to_step(flux):
     )
 
 
-def test_the_hosts_int8_attention_is_an_override_like_any_other(flux):
+def test_an_override_that_calls_a_later_hosts_attention_keeps_the_compiled_blocks(flux):
     def override(_, *args, **kwargs):
         return later.lossy_attention(*args, **kwargs)
 

@@ -2,7 +2,6 @@
 
 import comfy.ops
 import pytest
-import torch
 from comfy.ldm.modules import attention
 from comfy.ldm.wan.model import WanSelfAttention
 from families import family_setup, streams_of
@@ -22,14 +21,6 @@ QWEN = "Qwen-Image 2.1"
 @pytest.fixture(scope="module", autouse=True)
 def _files_and_compiler(models):
     prepare(models)
-
-
-@pytest.fixture
-def own_traces():
-    """For a test that gives a stock class another forward. Dynamo has no guard on that."""
-    torch._dynamo.reset()
-    yield
-    torch._dynamo.reset()
 
 
 def assert_same(fast, plain, paths=(COMPILED,), tolerance=TOLERANCE):
