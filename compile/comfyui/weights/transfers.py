@@ -11,7 +11,7 @@ from ..compat.dynamic_vram import Prefetch, cast, has_a_lora, is_fetched, is_in_
 from ..protocols import HostLayer
 from .formats.weight import is_patched_on_each_call
 from .gguf import as_plain, is_gguf_tensor
-from .merged import MergedLayer, MergedWeights
+from .merged import MergedWeights, WeightAndBias
 
 
 class Transfers:
@@ -26,7 +26,8 @@ class Transfers:
         self.is_temporary = False
         """Whether a weight that it has returned since `begin` does not stay on the card."""
         self._merged = MergedWeights(device)
-        self._from_ram: dict[HostLayer, MergedLayer] = {}
+        self._from_ram: dict[HostLayer, WeightAndBias] = {}
+        """The uploads of layers that were kept with their LoRAs merged."""
         self._version: Hashable = None
         self._is_fetched_by_the_model = False
         """Such a model has uploaded the unmerged weights already, so merged ones would double the copying."""
@@ -35,13 +36,15 @@ class Transfers:
         """`version` names the LoRAs in the weights."""
         self._is_fetched_by_the_model |= any(map(is_fetched, paged))
         self._version = None if self._is_fetched_by_the_model else version
-        self._from_ram = self._merged.usable(paged, self._version)
-        paged = [layer for layer in paged if layer not in self._from_ram]
+        merged = self._merged.usable(paged, self._version)
+        paged = [layer for layer in paged if layer not in merged]
         self.has_used_scratch = bool(paged)  # In case the transfer fails half way.
         stream = self.prefetch.open(paged)
-        if self._from_ram:  # To take a second stream would make both wait for the block before.
-            self._stream = stream
         self.is_temporary = self.has_used_scratch = any(map(is_in_scratch_memory, paged))
+        if merged:
+            self._stream = stream  # To take a second stream would make both wait for the block before.
+            uploads = self._upload([each.memory for each in merged.values()])
+            self._from_ram = {layer: merged[layer].views_of(each) for layer, each in zip(merged, uploads, strict=True)}
 
     @property
     def holds_scratch_memory(self) -> bool:
@@ -52,9 +55,8 @@ class Transfers:
         self, layer: HostLayer, model_dtype: torch.dtype, patched: bool = True, **options: object
     ) -> tuple[Any, Tensor | None]:
         """Its weight, and its bias in the model's type. A page's own views are preferred to copies of them."""
-        if (merged := self._from_ram.get(layer)) is not None:
-            self.is_temporary = True
-            weight, bias = merged.views_of(self.present(merged.memory))
+        if layer in self._from_ram:
+            weight, bias = self._from_ram[layer]
         elif is_paged(layer):
             options = {"bias_dtype": model_dtype, "compute_dtype": model_dtype, **options}
             _, weight, bias, _ = cast(layer, self._device, **options)
@@ -73,13 +75,7 @@ class Transfers:
         tensor = as_plain(tensor) if is_gguf_tensor(tensor) else tensor
         if tensor is None or tensor.device == self._device:
             return tensor
-        self.is_temporary = True
-        self._stream = self._stream or management.get_offload_stream(self._device)
-        non_blocking = management.device_supports_non_blocking(self._device)
-        copy = management.cast_to(tensor, None, self._device, non_blocking=non_blocking, stream=self._stream)
-        management.sync_stream(self._device, self._stream)
-        self._uploads.append(copy)
-        return copy
+        return self._upload([tensor])[0]
 
     def leave_scratch_memory(self) -> None:
         self.prefetch.close()
@@ -94,6 +90,17 @@ class Transfers:
             self._stream = None
         self._uploads.clear()
         self._from_ram = {}
+
+    def _upload(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Changing streams takes Python longer than a copy does, so all `tensors` share one change."""
+        self.is_temporary = True
+        self._stream = self._stream or management.get_offload_stream(self._device)
+        non_blocking = management.device_supports_non_blocking(self._device)
+        with torch.cuda.stream(self._stream):
+            copies = [management.cast_to(each, None, self._device, non_blocking=non_blocking) for each in tensors]
+        management.sync_stream(self._device, self._stream)
+        self._uploads += copies
+        return copies
 
     def _static(self, layer: HostLayer, name: str, dtype: torch.dtype, patched: bool) -> Any:
         tensor = self.present(getattr(layer, name, None))
