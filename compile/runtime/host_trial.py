@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ..utils.nested import fresh_containers
-from ..utils.timing import Stopwatch, wait_for
+from ..utils.timing import Stopwatch, Timing, timed
 from .call import Call
 from .guards import ModuleGuards
 from .host import Host
@@ -23,6 +23,8 @@ _MS_OF_BLOCKS = 1000
 """A sample takes about this long, unless one block of each kind takes longer."""
 _LONGEST_MODEL_MS = 10_000
 _LONGEST_LONE_CALL_MS = 2000
+_LEAST_BACKLOG = 0.15
+"""The share of a trial that a card still has to do when Python has finished, if the card sets the pace."""
 
 
 class RegionKind(NamedTuple):
@@ -67,9 +69,11 @@ class HostTrial:
         chosen = {kind: regions[first % len(regions) :: stride] for kind, regions in self._regions.items()}
         if not all(self._can_repeat(kind, region, our_ms) for kind, regions in chosen.items() for region in regions):
             return None
-        hosts = self._time_the_host(chosen)
+        hosts, timing = self._time_the_host(chosen)
         host_ms = sum(ours[kind] * _total_ms(hosts[kind]) / _total_ms(chosen[kind]) for kind in chosen)
-        return Sample(our_call.wait(), our_ms, our_call.until(self._latest).wait() - our_ms, host_ms)
+        between_ms = our_call.until(self._latest).wait() - our_ms
+        waits_for_python = self._device.type == "cuda" and timing.waiting < _LEAST_BACKLOG * timing.seconds
+        return Sample(our_call.wait(), our_ms, between_ms, host_ms, is_rough=waits_for_python)
 
     def _can_repeat(self, kind: RegionKind, region: _TimedRegion, our_ms: float) -> bool:
         call = self._calls[kind]
@@ -78,27 +82,30 @@ class HostTrial:
             return False
         return region.guards.holds(region.module) and replace(call, module=region.module).can_be_timed(kind.is_whole)
 
-    def _time_the_host(self, chosen: _RegionsByKind) -> _RegionsByKind:
+    def _time_the_host(self, chosen: _RegionsByKind) -> tuple[_RegionsByKind, Timing]:
         """The regions run one after the other with no wait between them, as in one of the host's own steps."""
         regions = [(kind, region) for kind in chosen for region in chosen[kind]]
         calls = [replace(self._calls[kind], module=region.module) for kind, region in regions]
         inputs = [fresh_containers(call.inputs) for call in calls]
         backup = InputBackup([call.inputs for call in self._calls.values() if call.is_a_block], CPU)
-        timed: _RegionsByKind = defaultdict(list)
+
+        def run_regions() -> _RegionsByKind:
+            hosts: _RegionsByKind = defaultdict(list)
+            for (kind, region), call, given in zip(regions, calls, inputs, strict=True):
+                self._host.poll_cancel()
+                stopwatch = Stopwatch(self._device)
+                call.run_reference(given)
+                stopwatch.stop()
+                hosts[kind].append(region._replace(stopwatch=stopwatch))
+            return hosts
+
         try:
             with same_noise():
-                wait_for(self._device)
-                for (kind, region), call, given in zip(regions, calls, inputs, strict=True):
-                    self._host.poll_cancel()
-                    stopwatch = Stopwatch(self._device)
-                    call.run_reference(given)
-                    stopwatch.stop()
-                    timed[kind].append(region._replace(stopwatch=stopwatch))
+                return timed(run_regions, self._device)
         finally:
             backup.restore()
             for _, region in regions:  # What the host's own forward leaves on its modules is no change.
                 region.guards.accept(region.module)
-        return timed
 
 
 def _total_ms(regions: list[_TimedRegion]) -> float:

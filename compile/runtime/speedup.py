@@ -7,12 +7,14 @@ are slow in our memory layout.
 import json
 import statistics
 from collections import deque
+from collections.abc import Sequence
 from itertools import combinations
 from typing import NamedTuple
 
 import torch
 
 from ..cache.store import Cache
+from ..status.gain import ROUGH_ACCURACY
 from ..utils.timing import Stopwatch
 from .memory import Tier
 
@@ -21,6 +23,7 @@ _SLOWER = 1.03
 _AGREEMENT = 1.07
 """Between two samples. Another program may have had the card during one of them."""
 _ACCURACY = 1.1
+_RATIO_BEYOND_DOUBT = 2.0
 _MOST_SAMPLES = 3
 MOST_ROUNDS = 3
 """Of samples, until the next restart."""
@@ -44,6 +47,8 @@ class Sample(NamedTuple):
     """What the model spent between its regions. The host's step may hide that time, or may not."""
     host: float
     """For the same regions."""
+    is_rough: bool = False
+    """Whether `host` varies from moment to moment, as it does where the card waits for Python."""
 
     @property
     def ratio(self) -> float:
@@ -54,13 +59,12 @@ class Sample(NamedTuple):
     def is_accurate(self) -> bool:
         return self.between < (_ACCURACY - 1) * self.ratio * self.call
 
-    @property
-    def is_slower(self) -> bool:
-        return self.regions > _SLOWER * self.host and self.host >= SHORTEST_JUDGED_MS
+    def is_slower(self, factor: float) -> bool:
+        return self.regions > factor * self.host and self.host >= SHORTEST_JUDGED_MS
 
 
 class Speedup:
-    """Two samples must agree before either counts. The result holds for as long as our own calls take as long."""
+    """Two samples must agree to give a figure. The result holds for as long as our own calls take as long."""
 
     def __init__(self, cache: Cache, question: str, device: torch.device) -> None:
         """`question` names the set-up in the cache."""
@@ -97,11 +101,10 @@ class Speedup:
     def add_sample(self, sample: Sample, tier: Tier | None) -> None:
         """Without a `tier`, the sample counts against none."""
         self.samples.append(sample)
-        agreeing = [pair for pair in combinations(self.samples, 2) if _agree(*pair)]
-        if agreeing:
-            self._settle(agreeing[0], tier)
-        elif len(self.samples) == _MOST_SAMPLES:
-            self.samples, self._rounds = [], self._rounds + 1
+        if agreeing := next((pair for pair in combinations(self.samples, 2) if _agree(*pair)), None):
+            self._settle(_mean(*agreeing), agreeing, tier)
+        elif len(self.samples) == _MOST_SAMPLES or (sample.is_rough and self._worst.ratio >= _RATIO_BEYOND_DOUBT):
+            self._settle(self._worst._replace(is_rough=True), self.samples, tier)
 
     def give_up(self) -> None:
         """Until the next restart."""
@@ -113,11 +116,21 @@ class Speedup:
             return None
         return statistics.median(self._recent_ms) * (self._result.ratio - 1)
 
-    def _settle(self, pair: tuple[Sample, Sample], tier: Tier | None) -> None:
-        self.samples, self._result = [], Sample(*map(statistics.fmean, zip(*pair, strict=True)))
+    @property
+    def is_rough(self) -> bool:
+        return self._result is not None and self._result.is_rough
+
+    @property
+    def _worst(self) -> Sample:
+        return min(self.samples, key=lambda each: each.ratio)
+
+    def _settle(self, result: Sample, evidence: Sequence[Sample], tier: Tier | None) -> None:
+        self.samples, self._result = [], result
         self._unread.clear()
-        self._recent_ms = deque((each.call for each in pair), _RECENT_CALLS)
-        if tier is not None and is_judged(self._device) and all(each.is_slower for each in pair):
+        self._recent_ms = deque((each.call for each in evidence), _RECENT_CALLS)
+        # Once a tier has been slower, a tie is more likely noise than a cure, so the next tier has to be faster.
+        factor = 1 / _SLOWER if self.slower_tiers else _SLOWER
+        if tier is not None and is_judged(self._device) and all(each.is_slower(factor) for each in evidence):
             self.slower_tiers, self._result = self.slower_tiers | {tier}, None
         else:
             self._rounds += 1
@@ -127,7 +140,13 @@ class Speedup:
         while self._unread and (ms := self._unread[0].milliseconds(wait=False)) is not None:
             self._unread.popleft()
             self._recent_ms.append(ms)
-        return bool(self._recent_ms) and _are_close(statistics.median(self._recent_ms), result.call, _ACCURACY)
+        accuracy = ROUGH_ACCURACY if result.is_rough else _ACCURACY
+        return bool(self._recent_ms) and _are_close(statistics.median(self._recent_ms), result.call, accuracy)
+
+
+def _mean(first: Sample, second: Sample) -> Sample:
+    call, regions, between, host, _ = map(statistics.fmean, zip(first, second, strict=True))
+    return Sample(call, regions, between, host, first.is_rough or second.is_rough)
 
 
 def _agree(first: Sample, second: Sample) -> bool:
@@ -140,7 +159,11 @@ def _are_close(first: float, second: float, factor: float) -> bool:
 
 def _parse(answer: str | None) -> tuple[frozenset[Tier], Sample | None]:
     try:
-        tiers, times = json.loads(answer or "")
-        return frozenset(Tier[each] for each in tiers), times and Sample(*map(float, times))
+        tiers, fields = json.loads(answer or "")
+        slower_tiers = frozenset(Tier[each] for each in tiers)
+        if fields is None:
+            return slower_tiers, None
+        call, regions, between, host, is_rough = map(float, fields)
+        return slower_tiers, Sample(call, regions, between, host, bool(is_rough))
     except (ValueError, KeyError, TypeError):
         return frozenset(), None

@@ -9,6 +9,8 @@ from functools import partial
 from typing import NamedTuple, Protocol
 
 _LEAST_GAIN = 1.05
+ROUGH_ACCURACY = 1.25
+"""How far an unsteady plain time may be from the next one."""
 _TIMES_KEPT = 64
 
 
@@ -16,6 +18,7 @@ class Source(enum.Enum):
     """Of the plain time."""
 
     SAMPLED = "The plain code was timed between two steps at this size"
+    ROUGH = "The plain code's time is unsteady here, so only the Benchmark node gives a figure"
     BENCHMARK = "Both times are the Benchmark node's"
 
 
@@ -33,6 +36,8 @@ class Gain(NamedTuple):
     def words(self) -> str:
         scale, name = (1000, "s") if self.ours_ms >= 1000 else (1, "ms")
         ours, plain = (f"{ms / scale:.{0 if ms >= 10 * scale else 1}f}" for ms in (self.ours_ms, self.plain_ms))
+        if self.source is Source.ROUGH:
+            return f"Faster than plain ({ours} {name} a {self.unit})"
         times, ratio = f"({ours} {name} a {self.unit}, was {plain})", self.plain_ms / self.ours_ms
         if self.is_faster:
             return f"{ratio:.1f}× as fast {times}"
@@ -50,6 +55,10 @@ class Stopwatch(Protocol):
 
 
 class Saving(Protocol):
+    @property
+    def is_rough(self) -> bool:
+        """Whether `saved_ms` is too unsteady to be shown."""
+
     def saved_ms(self) -> float | None:
         """How much longer the host takes for one call, if that is known."""
 
@@ -121,4 +130,8 @@ class StepTimes:
             return None
         ours = sum(count * statistics.median(self._times[step]) for step, count in self._steps.items())
         saved = sum(count * (savings[call] or 0) for step, count in self._steps.items() for call in step)
-        return Gain(ours / self.steps, (ours + saved) / self.steps, self._unit, Source.SAMPLED)
+        is_rough = any(call.saving and call.saving.is_rough for call in savings)
+        if is_rough and ours + saved < ROUGH_ACCURACY * ours:
+            return None
+        source = Source.ROUGH if is_rough else Source.SAMPLED
+        return Gain(ours / self.steps, (ours + saved) / self.steps, self._unit, source)

@@ -2,6 +2,7 @@
 
 import itertools
 import shutil
+import statistics
 import time
 from types import MethodType
 from unittest import mock
@@ -60,6 +61,7 @@ def before_each_of_the_hosts_blocks(monkeypatch, work):
 def test_a_transformers_gain_is_that_of_all_its_blocks(monkeypatch):
     """The delays are far longer than the tiny model's work, so the right answer is known."""
     blocks = []
+    monkeypatch.setattr(loaded("compile.runtime.host_trial"), "_LEAST_BACKLOG", 0.0)
     after_each_piece(monkeypatch, lambda _: time.sleep(0.15))
     before_each_of_the_hosts_blocks(monkeypatch, lambda call: blocks.append(call.module) or time.sleep(0.45))
     setup = compiled(plain_setup("wan").but(steps=6), build=False, cuda_graphs=False)
@@ -69,6 +71,24 @@ def test_a_transformers_gain_is_that_of_all_its_blocks(monkeypatch):
     assert setup.paths == {COMPILED} and 150 * count < gain.ours_ms < 250 * count
     assert gain.plain_ms - gain.ours_ms == pytest.approx(300 * count, rel=0.2)
     assert len(blocks) - setup.status.checks <= max(3, count), "it costs at most one step"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("delay", "is_rough"),
+    [(lambda _: time.sleep(0.5), True), (lambda _: torch.cuda._sleep(10**9), False)],
+    ids=["Python", "the card"],
+)
+def test_a_sample_is_rough_where_python_sets_the_hosts_pace(monkeypatch, delay, is_rough):
+    setup = compiled(plain_setup("wan").but(steps=8), cuda_graphs=False)
+    setup.but(steps=1).sample()
+    speedup, samples = loaded("compile.runtime.speedup").Speedup, []
+    monkeypatch.setattr(speedup, "add_sample", lambda self, sample, _: samples.append(sample))
+    kind = loaded("compile.comfyui.models.transformer.block_call").BlockCall
+    usual = kind.run_reference
+    monkeypatch.setattr(kind, "run_reference", lambda call, inputs: (usual(call, inputs), delay(call))[0])
+    setup.sample()
+    assert setup.paths == {COMPILED} and statistics.mode(each.is_rough for each in samples) is is_rough
 
 
 @pytest.mark.usefixtures("traceable_cpu_attention")

@@ -36,18 +36,19 @@ class Stopwatch:
 
 class Saving(NamedTuple):
     ms: float | None
+    is_rough: bool = False
 
     def saved_ms(self):
         return self.ms
 
 
-def run(status, *steps, size=1, outside=0):
+def run(status, *steps, size=1, outside=0, is_rough=False):
     """Each step lists its calls, as our time and the plain one. The sampler takes `outside` in each step."""
     status.begin()
     for calls in steps:
         for ours, plain in calls:
             status.count(Counter([FAST]))
-            status.times.add(CallKind(size, Saving(plain and plain - ours)), Stopwatch())
+            status.times.add(CallKind(size, Saving(plain and plain - ours, is_rough)), Stopwatch())
             Stopwatch.now += ours
         Stopwatch.now += outside
         status.end_step(wait=True)
@@ -72,6 +73,13 @@ def run(status, *steps, size=1, outside=0):
 )
 def test_the_headline(steps, shown):
     assert run(Status(unit="step"), *steps) == shown
+
+
+@pytest.mark.parametrize(
+    ("plain", "shown"), [(400, ("fast", "Faster than plain (100 ms a step)")), (120, ("neutral", "On the fast path"))]
+)
+def test_a_rough_plain_time_gives_no_figure(plain, shown):
+    assert run(Status(unit="step"), [(100, plain)], is_rough=True) == shown
 
 
 def test_the_samplers_own_time_counts_on_both_sides():

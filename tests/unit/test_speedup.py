@@ -20,12 +20,12 @@ def best(speedup):
     return max(set(Tier) - speedup.slower_tiers)
 
 
-def call(speedup, ours, host, between=0.0):
+def call(speedup, ours, host, between=0.0, is_rough=False):
     """Returns whether the host was timed after our call."""
     wants = speedup.wants_a_sample and best(speedup) is not Tier.PLAIN
     speedup.add_our_call(SimpleNamespace(milliseconds=lambda wait: ours))
     if wants:
-        speedup.add_sample(Sample(ours, ours - between, between, host), best(speedup))
+        speedup.add_sample(Sample(ours, ours - between, between, host, is_rough), best(speedup))
     return wants
 
 
@@ -35,6 +35,7 @@ def test_one_busy_moment_changes_nothing(restart, busy, times):
     speedup = restart()
     trials = [call(speedup, *(times if number == busy else (100, 150))) for number in range(6)]
     assert sum(trials) == 3 and speedup.saved_ms() == pytest.approx(50) and not speedup.slower_tiers
+    assert not speedup.is_rough
 
 
 def test_a_result_is_remembered_and_renewed_when_our_own_time_changes(restart):
@@ -47,9 +48,28 @@ def test_a_result_is_remembered_and_renewed_when_our_own_time_changes(restart):
     assert second.saved_ms() == pytest.approx(20)
 
 
-def test_times_that_never_agree_show_nothing_and_stop_costing(restart):
+def test_times_that_never_agree_are_measured_once_and_the_worst_counts_as_rough(restart):
     speedup = restart()
-    assert sum(call(speedup, 100, 150 * 1.2**number) for number in range(30)) == 9 and speedup.saved_ms() is None
+    assert sum(call(speedup, 100, 150 * 1.2**number) for number in range(30)) == 3
+    again = restart()
+    assert not call(again, 115, 0) and again.is_rough and again.saved_ms() == pytest.approx(57.5)
+
+
+@pytest.mark.parametrize(("host", "samples"), [(400, 1), (150, 2)])
+def test_a_host_that_waits_for_python_gives_a_rough_result(restart, host, samples):
+    speedup = restart()
+    assert sum(call(speedup, 100, host, is_rough=True) for _ in range(6)) == samples
+    assert speedup.is_rough and speedup.saved_ms() == pytest.approx(host - 100)
+
+
+@pytest.mark.parametrize(
+    "hosts", [(88, 84, 88, 99.8, 97, 99, 98), (88, 75, 95) * 4], ids=["a tie after a loss", "scattered losses"]
+)
+def test_noise_does_not_keep_a_slower_route(restart, hosts):
+    speedup = restart()
+    for host in hosts:
+        call(speedup, 100, host)
+    assert best(speedup) is Tier.PLAIN
 
 
 @pytest.mark.parametrize(("between", "saved"), [(4, 52), (30, None)])

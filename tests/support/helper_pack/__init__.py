@@ -77,6 +77,7 @@ class AcceptUnsteadyTimes:
         pack = nodes.NODE_CLASS_MAPPINGS["QuickstepCompileUNet"].__module__.partition(".")[0]
         speedup = importlib.import_module(f"{pack}.compile.runtime.speedup")
         speedup._AGREEMENT = speedup._ACCURACY = 100.0
+        importlib.import_module(f"{pack}.compile.runtime.host_trial")._LEAST_BACKLOG = 0.0
         return (model,)
 
 
