@@ -46,7 +46,7 @@ def why_no_split_matmul(stored: torch.dtype) -> str | None:
 
 
 class NarrowMatmul:
-    """Layers that are given one tensor in turn, as query, key and value are, share its terms.
+    """Layers that are given one tensor in turn, as query, key and value are, share its rotation and its terms.
 
     So that tensor must not change between them, and `forget` must follow the last layer.
     """
@@ -54,6 +54,7 @@ class NarrowMatmul:
     def __init__(self, cache: Cache) -> None:
         self._by_terms = ByTerms()
         self._fastest = Autotuner("narrow matmul", {"copy": by_copy, "terms": self._by_terms}, cache)
+        self._latest_rotation: tuple[Tensor, Tensor, Tensor] | None = None
         self.has_gained = False
         """Whether anything has beaten the copy since `forget`."""
 
@@ -64,8 +65,16 @@ class NarrowMatmul:
         self.has_gained |= multiply is not by_copy
         return multiply(tokens, weight)
 
+    def rotated(self, tokens: Tensor, matrix: Tensor) -> Tensor:
+        """Each group of channels times `matrix`, for a weight that is stored rotated."""
+        latest = self._latest_rotation
+        if latest is None or latest[0] is not tokens or latest[1] is not matrix:
+            rotated = (tokens.reshape(-1, len(matrix)) @ matrix).view(tokens.shape)
+            latest = self._latest_rotation = tokens, matrix, rotated
+        return latest[2]
+
     def forget(self) -> None:
-        self._by_terms.latest, self.has_gained = None, False
+        self._by_terms.latest, self._latest_rotation, self.has_gained = None, None, False
 
     def _choose(self, tokens: Tensor, weight: Tensor) -> Candidate:
         if not tokens.is_cuda:
@@ -77,7 +86,7 @@ class NarrowMatmul:
 
 
 class ByTerms:
-    """Tensor cores multiply 16-bit values exactly and sum them in fp32. Every fp8 value is also a bf16 one."""
+    """Tensor cores multiply 16-bit values exactly and sum them in fp32. Every 8-bit value is also a bf16 one."""
 
     def __init__(self) -> None:
         self.latest: tuple[Tensor, torch.dtype, Terms] | None = None

@@ -22,7 +22,7 @@ import torch
 from hosting import ON_GPU, compile_part, error, forget_results, in_prompt, loaded, node, noise, unload_models
 from hub import downloaded
 from safetensors.torch import load_file
-from text_encoders import KINDS, as_tokens, quantised, random_weights, tokens
+from text_encoders import KINDS, as_tokens, in_int8, quantised, random_weights, tokens
 
 EXACT = 1e-4
 """Rounding each layer's input to 16 bits would exceed it."""
@@ -120,12 +120,14 @@ def partly_int8(weights):
 @pytest.mark.parametrize(
     ("name", "dtype", "change", "multiplied"),
     [
-        ("t5", torch.float16, dict, torch.float16),
-        ("t5", torch.float16, unscaled_fp8, FP8),
-        ("umt5", torch.float16, quantised, FP8),
-        ("qwen3", torch.bfloat16, dict, torch.bfloat16),
-        ("qwen3", torch.bfloat16, partly_int8, FP8),
-        ("gemma2", torch.float16, dict, torch.float16),
+        ("qwen3", torch.bfloat16, in_int8, {torch.int8}),
+        ("t5", torch.float16, dict, {torch.float16}),
+        ("t5", torch.float16, unscaled_fp8, {FP8}),
+        ("umt5", torch.float16, quantised, {FP8}),
+        ("umt5", torch.float16, in_int8, {torch.int8}),
+        ("qwen3", torch.bfloat16, dict, {torch.bfloat16}),
+        ("qwen3", torch.bfloat16, partly_int8, {FP8, torch.int8}),
+        ("gemma2", torch.float16, dict, {torch.float16}),
     ],
 )
 def test_each_kind_and_format_at_any_length_with_one_check(name, dtype, change, multiplied, by_terms, lending):
@@ -135,12 +137,12 @@ def test_each_kind_and_format_at_any_length_with_one_check(name, dtype, change, 
     for length in (2, 31):
         pair.assert_same(tokens(pair.kind, length, seed=length))
         assert not pair.status.checks and not pair.status.held_bytes
-    assert set(by_terms) == {multiplied} and lending[-1]
+    assert set(by_terms) == multiplied and lending[-1]
 
 
 def test_biases_are_added(by_terms, monkeypatch):
     monkeypatch.setattr(comfy.text_encoders.llama.Qwen3_4BConfig, "qkv_bias", True)  # As in Qwen2.5.
-    for change in (dict, quantised):
+    for change in (dict, quantised, in_int8):
         pair = Pair.of("qwen3", change=change)
         assert pair.stack.layers[0].self_attn.v_proj.bias.any()
         pair.assert_same()
@@ -168,7 +170,7 @@ def test_terms_keep_rows_of_any_size(dtype, by_terms):
     assert all(error(product[0, row], expected[0, row]) < 1e-5 for row in range(4)) and not product[0, 4].any()
 
 
-@pytest.mark.parametrize("change", [dict, quantised])
+@pytest.mark.parametrize("change", [dict, quantised, in_int8])
 def test_loras_come_and_go(change, by_terms):
     pair = Pair.of("qwen3", change=change)
     bare = pair.assert_same()
@@ -203,7 +205,7 @@ def test_padding_is_left_out_only_where_it_is_zeroed(monkeypatch):
     assert pair.assert_same(prompt)[:, 12:].any() and lengths == {32}
 
 
-@pytest.mark.parametrize("change", [dict, quantised])
+@pytest.mark.parametrize("change", [dict, quantised, in_int8])
 def test_an_encoder_that_the_static_loader_offloads_with_a_lora(change, monkeypatch, by_terms, lending):
     def offloading(clip):
         def load_model(tokens):
@@ -224,7 +226,7 @@ def test_an_encoder_that_the_static_loader_offloads_with_a_lora(change, monkeypa
 
 
 @pytest.mark.usefixtures("dynamic_vram")
-@pytest.mark.parametrize("change", [dict, quantised])
+@pytest.mark.parametrize("change", [dict, quantised, in_int8])
 @pytest.mark.parametrize("has_room", [True, False])
 def test_an_encoder_whose_pages_were_taken(change, has_room, monkeypatch, by_terms, lending):
     def evicted(clip):
@@ -273,7 +275,7 @@ def test_fp32_weights_are_left_out(monkeypatch):
     part, said = loaded("compile.runtime.run").NodeState, []
     monkeypatch.setattr(part, "stay_plain", lambda _, words: said.append(words))
     pair = Pair.of("t5", torch.float32)
-    assert pair.fast.cond_stage_model is pair.plain.cond_stage_model and "neither 16-bit nor fp8" in said[0]
+    assert pair.fast.cond_stage_model is pair.plain.cond_stage_model and "not 16-bit, fp8 or int8" in said[0]
 
 
 def test_a_hook_or_a_wrong_product_sends_the_call_to_the_host(monkeypatch):

@@ -10,6 +10,7 @@ import comfy.sd1_clip
 import comfy.utils
 import torch
 from comfy.text_encoders import lumina2, pixart_t5, wan, z_image
+from comfy_kitchen.tensor import TensorWiseINT8Layout
 
 _T5 = {"d_model": 128, "d_ff": 256, "d_kv": 32, "num_heads": 4, "num_layers": 3, "vocab_size": 512}
 _LLAMA = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 3, "vocab_size": 512}
@@ -69,6 +70,19 @@ def quantised(weights, format_of=lambda layer: "float8_e4m3fn"):
             result[key] = values.round().to(torch.int8) if name == "int8_tensorwise" else values.to(_FP8)
             result[f"{layer}.weight_scale"] = scale
             result[f"{layer}.comfy_quant"] = torch.tensor([*json.dumps({"format": name}).encode()], dtype=torch.uint8)
+    return result
+
+
+def in_int8(weights):
+    """As int8 files have them: with a scale for each output, and with ConvRot where the width allows."""
+    result = quantised(weights, lambda _: "int8_tensorwise")
+    for layer in (key.removesuffix(".comfy_quant") for key in list(result) if key.endswith(".comfy_quant")):
+        weight = weights[f"{layer}.weight"].float()
+        how = {"convrot": not layer.endswith("v_proj"), "convrot_groupsize": 64 if weight.shape[1] % 256 else 256}
+        result[f"{layer}.weight"], details = TensorWiseINT8Layout.quantize(weight, per_channel=True, **how)
+        result[f"{layer}.weight_scale"] = details.scale
+        tag = json.dumps({"format": "int8_tensorwise", **how})
+        result[f"{layer}.comfy_quant"] = torch.tensor([*tag.encode()], dtype=torch.uint8)
     return result
 
 

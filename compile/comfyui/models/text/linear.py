@@ -12,9 +12,18 @@ from torch import Tensor, nn
 from ....modeling.layers import Layer
 from ....ops.narrow_matmul import NarrowMatmul
 from ...compat.dynamic_vram import is_paged
-from ...weights.formats.weight import borrowed, is_ordinary, is_patched_on_each_call, quantised_matmul, storage_type
+from ...int8 import hadamard_matrix
+from ...weights.formats.weight import (
+    borrowed,
+    has_a_known_layout,
+    is_ordinary,
+    is_patched_on_each_call,
+    quantised_matmul,
+    storage_type,
+)
 
 _SCALED_FP8 = ("TensorCoreFP8Layout", "TensorCoreFP8E4M3Layout", "TensorCoreFP8E5M2Layout")
+_INT8 = "TensorWiseINT8Layout"
 _DENSE = (Tensor, nn.Parameter)
 
 
@@ -29,10 +38,13 @@ def narrow_type(weight: Any) -> torch.dtype | None:
     if type(weight) in _DENSE:
         return stored if (stored := storage_type(weight)).itemsize < 4 else None
     data: Tensor = weight._qdata
-    return data.dtype if _is_scaled_fp8(weight) else None
+    return data.dtype if _is_scaled_bytes(weight) else None
 
 
-def _is_scaled_fp8(weight: Any) -> bool:
+def _is_scaled_bytes(weight: Any) -> bool:
+    """Whether it is fp8 or int8 values, with one scale for all of them or for each output."""
+    if weight._layout_cls == _INT8:
+        return has_a_known_layout(weight) and weight._params.scale.shape[1:].numel() == 1
     return weight._layout_cls in _SCALED_FP8 and weight._params.scale.numel() == 1
 
 
@@ -57,8 +69,12 @@ class NarrowLinear(Layer):
     def _multiply(self, tokens: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
         if type(weight) in _DENSE:
             product = self._matmul(tokens, weight)
-        elif _is_scaled_fp8(weight):
-            product = self._matmul(tokens, weight._qdata).mul_(weight._params.scale)
+        elif _is_scaled_bytes(weight):
+            details = weight._params
+            if getattr(details, "convrot", False):
+                matrix = hadamard_matrix(details.convrot_groupsize, tokens.dtype, tokens.device)
+                tokens = self._matmul.rotated(tokens, matrix)
+            product = self._matmul(tokens, weight._qdata).mul_(details.scale.flatten())
         else:
             product = F.linear(tokens, weight.to(self.dtype).dequantize())
         return product if bias is None else product.add_(bias.to(self.dtype))

@@ -20,12 +20,12 @@ def stored_types(stack: nn.Module) -> set[torch.dtype]:
     """Those of its narrow weights. Raises `Unsupported` unless most of its weights are narrow."""
     layers = list(_linear_layers(stack))
     if not all(map(unpacks_its_weight, layers)):
-        raise Unsupported("the text encoder's format is left to ComfyUI; a 16-bit or fp8 file can be sped up")
+        raise Unsupported("the text encoder's format is left to ComfyUI; a 16-bit, fp8 or int8 file can be sped up")
     elements: Counter[torch.dtype | None] = Counter()
     for layer in layers:
         elements[narrow_type(layer.weight)] += layer.in_features * layer.out_features
     if 2 * elements[None] >= elements.total():
-        raise Unsupported("the text encoder is left to ComfyUI, since most of its weights are neither 16-bit nor fp8")
+        raise Unsupported("the text encoder is left to ComfyUI, since most of its weights are not 16-bit, fp8 or int8")
     return {dtype for dtype in elements if dtype is not None}
 
 
