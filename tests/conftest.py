@@ -196,7 +196,7 @@ def todays_fused_layers(monkeypatch):
 
 @pytest.fixture
 def own_traces():
-    """For a test that gives a stock class another forward. Dynamo has no guard on that."""
+    """For a test that counts graphs, or gives a stock class another forward, on which Dynamo has no guard."""
     import torch
     from hosting import loaded
 

@@ -14,6 +14,7 @@ import small_pipelines as small  # noqa: E402
 from accelerate.hooks import attach_execution_device_hook  # noqa: E402
 
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+LORA_SIZE = {"unet": 0.25, "transformer": 1.0}
 LORA_LAYERS = {
     "unet": (
         "mid_block.attentions.0.transformer_blocks.0.attn1.to_v",
@@ -56,7 +57,7 @@ class Pair:
             for path in LORA_LAYERS[self.part]:
                 outputs, *inputs = model.get_submodule(path).weight.shape
                 ones = [1] * (len(inputs) - 1)
-                weights[f"{self.part}.{path}.lora_A.weight"] = noise(4, *inputs, seed=seed) / 4
+                weights[f"{self.part}.{path}.lora_A.weight"] = noise(4, *inputs, seed=seed) * LORA_SIZE[self.part]
                 weights[f"{self.part}.{path}.lora_B.weight"] = noise(outputs, 4, *ones, seed=seed + 1)
             pipeline.load_lora_weights(weights, adapter_name=name)
 
@@ -73,7 +74,7 @@ def test_strengths_and_loras_of_one_rank_build_nothing(pair):
     pictures = [pair.picture()]
     pair.load("first", 1)
     pictures.append(pair.picture())
-    for weight, scale, checks in ((0.4, None, 0), (0.4, 0.5, 1), (0.9, -1.0, 0)):
+    for weight, scale, checks in ((0.4, None, 0), (0.4, -0.5, 1), (0.9, -1.0, 0)):
         pair.change(lambda pipeline, _: pipeline.set_adapters(["first"], [weight]))  # noqa: B023
         pictures.append(pair.picture(scale=scale))
         assert (pair.status.builds, pair.status.cache_loads, pair.status.checks) == (0, 0, checks)
@@ -86,7 +87,7 @@ def test_strengths_and_loras_of_one_rank_build_nothing(pair):
     pictures.append(pair.picture())
     pair.change(lambda pipeline, _: pipeline.disable_lora())
     pictures.append(pair.picture())
-    assert min(error(*two) for two in pairwise(pictures)) > (2 if ON_GPU else 10) * TOLERANCE
+    assert min(error(*two) for two in pairwise(pictures)) > 10 * TOLERANCE
 
 
 @pytest.mark.usefixtures("graphs_on_any_device")

@@ -84,13 +84,12 @@ def test_every_model_of_the_host_is_listed():
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in FAMILIES]
 )
-@pytest.mark.usefixtures("todays_fused_layers", "traceable_cpu_attention", "fuser_on_any_device")
+@pytest.mark.usefixtures("todays_fused_layers", "traceable_cpu_attention", "fuser_on_any_device", "own_traces")
 def test_a_family_matches_by_its_path(name):
     plain = family_setup(name)
     expected = plain.sample()
     if name not in PLAIN:
         assert all(each > 10 * TOLERANCE for each in differences(with_other_blocks(plain).sample(), expected))
-    torch._dynamo.reset()  # Some families share their kinds of block.
     fast = compiled(plain, fullgraph=name not in ROUTED, backend="auto")
     actual, line = fast.sample(), fast.status.line()
     if name in PLAIN:

@@ -209,7 +209,7 @@ def test_the_memory_of_a_whole_picture_is_estimated_closely(image_vae, task, mon
     def run():
         return decoded(fast, 1, 128, 128) if task == "decode" else encoded(fast, torch.rand(1, 1024, 1024, 3))
 
-    part, estimates = loaded("compile.comfyui.models.vae"), []
+    part, estimates = loaded("compile.comfyui.models.vae.image"), []
     usual, fast = part._working_bytes, compile_part("VAE", vae=image_vae)
     monkeypatch.setattr(part, "_working_bytes", lambda *call: estimates.append(usual(*call)) or estimates[-1])
     run()
