@@ -186,6 +186,7 @@ TABLES = {
             for model, label in _MODELS.items()
             for case, ending in (("", ""), (" with a LoRA", " (LoRA)"))
         ],
+        key_columns=2,
     ),
     "comparison": Table(
         "Model and set-up",
