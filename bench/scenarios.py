@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ..compile.runtime.cuda_graphs.cache import CALLS_THAT_REPAY_A_CAPTURE
 from ..compile.utils.peak_memory import GIB
 from .ablation import ablation
 from .client import Outcome
@@ -217,7 +218,8 @@ def upscale(lane: Lane) -> None:
         prompt.add("sink", "RaceSink", anything=upscaled(job, prompt, image, ESRGAN))
         return lane.send(prompt)
 
-    enlarge()
+    for _ in range(1 + CALLS_THAT_REPAY_A_CAPTURE if job.contestant.node else 1):  # Until the edge tiles have graphs.
+        enlarge()
     lane.figures["4× upscale by ESRGAN, ms"] = lane.warm_seconds(enlarge) * 1000
     lane.figures["path of ESRGAN"] = lane.path
     if torch.cuda.is_available():

@@ -138,9 +138,28 @@ def test_a_small_tile_that_comes_again_is_replayed_and_follows_the_model(monkeyp
     assert not assert_matches(fast, plain, picture(13, 10, pictures=3), {"fused": 3}).replays
     convolution.weight.data = -convolution.weight.data
     status = assert_matches(fast, plain, picture(pictures=2), {"fused": 2})
-    assert status.replays == 2 and status.captures == 1
+    assert status.replays == 2 and not status.captures
     plain.model.body[2].padding_mode = "reflect"
     assert not assert_matches(fast, plain, picture(pictures=2), {"fused": 2}).replays
+
+
+@pytest.mark.usefixtures("graphs_on_any_device", "dynamic_vram")
+def test_a_graph_waits_until_it_repays_and_outlasts_the_hosts_uploads(monkeypatch):
+    monkeypatch.setattr(loaded("compile.runtime.cuda_graphs.cache"), "CALLS_THAT_REPAY_A_CAPTURE", 3)
+    plain = load("compact")
+    fast, counts, weights, addresses = compiled(plain), [], [], set()
+    operations = loaded("compile.ops.operations").Operations
+    convolve = operations.convolve_joined
+    monkeypatch.setattr(
+        operations, "convolve_joined", lambda *given: addresses.add(given[1].data_ptr()) or convolve(*given)
+    )
+    for _ in range(6):
+        status = assert_matches(fast, plain, picture(), {"fused": 1})
+        counts.append((status.captures, status.replays))
+        weights.append(plain.model.body[0].weight)
+    assert len(set(map(id, weights))) == 6, "the host has kept its weights"
+    assert addresses and addresses.isdisjoint(each.data_ptr() for each in plain.model.parameters())
+    assert counts == [(0, 0)] * 3 + [(1, 1), (0, 1), (0, 1)]
 
 
 def test_a_dense_block_is_five_passes(convolutions):

@@ -1,10 +1,11 @@
 """Attaches Quickstep to an upscale model, on a copy of spandrel's descriptor. Padding and tiles stay the host's.
 
-The model runs its own code on its own weights, wherever they lie at the time, so there is nothing to borrow.
+The model runs its own code. A small tile, which a CUDA graph may replay, is computed with copies of the weights.
 """
 
 import copy
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,13 +20,13 @@ from ...modeling.pieces import Pieces
 from ...modeling.toolkit import Toolkit
 from ...ops.operations import Operations
 from ...ops.triton_support import interpreting
-from ...runtime.binder import Binding, WeightBinder, WeightFingerprint, WeightRequest
 from ...runtime.call import Call, Twin
 from ...runtime.guards import Setting
 from ...runtime.run import NodeState, Run
 from ..host import RULES, make_call
 from ..ui.forecast import forecast
 from ..ui.prompts import running_job_id
+from ..weights.steady import SteadyBinder
 
 _LEAST_SHARE = 3 / 4
 """Of the weights, in the convolutions that we speed up."""
@@ -83,6 +84,7 @@ def _upscale(node: NodeState, source: Any, model: nn.Module, image: Tensor) -> A
         descriptor=source,
     )
     with Run(expects_its_sizes_again=False) as run, node.within(run):  # Edge tiles differ from picture to picture.
+        run.expect_steps(1)
         return make_call(call, node, _RULES)
 
 
@@ -94,24 +96,9 @@ def _is_small(image: Tensor) -> bool:
     return _pixels(image) <= _MOST_PIXELS_FOR_A_GRAPH
 
 
-class _OwnWeights(WeightBinder):
-    """Lends nothing, and tells when a CUDA graph over the model's weights has become invalid."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._fingerprint = WeightFingerprint(model.modules())
-        self._address_epoch = 0
-        self.why_no_graph: str | None = None
-
-    def bind(self, call: WeightRequest) -> Binding:
-        if not self._fingerprint.has_the_same_tensors():
-            self._fingerprint.record()
-            self._address_epoch += 1
-        return Binding(address_epoch=self._address_epoch, why_no_graph=self.why_no_graph)
-
-
 class _UpscaleTwin(NamedTuple):
     ops: Operations
-    weights: _OwnWeights
+    weights: SteadyBinder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,14 +112,16 @@ class _UpscaleCall(Call[_UpscaleTwin, Tensor]):
 
     def build_twin(self, kit: Toolkit) -> Twin[_UpscaleTwin]:
         kit.ops.shapes.has_finishes = True
-        weights = _OwnWeights(self.module)
+        weights = SteadyBinder(self.module, kit.buffers)
         return Twin(_UpscaleTwin(kit.ops, weights), weights)
 
     def wants_graph(self) -> bool:
         return _is_small(self.inputs)
 
     def run_twin(self, model: _UpscaleTwin, inputs: Tensor, pieces: Pieces) -> Tensor:
-        result: Tensor = run_deferred(model.ops, partial(self.descriptor._call_fn, self.module), inputs.clone())
+        may_be_replayed = self.wants_graph() and model.weights.why_no_graph is None
+        with model.weights.in_the_models_place() if may_be_replayed else nullcontext():
+            result: Tensor = run_deferred(model.ops, partial(self.descriptor._call_fn, self.module), inputs.clone())
         return result.contiguous() if inputs.is_contiguous() else result
 
     def run_reference(self, inputs: Tensor) -> object:
