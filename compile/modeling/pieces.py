@@ -24,6 +24,8 @@ class Pieces:
 
     has_failed = False
     """Whether the rest of the call must do without compiling."""
+    may_be_replayed = False
+    """Whether a CUDA graph may be made of the call, or of its pieces."""
 
     def run(self, piece: Callable[[Inputs], Result], inputs: Inputs, graph_name: Hashable = None) -> Result:
         """`piece` must not change `inputs`. With a `graph_name` it may be replayed, so it may read only weights too."""

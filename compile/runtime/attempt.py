@@ -45,6 +45,7 @@ class Attempt(Pieces, Generic[Model, Inputs]):
     def __init__(self, built: Built[Model], call: Call[Model, Inputs], step: Step, graph_name: Hashable = None) -> None:
         """With a `graph_name`, which stands for the twin and its weights' addresses, pieces may be replayed."""
         self._built, self._call, self._step, self._graph_name = built, call, step, graph_name
+        self.may_be_replayed = graph_name is not None
         self._scope = ExitStack()
         self._backup: InputBackup | None = None
         self._is_uncompiled = False

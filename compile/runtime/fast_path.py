@@ -220,8 +220,9 @@ class FastPath(Generic[Model, Inputs]):
     def _follow_addresses(self, call: Call[Model, Inputs], step: Step) -> None:
         """A block's old graphs are merely never found again, since the other blocks' graphs stay valid."""
         before, self._addresses = self._addresses, self.weights.addresses
-        if before != self._addresses and not call.is_a_block and len(self._graphs) + len(self.kind.graphs):
-            step.status.note(f"captured again because {step.status.host_name} moved the weights")
+        if before != self._addresses and not call.is_a_block:
+            if len(self._graphs) + len(self.kind.graphs):
+                step.status.note(f"captured again because {step.status.host_name} moved the weights")
             self._drop_graphs()
 
     def _run(self, call: Call[Model, Inputs], key: Hashable, step: Step, use_graph: bool) -> tuple[object, Route]:

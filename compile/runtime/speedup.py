@@ -28,7 +28,7 @@ _MOST_SAMPLES = 3
 MOST_ROUNDS = 3
 """Of samples, until the next restart."""
 _MOST_LOST_TRIALS = 16
-"""Calls that were readied for a sample and gave none. Each has done without the host's recording."""
+"""Calls that were readied for a sample and gave none that counts. Each has done without the host's recording."""
 _RECENT_CALLS = 9
 _CALLS_THAT_SHOW_A_CHANGE = 3
 
@@ -59,7 +59,8 @@ class Sample(NamedTuple):
     def is_accurate(self) -> bool:
         return self.between < (_ACCURACY - 1) * self.ratio * self.call
 
-    def is_slower(self, factor: float) -> bool:
+    def takes_longer_than(self, factor: float) -> bool:
+        """Whether our regions take over `factor` times as long as the host's."""
         return self.regions > factor * self.host and self.host >= SHORTEST_JUDGED_MS
 
 
@@ -72,6 +73,8 @@ class Speedup:
         self.slower_tiers, self._result = _parse(cache.recall(question))
         """The tiers that have measured slower than the host, and the sample that counts."""
         self.samples: list[Sample] = []
+        self._sampled_tier: Tier | None = None
+        self._is_slow_without_a_graph = False
         self.has_had_a_run = False
         self.has_waited = True
         """Whether the latest call has left the device idle, as building and timing do."""
@@ -95,15 +98,20 @@ class Speedup:
     def count_lost_trial(self) -> None:
         self._lost_trials += 1
 
-    def add_our_call(self, stopwatch: Stopwatch) -> None:
+    def add_our_call(self, stopwatch: Stopwatch, tier: Tier | None) -> None:
+        if tier is not None and self._is_slow_without_a_graph:  # Only now can that be judged.
+            self._result, self._is_slow_without_a_graph = None, False
         self._unread.append(stopwatch)
 
     def add_sample(self, sample: Sample, tier: Tier | None) -> None:
-        """Without a `tier`, the sample counts against none."""
+        """A call that has yet to capture its graph has no `tier`, and its sample counts against none."""
+        if tier is not self._sampled_tier:
+            self._lost_trials += len(self.samples)
+            self.samples, self._sampled_tier = [], tier
         self.samples.append(sample)
         if agreeing := next((pair for pair in combinations(self.samples, 2) if _agree(*pair)), None):
             self._settle(_mean(*agreeing), agreeing, tier)
-        elif len(self.samples) == _MOST_SAMPLES or (sample.is_rough and self._worst.ratio >= _RATIO_BEYOND_DOUBT):
+        elif len(self.samples) == _MOST_SAMPLES or self._is_a_gain_beyond_doubt:
             self._settle(self._worst._replace(is_rough=True), self.samples, tier)
 
     def give_up(self) -> None:
@@ -124,17 +132,25 @@ class Speedup:
     def _worst(self) -> Sample:
         return min(self.samples, key=lambda each: each.ratio)
 
+    @property
+    def _is_a_gain_beyond_doubt(self) -> bool:
+        """One sample is never enough, since the host's first call at a size may prepare its kernels."""
+        return len(self.samples) > 1 and self.samples[-1].is_rough and self._worst.ratio >= _RATIO_BEYOND_DOUBT
+
     def _settle(self, result: Sample, evidence: Sequence[Sample], tier: Tier | None) -> None:
         self.samples, self._result = [], result
         self._unread.clear()
         self._recent_ms = deque((each.call for each in evidence), _RECENT_CALLS)
         # Once a tier has been slower, a tie is more likely noise than a cure, so the next tier has to be faster.
         factor = 1 / _SLOWER if self.slower_tiers else _SLOWER
-        if tier is not None and is_judged(self._device) and all(each.is_slower(factor) for each in evidence):
+        is_slower = is_judged(self._device) and all(each.takes_longer_than(factor) for each in evidence)
+        self._is_slow_without_a_graph = is_slower and tier is None
+        if is_slower and tier is not None:
             self.slower_tiers, self._result = self.slower_tiers | {tier}, None
         else:
             self._rounds += 1
-        self._cache.remember(self._question, json.dumps([[each.name for each in self.slower_tiers], self._result]))
+        lasting = None if is_slower else result
+        self._cache.remember(self._question, json.dumps([[each.name for each in self.slower_tiers], lasting]))
 
     def _still_holds(self, result: Sample) -> bool:
         while self._unread and (ms := self._unread[0].milliseconds(wait=False)) is not None:

@@ -107,7 +107,7 @@ class StepTimer:
         is_typical = is_comparable and status.untimed == self._untimed_before
         speedup.has_waited = has_a_trial or not is_typical
         if is_typical:
-            speedup.add_our_call(self._stopwatch)
+            speedup.add_our_call(self._stopwatch, self._tier)
         return is_typical
 
     def _take_a_sample(self, trial: HostTrial) -> None:

@@ -147,19 +147,64 @@ def test_a_small_tile_that_comes_again_is_replayed_and_follows_the_model(monkeyp
 def test_a_graph_waits_until_it_repays_and_outlasts_the_hosts_uploads(monkeypatch):
     monkeypatch.setattr(loaded("compile.runtime.cuda_graphs.cache"), "CALLS_THAT_REPAY_A_CAPTURE", 3)
     plain = load("compact")
-    fast, counts, weights, addresses = compiled(plain), [], [], set()
+    fast, counts, weights, addresses = compiled(plain), [], [], []
     operations = loaded("compile.ops.operations").Operations
     convolve = operations.convolve_joined
     monkeypatch.setattr(
-        operations, "convolve_joined", lambda *given: addresses.add(given[1].data_ptr()) or convolve(*given)
+        operations, "convolve_joined", lambda *given: addresses[-1].add(given[1].data_ptr()) or convolve(*given)
     )
     for _ in range(6):
+        addresses.append(set())
         status = assert_matches(fast, plain, picture(), {"fused": 1})
         counts.append((status.captures, status.replays))
         weights.append(plain.model.body[0].weight)
-    assert len(set(map(id, weights))) == 6, "the host has kept its weights"
-    assert addresses and addresses.isdisjoint(each.data_ptr() for each in plain.model.parameters())
+    assert len(set(map(id, weights))) == 6, "the host should upload the weights for each job"
+    assert addresses[1] and all(each == addresses[1] for each in addresses[1:] if each)
+    assert addresses[1].isdisjoint(each.data_ptr() for each in plain.model.parameters())
     assert counts == [(0, 0)] * 3 + [(1, 1), (0, 1), (0, 1)]
+
+
+@pytest.mark.usefixtures("graphs_on_any_device")
+def test_a_buffer_that_moves_for_each_job_ends_its_graph_and_gets_no_other(monkeypatch):
+    def upload():
+        kept.append(plain.model.marker)
+        plain.model.marker = plain.model.marker.clone()
+
+    monkeypatch.setattr(loaded("compile.runtime.cuda_graphs.cache"), "CALLS_THAT_REPAY_A_CAPTURE", 3)
+    plain, kept = load("compact"), []
+    plain.model.register_buffer("marker", torch.zeros(1))
+    fast = compiled(plain)
+    assert assert_matches(fast, plain, picture(pictures=4), {"fused": 4}).replays == 1
+    for _ in range(5):
+        in_prompt(upload)
+        assert not assert_matches(fast, plain, picture(), {"fused": 1}).replays
+
+
+@pytest.mark.skipif(ON_GPU, reason="Dynamic VRAM restores the weights for each job")
+@pytest.mark.usefixtures("graphs_on_any_device")
+def test_a_model_that_prepares_a_weight_in_its_first_call_keeps_that_weight(monkeypatch):
+    plain = load("compact")
+    first, usual = plain.model.body[0].weight.clone(), loaded("compile.comfyui.models.upscale").run_deferred
+
+    def preparing(*given):
+        if not seen:
+            seen.append(None)
+            plain.model.body[0].weight.data = -plain.model.body[0].weight.data
+        return usual(*given)
+
+    seen = []
+    monkeypatch.setattr(loaded("compile.comfyui.models.upscale"), "run_deferred", preparing)
+    assert_matches(compiled(plain), plain, picture(), {"fused": 1})
+    assert torch.equal(plain.model.body[0].weight.cpu(), -first)
+
+
+def test_a_weight_of_another_shape_is_followed():
+    plain = load("compact")
+    fast = compiled(plain)
+    upscale(fast, picture())
+    unload_models()
+    plain.model.body[1].weight = nn.Parameter(torch.full((1,), 0.5))
+    assert "rebuilt" in assert_matches(fast, plain, picture(), {"fused": 1}).line()
 
 
 def test_a_dense_block_is_five_passes(convolutions):

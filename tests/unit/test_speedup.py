@@ -20,12 +20,13 @@ def best(speedup):
     return max(set(Tier) - speedup.slower_tiers)
 
 
-def call(speedup, ours, host, between=0.0, is_rough=False):
+def call(speedup, ours, host, between=0.0, is_rough=False, has_captured=True):
     """Returns whether the host was timed after our call."""
     wants = speedup.wants_a_sample and best(speedup) is not Tier.PLAIN
-    speedup.add_our_call(SimpleNamespace(milliseconds=lambda wait: ours))
+    tier = best(speedup) if has_captured else None
+    speedup.add_our_call(SimpleNamespace(milliseconds=lambda wait: ours), tier)
     if wants:
-        speedup.add_sample(Sample(ours, ours - between, between, host, is_rough), best(speedup))
+        speedup.add_sample(Sample(ours, ours - between, between, host, is_rough), tier)
     return wants
 
 
@@ -55,11 +56,31 @@ def test_times_that_never_agree_are_measured_once_and_the_worst_counts_as_rough(
     assert not call(again, 115, 0) and again.is_rough and again.saved_ms() == pytest.approx(57.5)
 
 
-@pytest.mark.parametrize(("host", "samples"), [(400, 1), (150, 2)])
-def test_a_host_that_waits_for_python_gives_a_rough_result(restart, host, samples):
+@pytest.mark.parametrize(("hosts", "saved"), [((400, 300), 200), ((150, 150), 50)])
+def test_a_host_that_waits_for_python_gives_a_rough_result(restart, hosts, saved):
     speedup = restart()
-    assert sum(call(speedup, 100, host, is_rough=True) for _ in range(6)) == samples
-    assert speedup.is_rough and speedup.saved_ms() == pytest.approx(host - 100)
+    assert sum(call(speedup, 100, host, is_rough=True) for host in hosts * 3) == 2
+    assert speedup.is_rough and speedup.saved_ms() == pytest.approx(saved)
+
+
+def test_a_slow_first_call_of_the_host_does_not_keep_a_slower_route(restart):
+    speedup = restart()
+    for host in (250, *[70] * 8):
+        call(speedup, 100, host, is_rough=True)
+    assert best(speedup) is Tier.PLAIN
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "left"), [((30, 30), (28,) * 8, Tier.PLAIN), ((30, 40), (25, 8, 8), max(Tier))]
+)
+def test_a_graph_is_judged_by_its_own_samples(restart, before, after, left):
+    speedup = restart()
+    for ours in before:
+        call(speedup, ours, 20, has_captured=False)
+    assert not speedup.slower_tiers
+    for ours in after:
+        call(speedup, ours, 20)
+    assert best(speedup) is left
 
 
 @pytest.mark.parametrize(
@@ -70,6 +91,11 @@ def test_noise_does_not_keep_a_slower_route(restart, hosts):
     for host in hosts:
         call(speedup, 100, host)
     assert best(speedup) is Tier.PLAIN
+
+
+def test_calls_with_and_without_a_graph_by_turns_stop_costing(restart):
+    speedup = restart()
+    assert sum(call(speedup, 10, 20, has_captured=number % 2) for number in range(100)) == 17
 
 
 @pytest.mark.parametrize(("between", "saved"), [(4, 52), (30, None)])

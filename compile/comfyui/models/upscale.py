@@ -119,8 +119,7 @@ class _UpscaleCall(Call[_UpscaleTwin, Tensor]):
         return _is_small(self.inputs)
 
     def run_twin(self, model: _UpscaleTwin, inputs: Tensor, pieces: Pieces) -> Tensor:
-        may_be_replayed = self.wants_graph() and model.weights.why_no_graph is None
-        with model.weights.in_the_models_place() if may_be_replayed else nullcontext():
+        with model.weights.copies_swapped_in() if pieces.may_be_replayed else nullcontext():
             result: Tensor = run_deferred(model.ops, partial(self.descriptor._call_fn, self.module), inputs.clone())
         return result.contiguous() if inputs.is_contiguous() else result
 

@@ -46,8 +46,8 @@ class SteadyBinder(WeightBinder):
         return Binding(address_epoch=self._address_epoch, why_no_graph=self.why_no_graph)
 
     @contextmanager
-    def in_the_models_place(self) -> Iterator[None]:
-        """Within it the model reads the copies."""
+    def copies_swapped_in(self) -> Iterator[None]:
+        """A model's writes to the copies are lost. So the self-check, which is the first call, runs without them."""
         with ExitStack() as scope:
             for module, layers in self._copies.items():
                 copies = {name: nn.Parameter(layer.weight, requires_grad=False) for name, layer in layers.items()}

@@ -133,6 +133,11 @@ class ModelGraphs(GraphCache):
         if len(self._uncaptured) > _MOST_MODEL_GRAPHS**2:
             self._uncaptured.clear()
 
+    def clear(self) -> None:
+        """The calls so far would have repaid no graph, since that graph would be dropped now."""
+        super().clear()
+        self._uncaptured.clear()
+
     def _should_capture(self, name: Hashable, layout: Hashable, inputs: object, step: Step, in_place: bool) -> bool:
         if not self._graphs.has_room():
             self._note(f"this run has more than {_MOST_MODEL_GRAPHS} sizes", step.status)
