@@ -72,8 +72,8 @@ class HostTrial:
         hosts, timing = self._time_the_host(chosen)
         host_ms = sum(ours[kind] * _total_ms(hosts[kind]) / _total_ms(chosen[kind]) for kind in chosen)
         between_ms = our_call.until(self._latest).wait() - our_ms
-        waits_for_python = self._device.type == "cuda" and timing.waiting < _LEAST_BACKLOG * timing.seconds
-        return Sample(our_call.wait(), our_ms, between_ms, host_ms, is_rough=waits_for_python)
+        is_rough = self._device.type == "cuda" and timing.waits_for_python(_LEAST_BACKLOG)
+        return Sample(our_call.wait(), our_ms, between_ms, host_ms, is_rough)
 
     def _can_repeat(self, kind: RegionKind, region: _TimedRegion, our_ms: float) -> bool:
         call = self._calls[kind]

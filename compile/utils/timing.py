@@ -62,6 +62,10 @@ class Timing(NamedTuple):
     def seconds(self) -> float:
         return self.queueing + self.waiting
 
+    def waits_for_python(self, least_backlog: float) -> bool:
+        """Whether the device had under that share of the time left to work when Python had queued all the work."""
+        return self.waiting < least_backlog * self.seconds
+
 
 def wait_for(device: torch.device) -> None:
     if device.type == "cuda":

@@ -222,6 +222,5 @@ class PieceGraphs(GraphCache):
 
 
 def waits_for_python(trials: list[Timing]) -> bool:
-    """Whether the GPU was done soon after Python had queued the last of the work."""
-    queueing, waiting = map(min, zip(*trials, strict=True))
-    return bool(waiting < queueing / 2)
+    """Judges by the trials' shortest times."""
+    return Timing(*map(min, zip(*trials, strict=True))).waits_for_python(least_backlog=1 / 3)
