@@ -1,6 +1,5 @@
 """Every family of transformer gives plain ComfyUI's latent, by the path that the docs give for it."""
 
-import operator
 import os
 import re
 from pathlib import Path
@@ -20,13 +19,13 @@ PLAIN = {"SeedVR2": "a block is given a Cache"}
 ROUTED = ("Hunyuan3D 2.1",)
 # The number of each expert's tokens depends on the values, and the fuser needs all sizes beforehand.
 NOT_FUSED = ("HiDream-I1",)
-# The most graphs beyond one for each kind of block, at the first size and at the two later ones.
+# The graphs beyond one for each kind of block, at the first size and at the two later ones.
 FURTHER_GRAPHS = {
     "Qwen-Image 2.1": (2, 0, 0),  # The pass over the prompt, in a piece on each side of the closure that caches.
     "HiDream-O1": (1, 1, 0),  # The pass over the prompt.
     "MiniMax H3": (1, 0, 0),  # Its first step has a single timestep, and Dynamo builds apart for a size of 1.
     # Its blocks sort lists of numbers, so the numbers must be fixed. Torch 2.11 needs that for its refiner's too.
-    "Z-Image with references": (1, 1, 2),
+    "Z-Image with references": (1, 1, 2 if torch.__version__ < "2.14" else 1),
     # The first block's inputs have other strides.
     **dict.fromkeys(("SD3.5 Medium", "CogVideoX", "Cosmos 1"), (1, 0, 0)),
     "Stable Cascade B": (18, 0, 12),  # Each block has a class of its own.
@@ -108,7 +107,7 @@ def test_a_family_matches_by_its_path(name):
         assert fast.paths == {"fused"} and all(each < TOLERANCE for each in differences(actual, expected))
         graphs.append(graphs_made(fast))
     first, *later = FURTHER_GRAPHS.get(name, (0, 0, 0))
-    assert graphs[0] > 0 and all(map(operator.le, graphs, [kinds_of_block(fast) + first, *later])), failed_guards()
+    assert 0 < graphs[0] <= kinds_of_block(fast) + first and graphs[1:] == later, failed_guards()
 
 
 def table():
