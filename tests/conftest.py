@@ -111,6 +111,38 @@ def timing_the_host(monkeypatch):
     monkeypatch.setattr(loaded("compile.runtime.speedup"), "MOST_ROUNDS", 3)
 
 
+@pytest.fixture
+def no_speed_is_known(models, timing_the_host):
+    import folder_paths
+    from transformer_setups import prepare
+
+    def forget():
+        shutil.rmtree(f"{folder_paths.get_system_user_directory('quickstep')}/qs-cache/tuning", ignore_errors=True)
+
+    prepare(models)
+    forget()
+    yield
+    forget()
+
+
+@pytest.fixture
+def judged(monkeypatch):
+    """A slower route is given up on a CPU too."""
+    from hosting import loaded
+
+    monkeypatch.setattr(loaded("compile.runtime.speedup"), "is_judged", lambda _: True)
+
+
+@pytest.fixture
+def trials(monkeypatch):
+    """Lists the trials, in each of which the host takes twice our time."""
+    from hosting import with_times
+
+    seen = []
+    with_times(monkeypatch, lambda tier: seen.append(tier) or (100.0, 200.0))
+    return seen
+
+
 @pytest.fixture(scope="session")
 def host_folder():
     return HOST

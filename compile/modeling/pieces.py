@@ -40,6 +40,9 @@ class Pieces:
     def note_foreign_call(self) -> None:
         """A function is about to be called between two pieces, and is none of the host's attentions."""
 
+    def note_added_work(self) -> None:
+        """A patch has given our pieces larger tensors than the model has without that patch."""
+
     def is_twin_current(self) -> bool:
         """Is asked between pieces. If foreign code has changed the block meanwhile, the host's layers go on."""
         return True

@@ -50,7 +50,7 @@ class Attempt(Pieces, Generic[Model, Inputs]):
         self._backup: InputBackup | None = None
         self._is_uncompiled = False
         self.progress = Progress.NOTHING
-        self.has_called_foreign_code = False
+        self.has_called_foreign_code = self.has_added_work = False
         self.error: Exception | None = None
         """The failure that the call has got over."""
 
@@ -67,6 +67,9 @@ class Attempt(Pieces, Generic[Model, Inputs]):
 
     def note_foreign_call(self) -> None:
         self.has_called_foreign_code = True
+
+    def note_added_work(self) -> None:
+        self.has_added_work = True
 
     def is_twin_current(self) -> bool:
         if self._is_uncompiled:
@@ -92,9 +95,10 @@ class Attempt(Pieces, Generic[Model, Inputs]):
         if self.progress is not Progress.FOREIGN_CODE_RAN or self.has_failed:
             return piece(inputs)
         try:
-            if graph_name is None or self._graph_name is None:
-                return piece(inputs)
-            return self._built.kind.graphs.run((self._graph_name, graph_name), piece, inputs, self._step)[0]
+            with self._step.timer.trial.timing_a_piece():
+                if graph_name is None or self._graph_name is None:
+                    return piece(inputs)
+                return self._built.kind.graphs.run((self._graph_name, graph_name), piece, inputs, self._step)[0]
         except Exception as error:
             self._keep(error)
         self._make_room()
@@ -111,7 +115,7 @@ class Attempt(Pieces, Generic[Model, Inputs]):
                 self.progress = Progress.CHANGED_INPUTS
             else:
                 self._backup = InputBackup(written)
-            return self._run_built(piece, inputs)
+            return self._step.timer.trial.run_traced(piece, inputs, self._run_built)
         except Exception as error:
             if self.progress is not Progress.FOREIGN_CODE_RAN:
                 raise

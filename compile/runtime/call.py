@@ -99,6 +99,10 @@ class Call(ABC, Generic[Model, Inputs]):
         """Whether `run_reference` does this call's work without foreign code. `is_whole` means in one piece."""
         return is_whole and self.sample_for_check() is self
 
+    def without_patches(self) -> "Call[Model, Inputs]":
+        """A call in which the host does the work of our pieces, and none of the patches' work."""
+        return self
+
     def layers_for_check(self, model: Model) -> "Call[Model, Inputs]":
         """For a block that calls foreign code: a call that runs only the layers which the twin replaces."""
         raise NotImplementedError

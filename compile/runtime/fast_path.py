@@ -97,12 +97,13 @@ class FastPath(Generic[Model, Inputs]):
                 self.weights.binder.unbind()
         for note in self.kit.notes:
             step.status.note(note)
-        assert self._attempt is not None
-        is_whole = self._attempt.progress is not Progress.FOREIGN_CODE_RAN
+        attempt = self._attempt
+        assert attempt is not None
+        is_whole = attempt.progress is not Progress.FOREIGN_CODE_RAN
         if is_whole and self.kind.checked.get(key) is False:  # The foreign code is gone, so the next call is checked.
             del self.kind.checked[key]
-        route = TORCH if self._attempt.has_failed else route
-        return Outcome(result, route, size, plan, is_whole, self._attempt.has_called_foreign_code)
+        route = TORCH if attempt.has_failed else route
+        return Outcome(result, route, size, plan, is_whole, attempt.has_called_foreign_code, attempt.has_added_work)
 
     def finish(self) -> Exception | None:
         """After `run` has returned. Gives the failure of a piece, if the call has got over one."""

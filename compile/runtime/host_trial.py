@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from .guards import ModuleGuards
 from .host import Host
 from .self_check import CPU, InputBackup, same_noise
 from .speedup import Sample
+from .trial import RegionKind, Trial
 
 _SAMPLES_IN_A_STEP = 3
 """A sample takes every third block, or fewer, so that all samples together cost at most one step."""
@@ -27,41 +29,42 @@ _LEAST_BACKLOG = 0.15
 """The share of a trial that a card still has to do when Python has finished, if the card sets the pace."""
 
 
-class RegionKind(NamedTuple):
-    """Regions of one kind take the same inputs, and about the same time."""
-
-    kind: Hashable
-    size: Hashable
-    is_whole: bool
-
-
 class _TimedRegion(NamedTuple):
     module: nn.Module
     guards: ModuleGuards
-    stopwatch: Stopwatch
+    stopwatches: list[Stopwatch]
+    """One for the region, or one for each of its pieces."""
 
 
 _RegionsByKind = dict[RegionKind, list[_TimedRegion]]
 
 
-class HostTrial:
+class HostTrial(Trial):
     def __init__(self, host: Host, device: torch.device) -> None:
         self._host, self._device = host, device
         self._regions: _RegionsByKind = defaultdict(list)
         self._calls: dict[RegionKind, Call[Any, Any]] = {}
         """The latest call of each kind, whose inputs serve all regions of that kind."""
         self._latest = Stopwatch(device)
+        self._pieces: list[Stopwatch] = []
 
     def start_region(self) -> None:
-        self._latest = Stopwatch(self._device)
+        self._latest, self._pieces = Stopwatch(self._device), []
+
+    @contextmanager
+    def timing_a_piece(self) -> Iterator[None]:
+        """Only our pieces count then, and the host runs without the patches."""
+        self._pieces.append(stopwatch := Stopwatch(self._device))
+        yield
+        stopwatch.stop()
 
     def end_region(self, call: Call[Any, Any], kind: RegionKind, guards: ModuleGuards) -> None:
         self._latest.stop()
-        self._regions[kind].append(_TimedRegion(call.module, guards, self._latest))
-        self._calls[kind] = call
+        self._regions[kind].append(_TimedRegion(call.module, guards, self._pieces or [self._latest]))
+        self._calls[kind] = call.without_patches()
 
     def sample(self, our_call: Stopwatch, number: int) -> Sample | None:
-        """Each `number` takes other blocks. Returns None if the host cannot or should not repeat these regions."""
+        """Each `number` takes other blocks."""
         ours = {kind: _total_ms(regions) for kind, regions in self._regions.items()}
         our_ms = sum(ours.values())
         stride = max(_SAMPLES_IN_A_STEP, math.ceil(our_ms / _MS_OF_BLOCKS))
@@ -80,7 +83,9 @@ class HostTrial:
         longest = _LONGEST_MODEL_MS if call.runs_at_each_step else _LONGEST_LONE_CALL_MS
         if our_ms > longest and not call.is_a_block:
             return False
-        return region.guards.holds(region.module) and replace(call, module=region.module).can_be_timed(kind.is_whole)
+        if call.is_a_block and ModuleGuards(self._host.rules).finds_foreign_code(region.module):
+            return False  # The twin has not called that code, but the host's layers might.
+        return region.guards.holds(region.module) and call.can_be_timed(kind.is_whole)
 
     def _time_the_host(self, chosen: _RegionsByKind) -> tuple[_RegionsByKind, Timing]:
         """The regions run one after the other with no wait between them, as in one of the host's own steps."""
@@ -96,7 +101,7 @@ class HostTrial:
                 stopwatch = Stopwatch(self._device)
                 call.run_reference(given)
                 stopwatch.stop()
-                hosts[kind].append(region._replace(stopwatch=stopwatch))
+                hosts[kind].append(region._replace(stopwatches=[stopwatch]))
             return hosts
 
         try:
@@ -109,4 +114,4 @@ class HostTrial:
 
 
 def _total_ms(regions: list[_TimedRegion]) -> float:
-    return sum(region.stopwatch.wait() for region in regions)
+    return sum(each.wait() for region in regions for each in region.stopwatches)

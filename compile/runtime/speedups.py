@@ -26,13 +26,15 @@ class Speedups:
         self._host = host
         self._known: Recent[Speedup] = Recent()
         self._in_this_run: set[Speedup] = set()
+        self.has_met_hidden_code = False
+        """Whether the latest call in this run met foreign code that its inputs did not show, such as a hook."""
 
-    def of(self, first: Call[Any, Any], settings: Settings) -> Speedup:
+    def of(self, first: Call[Any, Any], settings: Settings, counts_pieces: bool) -> Speedup:
         """`first` is the call of the model's first region."""
         elements = sum(each.numel() for each in tensors_in(first.inputs))
         size = size_class(elements, _SIZE_CLASSES_IN_A_DOUBLING)
         model = (type(first.module).__name__, first.dtype, self._host.describe_weights(first.patcher))
-        setup = (*model, size, *first.variant(), settings, math_settings())
+        setup = (*model, size, *first.variant(), counts_pieces, settings, math_settings())
         if setup not in self._known:
             card = torch.cuda.get_device_name(first.device) if first.device.type == "cuda" else "CPU"
             week = datetime.date.today().isocalendar()[:2]  # A new driver or host changes the answer.
@@ -47,5 +49,6 @@ class Speedups:
         return speedup.slower_tiers.union(*sharing)
 
     def end_run(self) -> None:
+        self.has_met_hidden_code = False
         while self._in_this_run:
             self._in_this_run.pop().has_had_a_run = True

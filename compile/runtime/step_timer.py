@@ -10,12 +10,14 @@ from ..utils.timing import Stopwatch
 from .call import Call
 from .guards import ModuleGuards
 from .host import Host
-from .host_trial import HostTrial, RegionKind
+from .host_trial import HostTrial
 from .memory import Tier
 from .plan import Plan
 from .run import NodeState, Run
 from .speedup import Speedup
 from .speedups import Speedups
+from .traced_trial import TracedTrial
+from .trial import NO_TRIAL, RegionKind, Trial
 
 logger = logging.getLogger(__name__)
 
@@ -31,9 +33,13 @@ class Outcome(NamedTuple):
     """Whether the call was one piece."""
     has_called_foreign_code: bool
     """Between a block's pieces. An attention of the host's own does not count."""
+    has_added_work: bool
+    """Whether a patch has given our pieces more work than the host would have without that patch."""
 
 
 class StepTimer:
+    """Where foreign code runs, only our pieces are timed. That tells whether we are slower, but not our gain."""
+
     _speedup: Speedup
     _stopwatch: Stopwatch
     """Both are set at the first region."""
@@ -42,7 +48,9 @@ class StepTimer:
         self._node, self._run, self._host, self._speedups = node, run, host, speedups
         self._untimed_before = node.status.untimed
         self._has_begun = False
-        self._trial: HostTrial | None = None
+        self.trial = NO_TRIAL
+        self._shows_foreign_code = self._expects_foreign_code = self._has_met_foreign_code = False
+        """What the first region's inputs show, what the call is measured for, and what has turned out."""
         self._size: Hashable = None
         self._regions = 0
         self._tier: Tier | None = None
@@ -57,42 +65,54 @@ class StepTimer:
 
     def start_region(self, call: Call[Any, Any]) -> None:
         if not self._has_begun:
-            self._speedup = self._speedups.of(call, self._node.settings)
-            if self._is_a_sample_due(call):
-                self._host.end_recording()  # The trial keeps some of the call's tensors.
-                self._trial = HostTrial(self._host, call.device)
-            self._stopwatch, self._has_begun = Stopwatch(call.device), True
-        if self._trial is not None:
-            self._trial.start_region()
+            self._begin(call)
+        self.trial.start_region()
 
     def note_loaded_weights(self, call: Call[Any, Any]) -> None:
         """The host would be timed with the weights in place, so our time for loading them must not count."""
         if call.runs_at_each_step:
             self._node.status.spoil_timing()
-        elif self._trial is not None:  # Such a model may load at every call, so no later call would be better.
-            self._trial.start_region()
+        else:  # Such a model may load at every call, so no later call would be better.
+            self.trial.start_region()
 
     def end_region(self, call: Call[Any, Any], outcome: Outcome, kind: Hashable, guards: ModuleGuards) -> None:
         self._size = self._size or (outcome.size, *call.patch_names(), outcome.is_whole)
         self._regions += 1
-        self._is_comparable &= not (outcome.plan.streams or outcome.has_called_foreign_code)
+        if call.is_a_block:
+            self._has_met_foreign_code |= outcome.has_called_foreign_code or not call.can_be_timed(outcome.is_whole)
+        else:
+            self._has_met_foreign_code = self._shows_foreign_code
+            self._is_comparable &= not outcome.has_called_foreign_code
+        self._is_comparable &= not (outcome.plan.streams or outcome.has_added_work)
         self._is_alone = not call.runs_at_each_step
-        has_yet_to_capture = outcome.plan.use_graph and not (outcome.route.graph or call.is_a_block)
+        is_one_graph = outcome.plan.use_graph and not (call.is_a_block or self._shows_foreign_code)
+        has_yet_to_capture = is_one_graph and not outcome.route.graph
         self._tier = None if has_yet_to_capture else max(outcome.plan.tier, self._tier or Tier.KERNELS)
-        if self._trial is not None:
-            self._trial.end_region(call, RegionKind(kind, outcome.size, outcome.is_whole), guards)
+        self.trial.end_region(call, RegionKind(kind, outcome.size, outcome.is_whole), guards)
 
     def finish(self, is_all_fast: bool) -> None:
-        status, trial, self._trial = self._node.status, self._trial, None
-        is_typical = self._regions > 0 and self._record(is_all_fast, has_a_trial=trial is not None)
+        status, trial, self.trial = self._node.status, self.trial, NO_TRIAL
+        is_typical = self._regions > 0 and self._record(is_all_fast, has_a_trial=trial is not NO_TRIAL)
         if status.unit == "call":
             status.end_step(wait=self._is_alone)
-        if trial is not None and is_typical:
+        if trial is not NO_TRIAL and is_typical:
             self._take_a_sample(trial)
-        elif trial is not None:
+        elif trial is not NO_TRIAL:
             self._speedup.count_lost_trial()
 
+    def _begin(self, call: Call[Any, Any]) -> None:
+        self._shows_foreign_code = not call.can_be_timed(is_whole=True) if call.is_a_block else bool(call.patch_names())
+        self._expects_foreign_code = self._shows_foreign_code or self._speedups.has_met_hidden_code
+        self._speedup = self._speedups.of(call, self._node.settings, self._expects_foreign_code)
+        if self._is_a_sample_due(call):
+            self._host.end_recording()  # The trial keeps some of the call's tensors.
+            is_traced = self._expects_foreign_code and call.is_a_block
+            self.trial = TracedTrial(call.device) if is_traced else HostTrial(self._host, call.device)
+        self._stopwatch, self._has_begun = Stopwatch(call.device), True
+
     def _is_a_sample_due(self, call: Call[Any, Any]) -> bool:
+        if self._speedup.has_waited and self._expects_foreign_code:
+            return False  # A trial costs time within the call, so it waits for a call that is likely to count.
         if self._speedup.has_waited and call.runs_at_each_step and not call.is_a_block:
             return False  # Python normally works ahead of a whole model's graph, and this call would look slower.
         may_come_again = self._run.expects_its_sizes_again or self._speedup.has_had_a_run
@@ -103,14 +123,18 @@ class StepTimer:
         status, speedup = self._node.status, self._speedup
         self._stopwatch.stop()
         is_comparable = is_all_fast and self._is_comparable and speedup.is_a_full_call(self._regions)
-        status.times.add(CallKind(self._size, speedup if is_comparable else None), self._stopwatch)
+        if is_comparable and not self._shows_foreign_code:
+            self._speedups.has_met_hidden_code = self._has_met_foreign_code
+        is_comparable &= self._has_met_foreign_code == self._expects_foreign_code
+        has_a_gain = is_comparable and not self._has_met_foreign_code
+        status.times.add(CallKind(self._size, speedup if has_a_gain else None), self._stopwatch)
         is_typical = is_comparable and status.untimed == self._untimed_before
         speedup.has_waited = has_a_trial or not is_typical
         if is_typical:
             speedup.add_our_call(self._stopwatch, self._tier)
         return is_typical
 
-    def _take_a_sample(self, trial: HostTrial) -> None:
+    def _take_a_sample(self, trial: Trial) -> None:
         status, speedup = self._node.status, self._speedup
         try:
             sample = trial.sample(self._stopwatch, len(speedup.samples))

@@ -1,14 +1,10 @@
 """The host is timed between two steps. That gives the status its gain, and a slower route is given up tier by tier."""
 
 import itertools
-import shutil
 import statistics
 import time
-from types import MethodType
 from unittest import mock
 
-import comfy.model_management as management
-import folder_paths
 import pytest
 import torch
 from comfy.ldm.modules import attention
@@ -24,32 +20,10 @@ from hosting import (
     loaded,
     with_times,
 )
-from transformer_setups import COMPILED, compiled, plain_setup, prepare, sized, with_lora
+from transformer_setups import COMPILED, compiled, plain_setup, sized, with_lora
 from transformer_setups import TOLERANCE as BLOCK_TOLERANCE
 
-
-@pytest.fixture(autouse=True)
-def _nothing_is_known(models, timing_the_host):
-    def forget():
-        shutil.rmtree(f"{folder_paths.get_system_user_directory('quickstep')}/qs-cache/tuning", ignore_errors=True)
-
-    prepare(models)
-    forget()
-    yield
-    forget()
-
-
-@pytest.fixture
-def judged(monkeypatch):
-    monkeypatch.setattr(loaded("compile.runtime.speedup"), "is_judged", lambda _: True)
-
-
-@pytest.fixture
-def trials(monkeypatch):
-    """Lists the trials, in each of which the host takes twice our time."""
-    seen = []
-    with_times(monkeypatch, lambda tier: seen.append(tier) or (100.0, 200.0))
-    return seen
+pytestmark = pytest.mark.usefixtures("no_speed_is_known")
 
 
 def before_each_of_the_hosts_blocks(monkeypatch, work):
@@ -118,18 +92,6 @@ def test_a_stream_that_a_step_cache_has_kept_is_not_written_to(trials):
     assert kept and all(itertools.starmap(torch.equal, kept))
 
 
-@pytest.mark.usefixtures("traceable_cpu_attention")
-def test_a_replaced_forward_that_is_traced_is_not_timed(trials):
-    def forward(self, x, t_emb, mod_segments, rope_freqs, transformer_options):
-        return x + self.mlp(x)
-
-    setup = compiled(family_setup("MiniMax H3")).but(steps=10)
-    for number, block in enumerate(setup.model.model.diffusion_model.blocks):
-        setup.model.add_object_patch(f"diffusion_model.blocks.{number}.forward", MethodType(forward, block))
-    setup.sample()
-    assert setup.paths == {COMPILED} and not trials and setup.status.gain is None
-
-
 def test_another_size_or_a_lora_is_measured_anew_and_another_prompt_is_not(trials):
     setup = sized(compiled(plain_setup("flux").but(steps=8)), "flux", 32, 32)
     for changed, expected in (
@@ -141,29 +103,6 @@ def test_another_size_or_a_lora_is_measured_anew_and_another_prompt_is_not(trial
     ):
         changed.sample()
         assert len(trials) == expected and changed.status.gain is not None
-
-
-def test_foreign_code_is_never_timed(trials):
-    def override(usual, *args, **kwargs):
-        calls.append(None)
-        return usual(*args, **kwargs)
-
-    setup, calls = compiled(plain_setup("wan").but(steps=5)), []
-    setup.model.model_options["transformer_options"]["optimized_attention_override"] = override
-    setup.sample()
-    assert len(calls) == 5 * 2 * len(setup.model.model.diffusion_model.blocks)
-    assert setup.paths == {COMPILED} and setup.status.gain is None
-
-
-def test_a_replaced_helper_beside_the_hosts_attention_is_not_timed_and_soon_costs_nothing(trials, monkeypatch):
-    usual, calls, timer = management.cast_to, [], loaded("compile.runtime.step_timer")
-    monkeypatch.setattr("hook_breaker_ac10a0.SAVED_FUNCTIONS", [])  # The host puts `cast_to` back every ten seconds.
-    monkeypatch.setattr(management, "cast_to", lambda *args, **kwargs: calls.append(None) or usual(*args, **kwargs))
-    monkeypatch.setattr(attention, "optimized_attention", attention.attention_basic)
-    monkeypatch.setattr(timer, "HostTrial", begun := mock.Mock(wraps=timer.HostTrial))
-    setup = compiled(plain_setup("wan").but(steps=20))
-    setup.sample()
-    assert setup.paths == {COMPILED} and calls and not trials and begun.call_count == 16
 
 
 def test_a_cache_that_skips_blocks_shows_no_gain(trials):

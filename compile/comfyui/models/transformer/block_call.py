@@ -17,11 +17,10 @@ from ....modeling.pieces import Pieces
 from ....modeling.repeated_blocks import BlockArguments
 from ....modeling.toolkit import Toolkit
 from ....runtime.call import Call, Twin
-from ....runtime.guards import ModuleGuards, Setting
+from ....runtime.guards import Setting
 from ....utils.nested import PLAIN_TYPES, cells_in, leaves_of
 from ....utils.outcome import StaleTwin, Unsupported
 from ...attention import ATTENTION_OVERRIDE, INT8_ATTENTION, why_attention_cannot_replay
-from ...host import RULES
 from ...protocols import Options, Patcher
 from ...weights.formats import Weight
 from ...weights.gguf import without_gguf_types
@@ -134,9 +133,7 @@ class BlockCall(Call[BlockTwin, BlockInputs]):
         """An attention of the host's own, such as its Sage, runs between pieces too, and is no foreign code."""
         attention = self._code.attention
         others = set(self._code.option_names) - {ATTENTION_OVERRIDE if attention else None}
-        if others or self._code.external or self.replacement or not (is_whole or attention):
-            return False
-        return not ModuleGuards(RULES).finds_foreign_code(self.module)
+        return not (others or self._code.external or self.replacement) and (is_whole or attention is not None)
 
     def layers_for_check(self, model: BlockTwin) -> "BlockCall":
         return _LayersCall(

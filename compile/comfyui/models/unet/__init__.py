@@ -24,7 +24,7 @@ from ...host import make_call
 from ...protocols import BaseModel, Executor, Options
 from ...weights.gguf import without_gguf_types
 from ...weights.quantised_linear import is_quantised_to_bytes
-from .options import NotingOptions, patches_in, unknown_options, with_stand_ins
+from .options import NotingOptions, patches_in, unknown_options, with_attention_left_out, with_stand_ins
 from .twin import ARCHITECTURE, UNetTwin
 
 Keywords = dict[str, Any]
@@ -85,7 +85,7 @@ class UNetCall(Call[UNetTwin, Keywords]):
     executor: Executor
     as_given: tuple[tuple[object, ...], dict[str, object]]
     stands_in_for: Options | None = None
-    """In a self-check with stand-ins for the patches, the real call's options."""
+    """In a call with stand-ins for the patches, the real call's options."""
 
     def backends(self, settings: Settings) -> list[type[Backend]]:
         """No compiler can follow the host's quantised layers."""
@@ -109,6 +109,14 @@ class UNetCall(Call[UNetTwin, Keywords]):
         if not self.patch_names():
             return self
         return replace(self, options=with_stand_ins(self.options), stands_in_for=self.options)
+
+    def can_be_timed(self, is_whole: bool) -> bool:
+        return self.stands_in_for is not None or not self.patch_names()
+
+    def without_patches(self) -> "UNetCall":
+        if not self.patch_names():
+            return self
+        return replace(self, options=with_attention_left_out(self.options), stands_in_for=self.options)
 
     def run_twin(self, model: UNetTwin, inputs: Keywords, pieces: Pieces) -> object:
         if patches := self.patch_names():

@@ -1,4 +1,4 @@
-"""What other nodes have put into a UNet's `transformer_options`, and harmless stand-ins for it in the self-check."""
+"""What other nodes have put into a UNet's `transformer_options`, and harmless stand-ins for our own trial runs."""
 
 from collections.abc import Callable
 from typing import Any
@@ -57,6 +57,17 @@ def with_stand_ins(options: Options) -> Options:
     override = {ATTENTION_OVERRIDE: _override} if ATTENTION_OVERRIDE in options else {}
     unknown = {name: options[name] for name in unknown_options(options)}
     return {"patches": patches, "patches_replace": replaced, **override, **unknown}
+
+
+def with_attention_left_out(options: Options) -> Options:
+    """Options without patches, in which each attention that another node has taken over costs nothing."""
+    replaced = {kind: dict.fromkeys(each, _query) for kind, each in options.get("patches_replace", {}).items()}
+    override = {ATTENTION_OVERRIDE: lambda _, *args, **kwargs: _query(*args)} if ATTENTION_OVERRIDE in options else {}
+    return {"patches_replace": replaced, **override}
+
+
+def _query(query: Tensor, *_: object) -> Tensor:
+    return query
 
 
 def _scaled(tensor: Tensor, *_: object) -> Tensor:

@@ -45,7 +45,8 @@ class PatchedBlock:
     """One call of one transformer block. All that lies between two patches runs as a piece."""
 
     def __init__(self, block: TransformerBlock, precision: object, options: Options, pieces: Pieces) -> None:
-        self._block, self._precision, self._options, self._run = block, precision, options, pieces.run
+        self._block, self._precision, self._options = block, precision, options
+        self._pieces, self._run = pieces, pieces.run
         self._patches = options.get("patches", {})
 
     def is_touched(self) -> bool:
@@ -92,11 +93,13 @@ class PatchedBlock:
         return tokens
 
     def _attend(self, name: str, layers: AttentionLayers, normed: Tensor, source: Tensor, extra: Options) -> Tensor:
-        keys, values = source, source
+        keys, values, usual_queries = source, source, normed.numel()
         for patch in self._patches.get(f"{name}_patch", ()):
             normed, keys, values = patch(normed, keys, values, extra)
         keys = normed if keys is None else keys
         values = keys if values is None else values
+        if normed.numel() > usual_queries or keys.numel() > source.numel():
+            self._pieces.note_added_work()
         projected = self._run(lambda _: (layers.query(normed), layers.key(keys), layers.value(values)), None)
         result = self._run(layers.output.forward, self._mix(projected, layers.heads, self._replacement(name), extra))
         for patch in self._patches.get(f"{name}_output_patch", ()):
