@@ -17,6 +17,8 @@ class TracedPiece:
     built: Callable[..., Sequence[object]]
     written: tuple[int, ...]
     """The places of the inputs that the graph changes."""
+    is_repeatable: bool
+    """Whether it is certain that no operator in the graph runs foreign code."""
 
 
 class Pieces:

@@ -14,6 +14,9 @@ from torch import Tensor
 from ..cache.store import Cache
 from .attention import FastestAttention, flash_first_attention
 
+HOST_CALLERS: set[Callable[..., Tensor]] = set()
+"""Our operators that call a layer of the host's, in which another pack's code may run."""
+
 
 def operator(name: str, schema: str, run: Callable[..., Tensor], empty: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """`empty` makes a tensor with the shape, type and strides of `run`'s result."""

@@ -96,7 +96,7 @@ class Call(ABC, Generic[Model, Inputs]):
         return (*self.patch_names(), self.why_no_graph() or "")
 
     def can_be_timed(self, is_whole: bool) -> bool:
-        """Whether `run_reference` does this call's work without foreign code. `is_whole` means in one piece."""
+        """Whether `run_reference` does this call's work, and its inputs hold no patch."""
         return is_whole and self.sample_for_check() is self
 
     def without_patches(self) -> "Call[Model, Inputs]":

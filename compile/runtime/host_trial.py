@@ -17,10 +17,8 @@ from .guards import ModuleGuards
 from .host import Host
 from .self_check import CPU, InputBackup, same_noise
 from .speedup import Sample
-from .trial import RegionKind, Trial
+from .trial import SAMPLES_IN_A_STEP, RegionKind, Trial
 
-_SAMPLES_IN_A_STEP = 3
-"""A sample takes every third block, or fewer, so that all samples together cost at most one step."""
 _MS_OF_BLOCKS = 1000
 """A sample takes about this long, unless one block of each kind takes longer."""
 _LONGEST_MODEL_MS = 10_000
@@ -40,8 +38,9 @@ _RegionsByKind = dict[RegionKind, list[_TimedRegion]]
 
 
 class HostTrial(Trial):
-    def __init__(self, host: Host, device: torch.device) -> None:
-        self._host, self._device = host, device
+    def __init__(self, host: Host, device: torch.device, number: int) -> None:
+        """`number` counts the samples before this one."""
+        self._host, self._device, self._number = host, device, number
         self._regions: _RegionsByKind = defaultdict(list)
         self._calls: dict[RegionKind, Call[Any, Any]] = {}
         """The latest call of each kind, whose inputs serve all regions of that kind."""
@@ -53,7 +52,7 @@ class HostTrial(Trial):
 
     @contextmanager
     def timing_a_piece(self) -> Iterator[None]:
-        """Only our pieces count then, and the host runs without the patches."""
+        """In a model with patches, our time is the sum of our pieces, and the host runs without the patches."""
         self._pieces.append(stopwatch := Stopwatch(self._device))
         yield
         stopwatch.stop()
@@ -63,12 +62,11 @@ class HostTrial(Trial):
         self._regions[kind].append(_TimedRegion(call.module, guards, self._pieces or [self._latest]))
         self._calls[kind] = call.without_patches()
 
-    def sample(self, our_call: Stopwatch, number: int) -> Sample | None:
-        """Each `number` takes other blocks."""
+    def sample(self, our_call: Stopwatch) -> Sample | None:
         ours = {kind: _total_ms(regions) for kind, regions in self._regions.items()}
         our_ms = sum(ours.values())
-        stride = max(_SAMPLES_IN_A_STEP, math.ceil(our_ms / _MS_OF_BLOCKS))
-        first = number * stride // _SAMPLES_IN_A_STEP
+        stride = max(SAMPLES_IN_A_STEP, math.ceil(our_ms / _MS_OF_BLOCKS))
+        first = self._number * stride // SAMPLES_IN_A_STEP
         chosen = {kind: regions[first % len(regions) :: stride] for kind, regions in self._regions.items()}
         if not all(self._can_repeat(kind, region, our_ms) for kind, regions in chosen.items() for region in regions):
             return None

@@ -27,7 +27,7 @@ class Speedups:
         self._known: Recent[Speedup] = Recent()
         self._in_this_run: set[Speedup] = set()
         self.has_met_hidden_code = False
-        """Whether the latest call in this run met foreign code that its inputs did not show, such as a hook."""
+        """Whether the latest call met foreign code that its inputs did not show, such as a hook."""
 
     def of(self, first: Call[Any, Any], settings: Settings, counts_pieces: bool) -> Speedup:
         """`first` is the call of the model's first region."""
@@ -49,6 +49,7 @@ class Speedups:
         return speedup.slower_tiers.union(*sharing)
 
     def end_run(self) -> None:
-        self.has_met_hidden_code = False
+        if any(Tier.KERNELS in each.slower_tiers for each in self._in_this_run):
+            self.has_met_hidden_code = False  # Only a call of ours can show that the code is gone.
         while self._in_this_run:
             self._in_this_run.pop().has_had_a_run = True

@@ -49,8 +49,11 @@ class StepTimer:
         self._untimed_before = node.status.untimed
         self._has_begun = False
         self.trial = NO_TRIAL
-        self._shows_foreign_code = self._expects_foreign_code = self._has_met_foreign_code = False
-        """What the first region's inputs show, what the call is measured for, and what has turned out."""
+        self._shows_foreign_code = False
+        """Whether the first region's inputs hold a patch."""
+        self._expects_foreign_code = False
+        """Whether the call is measured by its pieces. The call counts only if that turns out to be right."""
+        self._has_met_foreign_code = False
         self._size: Hashable = None
         self._regions = 0
         self._tier: Tier | None = None
@@ -106,8 +109,9 @@ class StepTimer:
         self._speedup = self._speedups.of(call, self._node.settings, self._expects_foreign_code)
         if self._is_a_sample_due(call):
             self._host.end_recording()  # The trial keeps some of the call's tensors.
+            details = (call.device, len(self._speedup.samples))
             is_traced = self._expects_foreign_code and call.is_a_block
-            self.trial = TracedTrial(call.device) if is_traced else HostTrial(self._host, call.device)
+            self.trial = TracedTrial(*details) if is_traced else HostTrial(self._host, *details)
         self._stopwatch, self._has_begun = Stopwatch(call.device), True
 
     def _is_a_sample_due(self, call: Call[Any, Any]) -> bool:
@@ -137,7 +141,7 @@ class StepTimer:
     def _take_a_sample(self, trial: Trial) -> None:
         status, speedup = self._node.status, self._speedup
         try:
-            sample = trial.sample(self._stopwatch, len(speedup.samples))
+            sample = trial.sample(self._stopwatch)
         except Exception as error:  # The host may need more memory than we do.
             logger.debug("Quickstep: the plain code could not be timed.", exc_info=error)
             sample = None

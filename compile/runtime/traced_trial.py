@@ -15,10 +15,9 @@ from ..utils.nested import shapes_in
 from ..utils.timing import Stopwatch
 from .self_check import InputBackup, same_noise
 from .speedup import Sample
-from .trial import RunPiece, Trial
+from .trial import SAMPLES_IN_A_STEP, RunPiece, Trial
 
-_TIMED_CALLS = (1, 4, 7)
-"""Of each piece. With every third call, all samples together cost at most one step."""
+_MOST_TIMED_CALLS_OF_A_PIECE = 3
 
 logger = logging.getLogger(__name__)
 
@@ -31,16 +30,19 @@ class _TimedPiece(NamedTuple):
 
 
 class TracedTrial(Trial):
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, number: int) -> None:
+        """`number` counts the samples before this one."""
         self._device = device
+        self._chosen_calls = [number + SAMPLES_IN_A_STEP * each for each in range(_MOST_TIMED_CALLS_OF_A_PIECE)]
         self._calls: Counter[Hashable] = Counter()
         self._timed: dict[Hashable, list[_TimedPiece]] = defaultdict(list)
         self._has_failed = False
 
     def run_traced(self, piece: TracedPiece, inputs: Sequence[object], run_built: RunPiece) -> Sequence[object]:
         key = (piece, shapes_in(inputs))
+        is_chosen = piece.is_repeatable and self._calls[key] in self._chosen_calls
         self._calls[key] += 1
-        if self._has_failed or self._calls[key] not in _TIMED_CALLS:
+        if self._has_failed or not is_chosen:
             return run_built(piece, inputs)
         delay = Stopwatch(self._device)
         traced = self._time_the_traced_graph(piece, inputs)
@@ -54,7 +56,7 @@ class TracedTrial(Trial):
             self._timed[key].append(_TimedPiece(ours, traced, delay))
         return result
 
-    def sample(self, our_call: Stopwatch, number: int) -> Sample | None:
+    def sample(self, our_call: Stopwatch) -> Sample | None:
         if self._has_failed or not self._timed:
             return None
         ours = traced = delay = 0.0

@@ -12,6 +12,9 @@ from .speedup import Sample
 
 RunPiece = Callable[[TracedPiece, Sequence[object]], Sequence[object]]
 
+SAMPLES_IN_A_STEP = 3
+"""Each sample takes another third of the blocks, or fewer, so that all samples together cost at most one step."""
+
 
 class RegionKind(NamedTuple):
     """Regions of one kind take the same inputs, and about the same time."""
@@ -36,8 +39,8 @@ class Trial:
         """Returns the result of `run_built`."""
         return run_built(piece, inputs)
 
-    def sample(self, our_call: Stopwatch, number: int) -> Sample | None:
-        """`number` counts the samples before this one. Returns None if the reference cannot or should not run."""
+    def sample(self, our_call: Stopwatch) -> Sample | None:
+        """Returns None if the reference cannot or should not run."""
         return None
 
 

@@ -37,13 +37,13 @@ def test_a_transformers_gain_is_that_of_all_its_blocks(monkeypatch):
     blocks = []
     monkeypatch.setattr(loaded("compile.runtime.host_trial"), "_LEAST_BACKLOG", 0.0)
     after_each_piece(monkeypatch, lambda _: time.sleep(0.15))
-    before_each_of_the_hosts_blocks(monkeypatch, lambda call: blocks.append(call.module) or time.sleep(0.45))
+    before_each_of_the_hosts_blocks(monkeypatch, lambda call: blocks.append(call.module) or time.sleep(0.9))
     setup = compiled(plain_setup("wan").but(steps=6), build=False, cuda_graphs=False)
     count = len(setup.model.model.diffusion_model.blocks)
     setup.sample()
     gain = setup.status.gain
     assert setup.paths == {COMPILED} and 150 * count < gain.ours_ms < 250 * count
-    assert gain.plain_ms - gain.ours_ms == pytest.approx(300 * count, rel=0.2)
+    assert gain.plain_ms - gain.ours_ms == pytest.approx(750 * count, rel=0.2)
     assert len(blocks) - setup.status.checks <= max(3, count), "it costs at most one step"
 
 

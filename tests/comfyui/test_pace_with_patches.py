@@ -30,7 +30,7 @@ def overridden(setup, work, monkeypatch=None):
 
 def hooked(setup, work, monkeypatch):
     """Only the last block has the hook, and the call's inputs do not show it."""
-    layer = setup.model.model.diffusion_model.blocks[-1].mlp
+    layer = setup.model.model.diffusion_model.blocks[-1].attn.qkv_proj
     monkeypatch.setitem(layer._forward_hooks, 0, lambda *_: work())
     return setup
 
@@ -45,7 +45,8 @@ def with_a_replaced_helper(setup, work, monkeypatch):
 
 def with_a_traced_forward(setup, work, monkeypatch):
     def forward(self, x, t_emb, mod_segments, rope_freqs, transformer_options):
-        return x.add_(self.mlp(x))
+        x.data.mul_(0.5)  # No version counter shows this write.
+        return x + self.mlp(x)
 
     for number, block in enumerate(setup.model.model.diffusion_model.blocks):
         setup.model.add_object_patch(f"diffusion_model.blocks.{number}.forward", MethodType(forward, block))
@@ -92,7 +93,7 @@ def test_timing_changes_no_picture_and_repeats_no_foreign_code(name, change, tri
     timed, timed_calls = streams_of(setup.sample()), len(calls)
     assert len(trials) == 2 and setup.paths == {"fused" if name == "unet" else COMPILED} and setup.status.gain is None
     assert all(map(torch.equal, timed, streams_of(setup.sample())))
-    assert len(trials) == 2 and len(calls) == 2 * timed_calls
+    assert len(trials) == 2 and len(calls) == 2 * timed_calls and bool(calls) == (change is not with_a_traced_forward)
 
 
 @pytest.mark.usefixtures("dynamic_vram")
@@ -104,10 +105,27 @@ def test_timing_adds_no_lora_twice_while_the_weights_do_not_fit(trials):
     assert all(map(torch.equal, timed, streams_of(setup.sample())))
 
 
+def test_a_layer_that_the_host_runs_is_not_repeated(models, trials, monkeypatch):
+    """Other packs' code may run in such a layer."""
+    models("diffusion_models/small-flux.fp8")
+    monkeypatch.setattr(loaded("compile.comfyui.weights.formats"), "FORMATS", ())
+    setup, calls = compiled(plain_setup("flux", load_unet("small-flux.fp8"))).but(steps=8), []
+    setup = overridden(with_a_replaced_helper(setup, lambda: calls.append(None), monkeypatch), lambda: None)
+    setup.but(steps=1).sample()
+    counts = []
+    for _ in range(2):
+        calls.clear()
+        setup.sample()
+        counts.append(len(calls))
+    assert setup.paths == {COMPILED} and counts[0] == counts[1] > 0
+
+
 def test_a_hook_that_is_removed_does_not_hide_the_gain(trials, monkeypatch):
     setup = compiled(family_setup(H3)).but(steps=10)
+    monkeypatch.setattr(loaded("compile.runtime.speedup"), "_MOST_LOST_TRIALS", 3)
     with monkeypatch.context() as patch:
-        hooked(setup, lambda: None, patch).sample()
+        for steps in (10, 1, 1, 1):
+            hooked(setup, lambda: None, patch).but(steps=steps).sample()
     assert len(trials) == 2 and setup.status.gain is None
     setup.sample()
     assert len(trials) == 4 and setup.status.gain is not None
@@ -117,7 +135,7 @@ def test_a_hook_that_is_removed_does_not_hide_the_gain(trials, monkeypatch):
 @pytest.mark.parametrize(("ours", "traced", "foreign"), [(0.04, 0.02, 0.0), (0.02, 0.04, 0.06)])
 def test_a_blocks_pieces_are_judged_without_the_foreign_code(monkeypatch, ours, traced, foreign):
     """The delays are far longer than the tiny model's work, so the right answer is known."""
-    pieces, graphs, plain = [], [], plain_setup("wan").but(steps=8)
+    pieces, graphs, plain = [], [], plain_setup("wan").but(steps=9)
     after_each_piece(monkeypatch, lambda _: pieces.append(None) or time.sleep(ours))
     before_each_timed_graph(monkeypatch, lambda *_: graphs.append(None) or time.sleep(traced))
     fast = overridden(compiled(plain, build=False, cuda_graphs=False), lambda: time.sleep(foreign))
@@ -126,7 +144,7 @@ def test_a_blocks_pieces_are_judged_without_the_foreign_code(monkeypatch, ours, 
         assert fast.paths == {COMPILED, "host"} and "measured slower than plain ComfyUI" in fast.status.line()
     else:
         assert fast.paths == {COMPILED} and "measured slower" not in fast.status.line()
-        assert 0 < len(graphs) <= 1.5 * len(pieces) / 8, "each of the samples takes one of the two blocks"
+        assert 0 < len(graphs) <= len(pieces) / 9, "it costs at most one step"
 
 
 def test_a_traced_graph_that_runs_out_of_memory_halfway_costs_nothing(monkeypatch):
@@ -140,7 +158,7 @@ def test_a_traced_graph_that_runs_out_of_memory_halfway_costs_nothing(monkeypatc
     fast = compiled(plain)
     for actual, expected in zip(streams_of(fast.sample()), streams_of(plain.sample()), strict=True):
         assert error(actual, expected) < 2 * BLOCK_TOLERANCE
-    assert fast.paths == {COMPILED} and len(failures) == 1 and "memory" not in fast.status.line()
+    assert fast.paths == {COMPILED} and len(failures) == 1 and "memory ran out" not in fast.status.line()
 
 
 @pytest.mark.usefixtures("lowest_tier")
@@ -155,7 +173,7 @@ def test_a_unets_pieces_are_judged_without_the_foreign_code(monkeypatch, is_slow
         return executor(*args, **kwargs)
 
     counters, kind = [], loaded("compile.comfyui.models.unet").UNetCall
-    usual, plain = kind.run_reference, unet(7)
+    usual, plain = kind.run_reference, unet(9)
     monkeypatch.setattr(kind, "run_reference", lambda *call: time.sleep(0.5) or usual(*call))
     after_each_piece(monkeypatch, lambda _: is_slower and delay_once_in_a_step(counters[0]))
     fast = overridden(
@@ -168,6 +186,7 @@ def test_a_unets_pieces_are_judged_without_the_foreign_code(monkeypatch, is_slow
 
 
 @pytest.mark.parametrize("change", [image_adapter, attention_patches, attention_override, deep_shrink])
+@pytest.mark.usefixtures("graphs_on_any_device")
 def test_a_unet_with_graphs_is_judged_whatever_its_patches(change, trials):
     plain = unet(10)
     assert_matches(change(plain.compiled()), change(plain), ["fused"], 3 * TOLERANCE)
@@ -191,8 +210,29 @@ def test_the_host_does_without_the_attention_that_a_patch_has_taken_over(monkeyp
     assert counts[image_adapter] == counts[attention_patches] - 3 > 0 == counts[attention_override]
 
 
-def test_a_patch_that_adds_to_our_work_is_not_held_against_us(trials):
-    fast = unet(8).compiled()
-    fast.model.set_model_attn1_patch(lambda query, key, value, _: (query, key.repeat(1, 2, 1), value.repeat(1, 2, 1)))
+def more_keys(query, key, value, _):
+    return query, key.repeat(1, 2, 1), value.repeat(1, 2, 1)
+
+
+def enlarged(factor):
+    def change(setup):
+        methods = {"downscale_method": "bicubic", "upscale_method": "bicubic", "downscale_after_skip": True}
+        span = {"start_percent": 0.0, "end_percent": 1.0}
+        return setup.patched("PatchModelAddDownscale", block_number=1, downscale_factor=1 / factor, **span, **methods)
+
+    return change
+
+
+@pytest.mark.parametrize(
+    ("change", "is_judged"),
+    [
+        (lambda setup: setup.model.set_model_attn1_patch(more_keys) or setup, False),
+        (enlarged(1.25), False),
+        (enlarged(0.75), True),
+    ],
+    ids=["more keys", "a larger image", "a smaller image"],
+)
+def test_a_patch_that_adds_to_our_work_is_not_held_against_us(change, is_judged, trials):
+    fast = change(unet(8).compiled().but(latent_image={"samples": torch.zeros(1, 4, 21, 19)}))
     fast.sample()
-    assert fast.paths == {"fused"} and not trials
+    assert fast.paths == {"fused"} and bool(trials) == is_judged

@@ -19,7 +19,8 @@ from ...utils.nested import map_tensors
 from ...utils.outcome import BackendError, NotWhole
 from ..base import Forward, with_own_code
 from .graph import GraphCompiler, TracedGraph
-from .hooks import Trace, compile_function, current_trace, written_inputs
+from .hooks import Trace, compile_function, current_trace
+from .side_effects import has_tensor_results, may_run_foreign_code, written_inputs
 from .sizes import open_token_counts, with_open_numbers
 
 
@@ -145,5 +146,8 @@ def _compile_graph(key: BuildKey, module: fx.GraphModule, inputs: list[object]) 
     graph = TracedGraph(
         module, inputs, fx.GraphModule(module, copy.deepcopy(module.graph)).forward, written_inputs(module)
     )
-    piece = TracedPiece(graph.forward, key.compiler(graph, key.settings), graph.written)
+    is_repeatable = not may_run_foreign_code(module)
+    if is_repeatable and not (graph.written or has_tensor_results(module)):
+        return graph.forward
+    piece = TracedPiece(graph.forward, key.compiler(graph, key.settings), graph.written, is_repeatable)
     return lambda *inputs: current_trace().pieces.run_traced(piece, inputs)

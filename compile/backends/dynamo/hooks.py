@@ -16,7 +16,6 @@ import torch
 from torch import fx
 from torch._dynamo import config, exc
 from torch._dynamo.convert_frame import compile_lock
-from torch._dynamo.output_graph import SubgraphTracer
 from torch._dynamo.resume_execution import ContinueExecutionCache
 from torch._dynamo.symbolic_convert import InliningInstructionTranslator
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
@@ -27,13 +26,13 @@ from ...modeling.repeated_blocks import TracingRules
 from ...utils.outcome import NotWhole
 from ..base import MOST_SHAPES, Forward
 from .loops import breaking_in_short_loops
+from .side_effects import noting_versions
 from .sizes import open_in_frame
 
 DynamoBackend = Callable[[fx.GraphModule, list[object]], Forward]
 
 _RUN_AS_WRITTEN = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
 _CANNOT_BE_WHOLE = (exc.Unsupported, exc.UserError, exc.UncapturedHigherOrderOpError, exc.FailOnRecompileLimitHit)
-_FIRST_VERSION = "quickstep_first_version"
 _MOST_BUILDS_OF_A_FUNCTION = 4096
 """The host's functions are shared by all models and settings."""
 
@@ -77,27 +76,6 @@ def compile_function(function: Forward, compiler: DynamoBackend, is_whole: bool,
     return compiled
 
 
-def written_inputs(graph: fx.GraphModule) -> tuple[int, ...]:
-    """Tracing has run the graph on fake tensors, whose version counters show each write."""
-    metas = [node.meta for node in graph.graph.find_nodes(op="placeholder")]
-    tensors = ((place, meta) for place, meta in enumerate(metas) if isinstance(meta.get("example_value"), torch.Tensor))
-    return tuple(place for place, meta in tensors if meta["example_value"]._version != meta.get(_FIRST_VERSION))
-
-
-@contextmanager
-def _noting_versions() -> Iterator[None]:
-    """The counter of a fake view does not start at 0."""
-    usual = SubgraphTracer.create_graph_input
-
-    def create_graph_input(*args: Any, **kwargs: Any) -> fx.Proxy:
-        proxy: fx.Proxy = usual(*args, **kwargs)
-        proxy.node.meta[_FIRST_VERSION] = getattr(proxy.node.meta.get("example_value"), "_version", None)
-        return proxy
-
-    with mock.patch.object(SubgraphTracer, "create_graph_input", create_graph_input):
-        yield
-
-
 class _FrameCallback:
     def __init__(self, convert: Callable[..., ConvertFrameReturn], is_whole: bool, settings: dict[str, bool]) -> None:
         self._convert, self._is_whole = convert, is_whole
@@ -124,7 +102,7 @@ class _FrameCallback:
                 compile_lock,
                 config.patch(self._settings),
                 _inlining_by_the_rules(trace),
-                _noting_versions(),
+                noting_versions(),
                 breaking_in_short_loops(),
                 open_in_frame(frame.f_locals, trace.open_sizes),
             ):

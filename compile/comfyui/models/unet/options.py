@@ -60,7 +60,7 @@ def with_stand_ins(options: Options) -> Options:
 
 
 def with_attention_left_out(options: Options) -> Options:
-    """Options without patches, in which each attention that another node has taken over costs nothing."""
+    """Options with no code of other nodes. Each attention that a node has taken over is skipped."""
     replaced = {kind: dict.fromkeys(each, _query) for kind, each in options.get("patches_replace", {}).items()}
     override = {ATTENTION_OVERRIDE: lambda _, *args, **kwargs: _query(*args)} if ATTENTION_OVERRIDE in options else {}
     return {"patches_replace": replaced, **override}

@@ -1,5 +1,6 @@
 """Runs other nodes' attention patches inside our transformer blocks, as ComfyUI's blocks would."""
 
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -93,12 +94,12 @@ class PatchedBlock:
         return tokens
 
     def _attend(self, name: str, layers: AttentionLayers, normed: Tensor, source: Tensor, extra: Options) -> Tensor:
-        keys, values, usual_queries = source, source, normed.numel()
+        keys, values, usual_sizes = source, source, (*normed.shape, *source.shape)
         for patch in self._patches.get(f"{name}_patch", ()):
             normed, keys, values = patch(normed, keys, values, extra)
         keys = normed if keys is None else keys
         values = keys if values is None else values
-        if normed.numel() > usual_queries or keys.numel() > source.numel():
+        if any(map(operator.gt, (*normed.shape, *keys.shape), usual_sizes)):
             self._pieces.note_added_work()
         projected = self._run(lambda _: (layers.query(normed), layers.key(keys), layers.value(values)), None)
         result = self._run(layers.output.forward, self._mix(projected, layers.heads, self._replacement(name), extra))

@@ -1,9 +1,10 @@
 """Puts our blocks into a twin of ComfyUI's UNet. Its top-level forward stays the host's own."""
 
+import math
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -63,6 +64,7 @@ class UNetTwin:
         self._handover = _Handover()
         self._patched = self._has_unknown_option = False
         self._pieces = Pieces()
+        self._latent_shape = torch.Size()
         self._attentions: dict[object, Attention] = {}
         self._precisions: dict[TransformerBlock, object] = {}
         for child in list(module.modules()):
@@ -82,8 +84,10 @@ class UNetTwin:
         outer = [getattr(module, name, None) for name in ("time_embed", "label_emb", "out")]
         for child in filter(None, (*outer, self._handover)):
             self._make_a_piece(child)
+        halvings = 0
         for child in (child for stage in stages for child in stage if isinstance(child, _WITHOUT_PATCHES)):
-            self._make_a_piece(child)
+            self._make_a_piece(child, halvings)
+            halvings += isinstance(child, openaimodel.Downsample) - isinstance(child, openaimodel.Upsample)
         self._timesteps.pack(kit, kit.fusions.packed_timestep)
         self._contexts.pack(kit, kit.fusions.packed_qkv)
 
@@ -101,6 +105,7 @@ class UNetTwin:
         """The host's own, within `one_forward`. Between patches, each join of a skip connection is a piece too."""
         if not self._patched:
             return self.module._forward(**inputs)
+        self._latent_shape = cast(Tensor, inputs["x"]).shape
         return with_globals(self.module._forward, th=_TorchWithJoinsAsPieces(self._pieces))(**inputs)
 
     def plain_options(self) -> Options:
@@ -133,14 +138,24 @@ class UNetTwin:
                 scope.enter_context(attributes(block, attend=partial(attention_policy.plain_attention, precision)))
             yield
 
-    def _make_a_piece(self, module: nn.Module) -> None:
-        """For a module in which no patch runs. If that module fails, it can be run again."""
+    def _make_a_piece(self, module: nn.Module, halvings: int | None = None) -> None:
+        """For a module in which no patch runs. If that module fails, it can be run again.
+
+        `halvings` says how often the UNet has halved the latent, if the module's input is an image.
+        """
         forward = module.forward
 
-        def as_a_piece(*args: object, **kwargs: object) -> object:
-            return self._pieces.run(lambda _: forward(*args, **kwargs), None)
+        def as_a_piece(tensor: Tensor, /, *args: object, **kwargs: object) -> object:
+            if self._patched and halvings is not None and self._is_enlarged(tensor, halvings):
+                self._pieces.note_added_work()
+            return self._pieces.run(lambda _: forward(tensor, *args, **kwargs), None)
 
         vars(module)["forward"] = as_a_piece
+
+    def _is_enlarged(self, image: Tensor, halvings: int) -> bool:
+        batch, _, height, width = self._latent_shape
+        usual_pixels = batch * math.ceil(height / 2**halvings) * math.ceil(width / 2**halvings)
+        return image.numel() > usual_pixels * image.shape[1]
 
     def _rewrite_residual(self, host: Any) -> None:
         if host.updown or host.use_scale_shift_norm or host.skip_t_emb or host.exchange_temb_dims:

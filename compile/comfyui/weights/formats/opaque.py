@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ....config.target import Target
-from ....ops.operators import operator
+from ....ops.operators import HOST_CALLERS, operator
 from ....utils.outcome import StaleTwin
 from ....utils.scoped import attributes
 from ...protocols import HostLayer
@@ -36,6 +36,7 @@ _call_layer = operator(
     _call,
     lambda tokens, _, width, *__: tokens.new_empty((*tokens.shape[:-1], width)),
 )
+HOST_CALLERS.add(_call_layer)
 
 
 def _multiply_unpacked(tokens: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
