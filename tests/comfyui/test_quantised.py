@@ -292,7 +292,7 @@ def plant_in_the_twins(monkeypatch, fault):
 def plant_in_the_builds(monkeypatch, fault):
     """Scales by `fault` what each built piece adds to the streams that it writes to. Its traced graph stays right."""
 
-    def with_the_fault(traced, built, written):
+    def with_the_fault(traced, built, written, is_repeatable):
         def faulty(*inputs):
             before = [inputs[place].clone() for place in written]
             result = built(*inputs)
@@ -300,7 +300,7 @@ def plant_in_the_builds(monkeypatch, fault):
                 inputs[place].copy_(old + (inputs[place].float() - old) * fault)
             return result
 
-        return usual(traced, faulty, written)
+        return usual(traced, faulty, written, is_repeatable)
 
     builds = loaded("compile.backends.dynamo.blocks")
     usual = builds.TracedPiece

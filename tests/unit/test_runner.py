@@ -121,7 +121,7 @@ class BlockCall(WholeCall):
         def run(tokens):
             return [self.owner.with_faults(model, tokens)]
 
-        piece = vars(model).setdefault("pieces", {}).setdefault(self.owner.code, TracedPiece(run, run, (0,)))
+        piece = vars(model).setdefault("pieces", {}).setdefault(self.owner.code, TracedPiece(run, run, (0,), True))
         return pieces.run_traced(piece, [inputs])[0]
 
 
