@@ -109,9 +109,10 @@ class StepTimer:
         self._speedup = self._speedups.of(call, self._node.settings, self._expects_foreign_code)
         if self._is_a_sample_due(call):
             self._host.end_recording()  # The trial keeps some of the call's tensors.
-            details = (call.device, len(self._speedup.samples))
-            is_traced = self._expects_foreign_code and call.is_a_block
-            self.trial = TracedTrial(*details) if is_traced else HostTrial(self._host, *details)
+            if self._expects_foreign_code and call.is_a_block:
+                self.trial = TracedTrial(call.device)
+            else:
+                self.trial = HostTrial(self._host, call.device, len(self._speedup.samples))
         self._stopwatch, self._has_begun = Stopwatch(call.device), True
 
     def _is_a_sample_due(self, call: Call[Any, Any]) -> bool:

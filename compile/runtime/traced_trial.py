@@ -17,7 +17,8 @@ from .self_check import InputBackup, same_noise
 from .speedup import Sample
 from .trial import SAMPLES_IN_A_STEP, RunPiece, Trial
 
-_MOST_TIMED_CALLS_OF_A_PIECE = 3
+_TIMED_CALLS_OF_A_PIECE = (0, SAMPLES_IN_A_STEP, 2 * SAMPLES_IN_A_STEP)
+"""The first is among them, because a piece may run only once in a step."""
 
 logger = logging.getLogger(__name__)
 
@@ -30,17 +31,15 @@ class _TimedPiece(NamedTuple):
 
 
 class TracedTrial(Trial):
-    def __init__(self, device: torch.device, number: int) -> None:
-        """`number` counts the samples before this one."""
+    def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._chosen_calls = [number + SAMPLES_IN_A_STEP * each for each in range(_MOST_TIMED_CALLS_OF_A_PIECE)]
         self._calls: Counter[Hashable] = Counter()
         self._timed: dict[Hashable, list[_TimedPiece]] = defaultdict(list)
         self._has_failed = False
 
     def run_traced(self, piece: TracedPiece, inputs: Sequence[object], run_built: RunPiece) -> Sequence[object]:
         key = (piece, shapes_in(inputs))
-        is_chosen = piece.is_repeatable and self._calls[key] in self._chosen_calls
+        is_chosen = piece.is_repeatable and self._calls[key] in _TIMED_CALLS_OF_A_PIECE
         self._calls[key] += 1
         if self._has_failed or not is_chosen:
             return run_built(piece, inputs)

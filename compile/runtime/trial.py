@@ -13,7 +13,7 @@ from .speedup import Sample
 RunPiece = Callable[[TracedPiece, Sequence[object]], Sequence[object]]
 
 SAMPLES_IN_A_STEP = 3
-"""Each sample takes another third of the blocks, or fewer, so that all samples together cost at most one step."""
+"""Each sample takes a third of the blocks, or fewer, so that all samples together cost at most one step."""
 
 
 class RegionKind(NamedTuple):

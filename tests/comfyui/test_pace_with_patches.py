@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from collections import Counter
 from dataclasses import replace
 from types import MethodType
 from unittest import mock
@@ -135,16 +136,16 @@ def test_a_hook_that_is_removed_does_not_hide_the_gain(trials, monkeypatch):
 @pytest.mark.parametrize(("ours", "traced", "foreign"), [(0.04, 0.02, 0.0), (0.02, 0.04, 0.06)])
 def test_a_blocks_pieces_are_judged_without_the_foreign_code(monkeypatch, ours, traced, foreign):
     """The delays are far longer than the tiny model's work, so the right answer is known."""
-    pieces, graphs, plain = [], [], plain_setup("wan").but(steps=9)
-    after_each_piece(monkeypatch, lambda _: pieces.append(None) or time.sleep(ours))
-    before_each_timed_graph(monkeypatch, lambda *_: graphs.append(None) or time.sleep(traced))
+    timed, plain = [], plain_setup("wan").but(steps=9)
+    after_each_piece(monkeypatch, lambda _: time.sleep(ours))
+    before_each_timed_graph(monkeypatch, lambda piece, _: timed.append(piece) or time.sleep(traced))
     fast = overridden(compiled(plain, build=False, cuda_graphs=False), lambda: time.sleep(foreign))
     assert error(fast.sample(), plain.sample()) < 2 * BLOCK_TOLERANCE
     if ours > traced:
         assert fast.paths == {COMPILED, "host"} and "measured slower than plain ComfyUI" in fast.status.line()
     else:
         assert fast.paths == {COMPILED} and "measured slower" not in fast.status.line()
-        assert 0 < len(graphs) <= len(pieces) / 9, "it costs at most one step"
+        assert set(Counter(timed).values()) == {2}, "both samples time each piece, in one block only"
 
 
 def test_a_traced_graph_that_runs_out_of_memory_halfway_costs_nothing(monkeypatch):
