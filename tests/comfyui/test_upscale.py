@@ -4,6 +4,7 @@ import gc
 import weakref
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import folder_paths
 import pytest
@@ -130,8 +131,13 @@ def test_edge_tiles_and_a_plain_branch_cost_no_second_check():
 
 
 @pytest.mark.usefixtures("graphs_on_any_device")
-def test_a_small_tile_that_comes_again_is_replayed_and_follows_the_model(monkeypatch):
-    monkeypatch.setattr(loaded("compile.comfyui.models.upscale"), "_MOST_PIXELS_FOR_A_GRAPH", 12 * 10)
+@pytest.mark.parametrize(
+    ("card_bytes", "limit"), [(24e9, "_MOST_PIXELS_FOR_A_GRAPH"), (80e9, "_MOST_PIXELS_ON_A_LARGE_CARD")]
+)
+def test_a_tile_that_suits_the_card_is_replayed_and_follows_the_model(monkeypatch, card_bytes, limit):
+    upscale = loaded("compile.comfyui.models.upscale")
+    monkeypatch.setattr(upscale, limit, 12 * 10)
+    monkeypatch.setattr(upscale, "management", mock.Mock(wraps=upscale.management, get_total_memory=lambda _: card_bytes))
     plain = load("compact")
     fast, convolution = compiled(plain), plain.model.body[2]
     assert assert_matches(fast, plain, picture(pictures=3), {"fused": 3}).calls == {"fused": 1, "fused+graph": 2}

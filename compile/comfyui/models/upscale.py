@@ -1,6 +1,6 @@
 """Attaches Quickstep to an upscale model, on a copy of spandrel's descriptor. Padding and tiles stay the host's.
 
-The model runs its own code. A small tile, which a CUDA graph may replay, is computed with copies of the weights.
+The model runs its own code. A tile that a CUDA graph may replay is computed with copies of the weights.
 """
 
 import copy
@@ -33,7 +33,10 @@ _LEAST_SHARE = 3 / 4
 _FEWEST_WEIGHTS = 4_000_000
 """Smaller models, such as Compact and SPAN, save the GPU less time than our Python costs."""
 _MOST_PIXELS_FOR_A_GRAPH = 256 * 256
-"""The tiles at a picture's edges take less GPU time than Python. A graph of a full tile would hold gigabytes."""
+"""The tiles at a picture's edges take less GPU time than Python."""
+_MOST_PIXELS_ON_A_LARGE_CARD = 512 * 512
+"""Such a card outruns Python on a full tile too, and can spare the gigabytes that the tile's graph holds."""
+_BYTES_OF_A_LARGE_CARD = 40e9
 _BYTES_FOR_AN_OUTPUT_PIXEL = 3 * 64 * 4
 """Three images of 64 channels in fp32."""
 _DIM_PICTURE = 0.25
@@ -73,13 +76,14 @@ def _upscale(node: NodeState, source: Any, model: nn.Module, image: Tensor) -> A
     node.begin_for(running_job_id())
     if node.settings.backend not in ("auto", "fused"):
         node.status.note(f"the {node.settings.backend} back end is not for this model, so fused runs")
+    graph_bytes = _pixels(image) * source.scale**2 * _BYTES_FOR_AN_OUTPUT_PIXEL
     call = _UpscaleCall(
         module=model,
         inputs=image,
         dtype=image.dtype,
         device=image.device,
         patcher=getattr(source, "patcher", source),
-        working_bytes=_pixels(image) * source.scale**2 * _BYTES_FOR_AN_OUTPUT_PIXEL if _is_small(image) else 0.0,
+        working_bytes=graph_bytes if _suits_a_graph(image) else 0.0,
         least_magnitude=_DIM_PICTURE,
         descriptor=source,
     )
@@ -92,8 +96,9 @@ def _pixels(image: Tensor) -> int:
     return image.numel() // image.shape[1]
 
 
-def _is_small(image: Tensor) -> bool:
-    return _pixels(image) <= _MOST_PIXELS_FOR_A_GRAPH
+def _suits_a_graph(image: Tensor) -> bool:
+    is_large_card = management.get_total_memory(image.device) >= _BYTES_OF_A_LARGE_CARD
+    return _pixels(image) <= (_MOST_PIXELS_ON_A_LARGE_CARD if is_large_card else _MOST_PIXELS_FOR_A_GRAPH)
 
 
 class _UpscaleTwin(NamedTuple):
@@ -116,7 +121,7 @@ class _UpscaleCall(Call[_UpscaleTwin, Tensor]):
         return Twin(_UpscaleTwin(kit.ops, weights), weights)
 
     def wants_graph(self) -> bool:
-        return _is_small(self.inputs)
+        return _suits_a_graph(self.inputs)
 
     def run_twin(self, model: _UpscaleTwin, inputs: Tensor, pieces: Pieces) -> Tensor:
         with model.weights.copies_swapped_in() if pieces.may_be_replayed else nullcontext():
