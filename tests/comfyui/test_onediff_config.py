@@ -10,7 +10,7 @@ from comfyui_quickstep.compile.config.onediff import KEYS, TOKENS
 from comfyui_quickstep.compile.config.overrides import overridden
 from comfyui_quickstep.compile.config.settings import Fusions, parse_settings
 from comfyui_quickstep.compile.config.text import SettingsError
-from hosting import FASTEST, QUICK, Setup, assert_matches, load_unet, loaded
+from hosting import FASTEST, QUICK, TOLERANCE, Setup, error, load_unet, loaded
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
@@ -184,14 +184,16 @@ def test_overrides_end_with_the_call_even_if_it_fails(value):
 
 @pytest.mark.fills_the_gpu
 def test_in_comfyui_overrides_hold_inside_our_calls_and_the_status_names_the_rest(monkeypatch):
-    """cuDNN's search takes nearly all of the card for a moment."""
+    """cuDNN's search takes nearly all of the card for a moment, so Dynamic VRAM may evict the weights."""
     block, seen = loaded("compile.modeling.blocks").ResidualBlock, set()
     usual = block.__call__
     monkeypatch.setattr(block, "__call__", lambda *inputs: seen.add(torch.backends.cudnn.benchmark) or usual(*inputs))
     config = {**CONFIG, "mode": CONFIG["mode"] + ":freezing", **json.loads(QUICK or "{}")}
     plain, before = Setup.of(load_unet()), switches()
     fast = plain.compiled(backend="fused", config=f"--compiler-config '{config}'")
-    assert_matches(fast, plain, [FASTEST])
+    assert error(fast.sample(), plain.sample()) < TOLERANCE
+    is_evicted = "does not fit in free memory" in fast.status.line()
+    assert fast.paths == {FASTEST} or (is_evicted and fast.paths <= {"fused", FASTEST}), fast.status.line()
     assert seen == {True} and switches() == before
     assert "no counterpart outside nexfort: freezing, triton.fuse_attention_allow_fp16_reduction" in fast.status.notes
     assert "reads them): mode, dynamic, inductor.optimize_linear_epilogue" in fast.status.line()

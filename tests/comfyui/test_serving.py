@@ -35,7 +35,8 @@ def with_a_picture(prompt):
 
 
 def test_a_plain_prompt_is_sped_up_and_its_files_hold_the_prompt_as_it_was_sent(server):
-    prompt = with_a_picture(job("plain", seed=1))
+    text = "a text that is not in ComfyUI's cache"
+    prompt = with_a_picture(job("plain", seed=1, text=text))
     ours = run_prompt(server, prompt)
     assert len(ours.statuses) == 3 and set(ours.statuses[UNET]["calls"]) == {BEST}
     with Image.open(server.base / "output" / ours.outputs["save"]["images"][0]["filename"]) as picture:
@@ -43,7 +44,7 @@ def test_a_plain_prompt_is_sped_up_and_its_files_hold_the_prompt_as_it_was_sent(
     saved = server.base / "output" / ours.outputs["latent"]["latents"][0]["filename"]
     assert b"quickstep" not in saved.read_bytes().lower()
 
-    plain = job("plain", seed=1)
+    plain = job("plain", seed=1, text=text)
     other = plain.add("other", "TorchCompileModel", model=["loader", 0], backend="inductor")
     plain.add("sink", "PreviewAny", source=other)  # A compile node in use keeps ours away from this model.
     theirs = run_prompt(server, plain)
@@ -135,7 +136,7 @@ def test_a_prompt_from_a_saved_picture_has_its_status_even_from_the_cache(server
 @pytest.mark.thorough
 def test_without_comfyuis_cache_the_files_stay_clean_too(host_folder, models, tmp_path):
     options = {"flags": ["--cache-none"], "environment": {"TRITON_INTERPRET": "0", "QUICKSTEP_EVERY_WORKFLOW": "1"}}
-    with Server(host_folder, tmp_path, models(), **options) as server:
+    with Server(host_folder, tmp_path, models("checkpoints/small-sd15"), **options) as server:
         ours = run_prompt(server, job("plain"))
     assert set(ours.statuses[UNET]["calls"]) == {BEST}
     assert b"quickstep" not in next(tmp_path.glob("output/*.latent")).read_bytes().lower()

@@ -137,7 +137,9 @@ def test_edge_tiles_and_a_plain_branch_cost_no_second_check():
 def test_a_tile_that_suits_the_card_is_replayed_and_follows_the_model(monkeypatch, card_bytes, limit):
     upscale = loaded("compile.comfyui.models.upscale")
     monkeypatch.setattr(upscale, limit, 12 * 10)
-    monkeypatch.setattr(upscale, "management", mock.Mock(wraps=upscale.management, get_total_memory=lambda _: card_bytes))
+    monkeypatch.setattr(
+        upscale, "management", mock.Mock(wraps=upscale.management, get_total_memory=lambda _: card_bytes)
+    )
     plain = load("compact")
     fast, convolution = compiled(plain), plain.model.body[2]
     assert assert_matches(fast, plain, picture(pictures=3), {"fused": 3}).calls == {"fused": 1, "fused+graph": 2}
