@@ -29,6 +29,8 @@ MOST_ROUNDS = 3
 """Of samples, until the next restart."""
 _MOST_LOST_TRIALS = 16
 """Calls that were readied for a sample and gave none that counts. Each has done without the host's recording."""
+_MOST_CALLS_BEFORE_A_GRAPH = 32
+"""A graph that has not come after so many calls is not going to come, so the calls are judged as they are."""
 _RECENT_CALLS = 9
 _CALLS_THAT_SHOW_A_CHANGE = 3
 
@@ -67,9 +69,10 @@ class Sample(NamedTuple):
 class Speedup:
     """Two samples must agree to give a figure. The result holds for as long as our own calls take as long."""
 
-    def __init__(self, cache: Cache, question: str, device: torch.device) -> None:
-        """`question` names the set-up in the cache."""
+    def __init__(self, cache: Cache, question: str, device: torch.device, is_against_the_host: bool = True) -> None:
+        """`question` names the set-up in the cache. The other reference is a traced graph, which has our layers."""
         self._cache, self._question, self._device = cache, question, device
+        self._is_against_the_host = is_against_the_host
         self.slower_tiers, self._result = _parse(cache.recall(question))
         """The tiers that have measured slower than the host, and the sample that counts."""
         self.samples: list[Sample] = []
@@ -78,7 +81,7 @@ class Speedup:
         self.has_had_a_run = False
         self.has_waited = True
         """Whether the latest call has left the device idle, as building and timing do."""
-        self._rounds = self._lost_trials = self._most_regions = 0
+        self._rounds = self._lost_trials = self._most_regions = self._calls_without_a_graph = 0
         self._unread: deque[Stopwatch] = deque(maxlen=_RECENT_CALLS)
         self._recent_ms: deque[float] = deque(maxlen=_RECENT_CALLS)
 
@@ -94,6 +97,11 @@ class Speedup:
         """A step cache may skip most of a model's blocks in some calls."""
         self._most_regions = max(self._most_regions, regions)
         return regions == self._most_regions
+
+    def has_yet_to_capture(self, was_replayed: bool) -> bool:
+        """Counts a call that was planned as one CUDA graph."""
+        self._calls_without_a_graph = 0 if was_replayed else self._calls_without_a_graph + 1
+        return 0 < self._calls_without_a_graph <= _MOST_CALLS_BEFORE_A_GRAPH
 
     def count_lost_trial(self) -> None:
         self._lost_trials += 1
@@ -141,8 +149,8 @@ class Speedup:
         self.samples, self._result = [], result
         self._unread.clear()
         self._recent_ms = deque((each.call for each in evidence), _RECENT_CALLS)
-        # Once a tier has been slower, a tie is more likely noise than a cure, so the next tier has to be faster.
-        factor = 1 / _SLOWER if self.slower_tiers else _SLOWER
+        # Once a tier has been slower, a tie with the host is more likely noise than a cure.
+        factor = 1 / _SLOWER if self.slower_tiers and self._is_against_the_host else _SLOWER
         is_slower = is_judged(self._device) and all(each.takes_longer_than(factor) for each in evidence)
         self._is_slow_without_a_graph = is_slower and tier is None
         if is_slower and tier is not None:

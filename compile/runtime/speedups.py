@@ -28,6 +28,8 @@ class Speedups:
         self._in_this_run: set[Speedup] = set()
         self.has_met_hidden_code = False
         """Whether the latest call met foreign code that its inputs did not show, such as a hook."""
+        self.looks_for_hidden_code = False
+        """Whether the next call is ours only to see if that code is gone. A trial would probably be lost."""
 
     def of(self, first: Call[Any, Any], settings: Settings, counts_pieces: bool) -> Speedup:
         """`first` is the call of the model's first region."""
@@ -39,7 +41,8 @@ class Speedups:
             card = torch.cuda.get_device_name(first.device) if first.device.type == "cuda" else "CPU"
             week = datetime.date.today().isocalendar()[:2]  # A new driver or host changes the answer.
             question = repr(("speed-up", card, torch.__version__, week, setup))
-            self._known[setup] = Speedup(self._host.cache, question, first.device)
+            is_against_the_host = not (counts_pieces and first.is_a_block)
+            self._known[setup] = Speedup(self._host.cache, question, first.device, is_against_the_host)
         self._in_this_run.add(self._known[setup])
         return self._known[setup]
 
@@ -48,8 +51,11 @@ class Speedups:
         sharing = (each.slower_tiers for each in self._in_this_run if Tier.KERNELS not in each.slower_tiers)
         return speedup.slower_tiers.union(*sharing)
 
+    def note_hidden_code(self, was_met: bool) -> None:
+        self.has_met_hidden_code, self.looks_for_hidden_code = was_met, False
+
     def end_run(self) -> None:
-        if any(Tier.KERNELS in each.slower_tiers for each in self._in_this_run):
-            self.has_met_hidden_code = False  # Only a call of ours can show that the code is gone.
+        if self.has_met_hidden_code and any(Tier.KERNELS in each.slower_tiers for each in self._in_this_run):
+            self.has_met_hidden_code, self.looks_for_hidden_code = False, True
         while self._in_this_run:
             self._in_this_run.pop().has_had_a_run = True

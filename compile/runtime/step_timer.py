@@ -89,7 +89,7 @@ class StepTimer:
         self._is_comparable &= not (outcome.plan.streams or outcome.has_added_work)
         self._is_alone = not call.runs_at_each_step
         is_one_graph = outcome.plan.use_graph and not (call.is_a_block or self._shows_foreign_code)
-        has_yet_to_capture = is_one_graph and not outcome.route.graph
+        has_yet_to_capture = is_one_graph and self._speedup.has_yet_to_capture(outcome.route.graph)
         self._tier = None if has_yet_to_capture else max(outcome.plan.tier, self._tier or Tier.KERNELS)
         self.trial.end_region(call, RegionKind(kind, outcome.size, outcome.is_whole), guards)
 
@@ -116,6 +116,8 @@ class StepTimer:
         self._stopwatch, self._has_begun = Stopwatch(call.device), True
 
     def _is_a_sample_due(self, call: Call[Any, Any]) -> bool:
+        if self._speedups.looks_for_hidden_code and not self._shows_foreign_code:
+            return False
         if self._speedup.has_waited and self._expects_foreign_code:
             return False  # A trial costs time within the call, so it waits for a call that is likely to count.
         if self._speedup.has_waited and call.runs_at_each_step and not call.is_a_block:
@@ -129,7 +131,7 @@ class StepTimer:
         self._stopwatch.stop()
         is_comparable = is_all_fast and self._is_comparable and speedup.is_a_full_call(self._regions)
         if is_comparable and not self._shows_foreign_code:
-            self._speedups.has_met_hidden_code = self._has_met_foreign_code
+            self._speedups.note_hidden_code(self._has_met_foreign_code)
         is_comparable &= self._has_met_foreign_code == self._expects_foreign_code
         has_a_gain = is_comparable and not self._has_met_foreign_code
         status.times.add(CallKind(self._size, speedup if has_a_gain else None), self._stopwatch)

@@ -56,6 +56,7 @@ class TracedTrial(Trial):
         return result
 
     def sample(self, our_call: Stopwatch) -> Sample | None:
+        """The rest of the call counts on both sides, so that a loss in a few small pieces decides nothing."""
         if self._has_failed or not self._timed:
             return None
         ours = traced = delay = 0.0
@@ -64,7 +65,8 @@ class TracedTrial(Trial):
             ours += calls_for_each * sum(each.ours.wait() for each in timed)
             traced += calls_for_each * sum(each.traced.wait() for each in timed)
             delay += sum(each.delay.wait() for each in timed)
-        return Sample(our_call.wait() - delay, ours, between=0.0, host=traced, is_rough=True)
+        call = max(ours, our_call.wait() - delay)
+        return Sample(call, call, between=0.0, host=call - ours + traced, is_rough=True)
 
     def _time_the_traced_graph(self, piece: TracedPiece, inputs: Sequence[object]) -> Stopwatch | None:
         backup = InputBackup(())

@@ -13,7 +13,7 @@ import torch
 from changes import attention_override, attention_patches, deep_shrink, image_adapter
 from comfy.ldm.modules import attention
 from families import family_setup, streams_of
-from hosting import TOLERANCE, Setup, after_each_piece, assert_matches, error, load_unet, loaded
+from hosting import TOLERANCE, Setup, after_each_piece, assert_matches, error, load_unet, loaded, with_times
 from transformer_setups import COMPILED, compiled, plain_setup, with_lora, without_room
 from transformer_setups import TOLERANCE as BLOCK_TOLERANCE
 
@@ -118,7 +118,7 @@ def test_a_layer_that_the_host_runs_is_not_repeated(models, trials, monkeypatch)
         calls.clear()
         setup.sample()
         counts.append(len(calls))
-    assert setup.paths == {COMPILED} and counts[0] == counts[1] > 0
+    assert trials and setup.paths == {COMPILED} and counts[0] == counts[1] > 0
 
 
 def test_a_hook_that_is_removed_does_not_hide_the_gain(trials, monkeypatch):
@@ -146,6 +146,29 @@ def test_a_blocks_pieces_are_judged_without_the_foreign_code(monkeypatch, ours, 
     else:
         assert fast.paths == {COMPILED} and "measured slower" not in fast.status.line()
         assert set(Counter(timed).values()) == {2}, "both samples time each piece, in one block only"
+
+
+@pytest.mark.usefixtures("judged")
+def test_a_tie_with_the_traced_graphs_keeps_the_next_tier(monkeypatch):
+    tiers = []
+    with_times(monkeypatch, lambda tier: tiers.append(tier) or (110.0 if tier is tiers[0] else 100.0, 100.0))
+    fast = overridden(compiled(family_setup(H3)), lambda: None).but(steps=16)
+    fast.sample()
+    assert len(set(tiers)) == 2 and fast.paths == {COMPILED}
+
+
+@pytest.mark.usefixtures("lowest_tier")
+def test_looking_for_a_slow_hook_in_each_job_uses_up_no_trials(monkeypatch):
+    times, setup = [(200.0, 100.0)], compiled(family_setup(H3)).but(steps=10)
+    with_times(monkeypatch, lambda _: times[-1])
+    monkeypatch.setattr(loaded("compile.runtime.speedup"), "_MOST_LOST_TRIALS", 3)
+    with monkeypatch.context() as patch:
+        for steps in (10, 2, 2, 2):
+            hooked(setup, lambda: None, patch).but(steps=steps).sample()
+            assert setup.paths == {COMPILED, "host"}
+    times.append((100.0, 200.0))
+    setup.sample()
+    assert setup.paths == {COMPILED} and setup.status.gain is not None
 
 
 def test_a_traced_graph_that_runs_out_of_memory_halfway_costs_nothing(monkeypatch):

@@ -22,6 +22,7 @@ from hosting import (
     node,
     noise,
     unload_models,
+    with_times,
 )
 from safetensors.torch import save_file
 from spandrel.architectures import ESRGAN, SPAN, Compact, SwinIR
@@ -132,14 +133,13 @@ def test_edge_tiles_and_a_plain_branch_cost_no_second_check():
 
 @pytest.mark.usefixtures("graphs_on_any_device")
 @pytest.mark.parametrize(
-    ("card_bytes", "limit"), [(24e9, "_MOST_PIXELS_FOR_A_GRAPH"), (80e9, "_MOST_PIXELS_ON_A_LARGE_CARD")]
+    ("free_bytes", "limit"), [(24e9, "_MOST_PIXELS_FOR_A_GRAPH"), (80e9, "_MOST_PIXELS_ON_A_LARGE_CARD")]
 )
-def test_a_tile_that_suits_the_card_is_replayed_and_follows_the_model(monkeypatch, card_bytes, limit):
-    upscale = loaded("compile.comfyui.models.upscale")
-    monkeypatch.setattr(upscale, limit, 12 * 10)
-    monkeypatch.setattr(
-        upscale, "management", mock.Mock(wraps=upscale.management, get_total_memory=lambda _: card_bytes)
-    )
+def test_a_tile_that_suits_the_card_is_replayed_and_follows_the_model(monkeypatch, free_bytes, limit):
+    module = loaded("compile.comfyui.models.upscale")
+    management = mock.Mock(wraps=module.management, get_free_memory=lambda _: free_bytes)
+    monkeypatch.setattr(module, limit, 12 * 10)
+    monkeypatch.setattr(module, "management", management)
     plain = load("compact")
     fast, convolution = compiled(plain), plain.model.body[2]
     assert assert_matches(fast, plain, picture(pictures=3), {"fused": 3}).calls == {"fused": 1, "fused+graph": 2}
@@ -149,6 +149,17 @@ def test_a_tile_that_suits_the_card_is_replayed_and_follows_the_model(monkeypatc
     assert status.replays == 2 and not status.captures
     plain.model.body[2].padding_mode = "reflect"
     assert not assert_matches(fast, plain, picture(pictures=2), {"fused": 2}).replays
+
+
+@pytest.mark.usefixtures("graphs_on_any_device", "no_speed_is_known", "judged")
+def test_a_slow_tile_whose_graph_never_comes_is_given_up(monkeypatch):
+    monkeypatch.setattr(loaded("compile.runtime.cuda_graphs.cache"), "CALLS_THAT_REPAY_A_CAPTURE", 100)
+    monkeypatch.setattr(loaded("compile.runtime.speedup"), "_MOST_CALLS_BEFORE_A_GRAPH", 8)
+    with_times(monkeypatch, lambda _: (200.0, 100.0))
+    fast = compiled(load("compact"))
+    upscale(fast, picture(pictures=24))
+    status = fast.quickstep.status
+    assert status.calls["fused"] > 8 and status.calls["host"] and "measured slower" in status.line()
 
 
 @pytest.mark.usefixtures("graphs_on_any_device", "dynamic_vram")

@@ -1,5 +1,6 @@
 """What a traced graph writes to, and whether the graph may run another pack's code."""
 
+import einops
 import pytest
 import torch
 from comfyui_quickstep.compile.backends.dynamo import side_effects
@@ -38,6 +39,19 @@ def names_the_operators_arguments(first, second):
     return total
 
 
+@torch.compiler.allow_in_graph
+def halved(tensor):
+    return tensor / 2
+
+
+def calls_a_packs_function(first, second):
+    return halved(first) + second
+
+
+def calls_functions_of_torch_and_einops(first, second):
+    return torch.nn.functional.silu(first) + einops.rearrange(second, "a -> a 1")
+
+
 @pytest.mark.parametrize(
     ("function", "written", "is_foreign"),
     [
@@ -46,6 +60,8 @@ def names_the_operators_arguments(first, second):
         (writes_through_data, (1,), False),
         (calls_a_packs_operator, (1,), True),
         (names_the_operators_arguments, (0,), True),
+        (calls_a_packs_function, (), True),
+        (calls_functions_of_torch_and_einops, (), False),
     ],
 )
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

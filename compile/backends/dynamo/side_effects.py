@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import FunctionType
 from typing import Any
 from unittest import mock
 
@@ -15,6 +16,7 @@ from ...utils.nested import tensors_in
 
 _FIRST_VERSION = "quickstep_first_version"
 _KNOWN_LIBRARIES = ("aten", "prims", "comfy_kitchen", "quickstep")
+_KNOWN_PACKAGES = ("torch", "einops")
 
 
 @contextmanager
@@ -43,8 +45,10 @@ def written_inputs(module: fx.GraphModule) -> tuple[int, ...]:
 
 
 def may_run_foreign_code(module: fx.GraphModule) -> bool:
-    """Whether the graph holds another pack's operator or Triton kernel, or calls one of the host's layers."""
-    if any(isinstance(node.target, HigherOrderOperator) for node in module.graph.nodes):
+    """Whether the graph holds another pack's operator, function or Triton kernel, or calls one of the host's layers."""
+    if any(
+        isinstance(node.target, HigherOrderOperator) or _calls_a_packs_function(node) for node in module.graph.nodes
+    ):
         return True
     operators = (each for node in module.graph.nodes for each in _overloads_of(node))
     return any(each.namespace not in _KNOWN_LIBRARIES or each in HOST_CALLERS for each in operators)
@@ -53,6 +57,13 @@ def may_run_foreign_code(module: fx.GraphModule) -> bool:
 def has_tensor_results(module: fx.GraphModule) -> bool:
     """Between two foreign calls, Dynamo may make a graph that only returns a size."""
     return any(_tensors_of(node.args) for node in module.graph.find_nodes(op="output"))
+
+
+def _calls_a_packs_function(node: fx.Node) -> bool:
+    """Dynamo leaves a function whole in the graph if its author has marked it with `allow_in_graph`."""
+    return (
+        isinstance(node.target, FunctionType) and str(node.target.__module__).partition(".")[0] not in _KNOWN_PACKAGES
+    )
 
 
 def _written_without_a_count(node: fx.Node) -> list[Tensor]:

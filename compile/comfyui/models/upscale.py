@@ -35,8 +35,8 @@ _FEWEST_WEIGHTS = 4_000_000
 _MOST_PIXELS_FOR_A_GRAPH = 256 * 256
 """The tiles at a picture's edges take less GPU time than Python."""
 _MOST_PIXELS_ON_A_LARGE_CARD = 512 * 512
-"""Such a card outruns Python on a full tile too, and can spare the gigabytes that the tile's graph holds."""
-_BYTES_OF_A_LARGE_CARD = 40e9
+"""Such a card may outrun Python on a full tile too, and can spare the gigabytes that the tile's graph holds."""
+_FREE_BYTES_OF_A_LARGE_CARD = 40e9
 _BYTES_FOR_AN_OUTPUT_PIXEL = 3 * 64 * 4
 """Three images of 64 channels in fp32."""
 _DIM_PICTURE = 0.25
@@ -76,14 +76,13 @@ def _upscale(node: NodeState, source: Any, model: nn.Module, image: Tensor) -> A
     node.begin_for(running_job_id())
     if node.settings.backend not in ("auto", "fused"):
         node.status.note(f"the {node.settings.backend} back end is not for this model, so fused runs")
-    graph_bytes = _pixels(image) * source.scale**2 * _BYTES_FOR_AN_OUTPUT_PIXEL
     call = _UpscaleCall(
         module=model,
         inputs=image,
         dtype=image.dtype,
         device=image.device,
         patcher=getattr(source, "patcher", source),
-        working_bytes=graph_bytes if _suits_a_graph(image) else 0.0,
+        working_bytes=_graph_bytes(image, source.scale),
         least_magnitude=_DIM_PICTURE,
         descriptor=source,
     )
@@ -92,13 +91,12 @@ def _upscale(node: NodeState, source: Any, model: nn.Module, image: Tensor) -> A
         return make_call(call, node, _RULES)
 
 
-def _pixels(image: Tensor) -> int:
-    return image.numel() // image.shape[1]
-
-
-def _suits_a_graph(image: Tensor) -> bool:
-    is_large_card = management.get_total_memory(image.device) >= _BYTES_OF_A_LARGE_CARD
-    return _pixels(image) <= (_MOST_PIXELS_ON_A_LARGE_CARD if is_large_card else _MOST_PIXELS_FOR_A_GRAPH)
+def _graph_bytes(image: Tensor, scale: int) -> int:
+    """Returns 0 for a tile that should get no graph."""
+    pixels = image.numel() // image.shape[1]
+    is_large_card = management.get_free_memory(image.device) >= _FREE_BYTES_OF_A_LARGE_CARD
+    most_pixels = _MOST_PIXELS_ON_A_LARGE_CARD if is_large_card else _MOST_PIXELS_FOR_A_GRAPH
+    return pixels * scale**2 * _BYTES_FOR_AN_OUTPUT_PIXEL if pixels <= most_pixels else 0
 
 
 class _UpscaleTwin(NamedTuple):
@@ -121,7 +119,7 @@ class _UpscaleCall(Call[_UpscaleTwin, Tensor]):
         return Twin(_UpscaleTwin(kit.ops, weights), weights)
 
     def wants_graph(self) -> bool:
-        return _suits_a_graph(self.inputs)
+        return bool(self.working_bytes)
 
     def run_twin(self, model: _UpscaleTwin, inputs: Tensor, pieces: Pieces) -> Tensor:
         with model.weights.copies_swapped_in() if pieces.may_be_replayed else nullcontext():
