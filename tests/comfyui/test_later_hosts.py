@@ -129,6 +129,7 @@ def flux(monkeypatch):
     return plain
 
 
+@pytest.mark.usefixtures("own_traces")
 @pytest.mark.parametrize("modulate", ["adaln", "rms_adaln"])
 def test_kitchens_norms_are_spelled_out_for_the_compiler(flux, monkeypatch, modulate):
     def noted(traced_node):
