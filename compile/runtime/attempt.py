@@ -139,6 +139,7 @@ class Attempt(Pieces, Generic[Model, Inputs]):
             return
         self._built.host.end_recording()
         self._step.status.spoil_timing()
+        binder.preload(self._call)
         activations = tuple(each for each in inputs if isinstance(each, Tensor) and not binder.holds(each))
         with self._call.without_coarse_rounding(twin.model):
             verdict = compare(

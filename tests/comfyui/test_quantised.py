@@ -308,6 +308,20 @@ def plant_in_the_builds(monkeypatch, fault):
     monkeypatch.setattr(builds, "TracedPiece", with_the_fault)
 
 
+@pytest.mark.usefixtures("dynamic_vram", "traceable_cpu_attention")
+def test_a_pieces_check_is_not_the_first_use_of_a_layer_with_a_lora(monkeypatch):
+    """The host rounds a LoRA into a weight after that use. Other strides make a new piece in the LoRA's blocks."""
+
+    def override(usual, *args, **kwargs):
+        result = usual(*args, **kwargs)
+        return result.mT.contiguous().mT if kwargs["transformer_options"]["block_index"] == 1 else result
+
+    monkeypatch.setattr(loaded("compile.comfyui.weights.formats"), "FORMATS", ())
+    plain = with_lora(plain_setup("flux", load_unet("small-flux.fp8-unpacked")), 1.5)
+    plain.model.model_options["transformer_options"]["optimized_attention_override"] = override
+    assert_matches(compiled(plain), plain, [COMPILED], TOLERANCE)
+
+
 @pytest.mark.usefixtures("dynamic_vram")
 @pytest.mark.parametrize("file", ["mixed", "fp8-unpacked"])
 def test_a_lora_is_followed_through_evictions_and_without_any_room(file):
