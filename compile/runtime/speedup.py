@@ -70,9 +70,10 @@ class Speedup:
     """Two samples must agree to give a figure. The result holds for as long as our own calls take as long."""
 
     def __init__(self, cache: Cache, question: str, device: torch.device, is_against_the_host: bool = True) -> None:
-        """`question` names the set-up in the cache. The other reference is a traced graph, which has our layers."""
+        """`question` names the set-up in the cache."""
         self._cache, self._question, self._device = cache, question, device
-        self._is_against_the_host = is_against_the_host
+        self.is_against_the_host = is_against_the_host
+        """Whether the host's own code is the reference. If not, each piece's traced graph is the reference."""
         self.slower_tiers, self._result = _parse(cache.recall(question))
         """The tiers that have measured slower than the host, and the sample that counts."""
         self.samples: list[Sample] = []
@@ -98,9 +99,12 @@ class Speedup:
         self._most_regions = max(self._most_regions, regions)
         return regions == self._most_regions
 
-    def has_yet_to_capture(self, was_replayed: bool) -> bool:
+    def count_graph_call(self, was_replayed: bool) -> None:
         """Counts a call that was planned as one CUDA graph."""
         self._calls_without_a_graph = 0 if was_replayed else self._calls_without_a_graph + 1
+
+    @property
+    def has_yet_to_capture(self) -> bool:
         return 0 < self._calls_without_a_graph <= _MOST_CALLS_BEFORE_A_GRAPH
 
     def count_lost_trial(self) -> None:
@@ -150,7 +154,7 @@ class Speedup:
         self._unread.clear()
         self._recent_ms = deque((each.call for each in evidence), _RECENT_CALLS)
         # Once a tier has been slower, a tie with the host is more likely noise than a cure.
-        factor = 1 / _SLOWER if self.slower_tiers and self._is_against_the_host else _SLOWER
+        factor = 1 / _SLOWER if self.slower_tiers and self.is_against_the_host else _SLOWER
         is_slower = is_judged(self._device) and all(each.takes_longer_than(factor) for each in evidence)
         self._is_slow_without_a_graph = is_slower and tier is None
         if is_slower and tier is not None:

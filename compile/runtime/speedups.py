@@ -29,7 +29,7 @@ class Speedups:
         self.has_met_hidden_code = False
         """Whether the latest call met foreign code that its inputs did not show, such as a hook."""
         self.looks_for_hidden_code = False
-        """Whether the next call is ours only to see if that code is gone. A trial would probably be lost."""
+        """Whether the next call takes the fast path only to see if that code is gone. That call gets no trial."""
 
     def of(self, first: Call[Any, Any], settings: Settings, counts_pieces: bool) -> Speedup:
         """`first` is the call of the model's first region."""

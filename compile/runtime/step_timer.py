@@ -89,7 +89,9 @@ class StepTimer:
         self._is_comparable &= not (outcome.plan.streams or outcome.has_added_work)
         self._is_alone = not call.runs_at_each_step
         is_one_graph = outcome.plan.use_graph and not (call.is_a_block or self._shows_foreign_code)
-        has_yet_to_capture = is_one_graph and self._speedup.has_yet_to_capture(outcome.route.graph)
+        if is_one_graph:
+            self._speedup.count_graph_call(was_replayed=outcome.route.graph)
+        has_yet_to_capture = is_one_graph and self._speedup.has_yet_to_capture
         self._tier = None if has_yet_to_capture else max(outcome.plan.tier, self._tier or Tier.KERNELS)
         self.trial.end_region(call, RegionKind(kind, outcome.size, outcome.is_whole), guards)
 
@@ -109,10 +111,10 @@ class StepTimer:
         self._speedup = self._speedups.of(call, self._node.settings, self._expects_foreign_code)
         if self._is_a_sample_due(call):
             self._host.end_recording()  # The trial keeps some of the call's tensors.
-            if self._expects_foreign_code and call.is_a_block:
-                self.trial = TracedTrial(call.device)
-            else:
+            if self._speedup.is_against_the_host:
                 self.trial = HostTrial(self._host, call.device, len(self._speedup.samples))
+            else:
+                self.trial = TracedTrial(call.device)
         self._stopwatch, self._has_begun = Stopwatch(call.device), True
 
     def _is_a_sample_due(self, call: Call[Any, Any]) -> bool:

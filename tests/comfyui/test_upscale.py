@@ -138,6 +138,7 @@ def test_edge_tiles_and_a_plain_branch_cost_no_second_check():
 def test_a_tile_that_suits_the_card_is_replayed_and_follows_the_model(monkeypatch, free_bytes, limit):
     module = loaded("compile.comfyui.models.upscale")
     management = mock.Mock(wraps=module.management, get_free_memory=lambda _: free_bytes)
+    monkeypatch.setattr(module, "_MOST_PIXELS_FOR_A_GRAPH", 1)
     monkeypatch.setattr(module, limit, 12 * 10)
     monkeypatch.setattr(module, "management", management)
     plain = load("compact")

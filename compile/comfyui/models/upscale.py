@@ -94,9 +94,11 @@ def _upscale(node: NodeState, source: Any, model: nn.Module, image: Tensor) -> A
 def _graph_bytes(image: Tensor, scale: int) -> int:
     """Returns 0 for a tile that should get no graph."""
     pixels = image.numel() // image.shape[1]
-    is_large_card = management.get_free_memory(image.device) >= _FREE_BYTES_OF_A_LARGE_CARD
-    most_pixels = _MOST_PIXELS_ON_A_LARGE_CARD if is_large_card else _MOST_PIXELS_FOR_A_GRAPH
-    return pixels * scale**2 * _BYTES_FOR_AN_OUTPUT_PIXEL if pixels <= most_pixels else 0
+    if pixels > _MOST_PIXELS_ON_A_LARGE_CARD:
+        return 0
+    if pixels > _MOST_PIXELS_FOR_A_GRAPH and management.get_free_memory(image.device) < _FREE_BYTES_OF_A_LARGE_CARD:
+        return 0
+    return pixels * scale**2 * _BYTES_FOR_AN_OUTPUT_PIXEL
 
 
 class _UpscaleTwin(NamedTuple):
