@@ -163,6 +163,21 @@ def test_a_slow_tile_whose_graph_never_comes_is_given_up(monkeypatch):
     assert status.calls["fused"] > 8 and status.calls["host"] and "measured slower" in status.line()
 
 
+@pytest.mark.usefixtures("graphs_on_any_device", "no_speed_is_known", "judged")
+def test_a_tile_that_was_slower_without_room_for_its_graph_is_fast_again_with_room(monkeypatch):
+    module, card = loaded("compile.comfyui.models.upscale"), mock.Mock(free_bytes=24e9)
+    monkeypatch.setattr(module, "_MOST_PIXELS_FOR_A_GRAPH", 1)
+    management = mock.Mock(wraps=module.management, get_free_memory=lambda _: card.free_bytes)
+    monkeypatch.setattr(module, "management", management)
+    with_times(monkeypatch, lambda _: (200.0 if card.free_bytes < 40e9 else 50.0, 100.0))
+    plain = load("compact")
+    fast = compiled(plain)
+    upscale(fast, picture(pictures=24))
+    assert "measured slower" in assert_matches(fast, plain, picture(), {"host": 1}).line()
+    card.free_bytes = 80e9
+    assert assert_matches(fast, plain, picture(pictures=4), {"fused": 4}).replays
+
+
 @pytest.mark.usefixtures("graphs_on_any_device", "dynamic_vram")
 def test_a_graph_waits_until_it_repays_and_outlasts_the_hosts_uploads(monkeypatch):
     monkeypatch.setattr(loaded("compile.runtime.cuda_graphs.cache"), "CALLS_THAT_REPAY_A_CAPTURE", 3)

@@ -123,6 +123,10 @@ class _UpscaleCall(Call[_UpscaleTwin, Tensor]):
     def wants_graph(self) -> bool:
         return bool(self.working_bytes)
 
+    def variant(self) -> Sequence[str]:
+        """A full tile gets a graph only while memory is free, so its speed is judged once with and once without."""
+        return ("graph",) if self.wants_graph() else ()
+
     def run_twin(self, model: _UpscaleTwin, inputs: Tensor, pieces: Pieces) -> Tensor:
         with model.weights.copies_swapped_in() if pieces.may_be_replayed else nullcontext():
             result: Tensor = run_deferred(model.ops, partial(self.descriptor._call_fn, self.module), inputs.clone())
