@@ -24,6 +24,8 @@ from .texts import LONG_TEXT
 from .whole_jobs import ESRGAN, WHOLE_JOBS, detailer, upscaled, whole_job
 
 _ACCURACY_STEPS = 4
+_DECODES = 5
+"""Compile VAE may time the host's code in the first of them."""
 _VAES = {
     "wan": ("Wan", (1, 17)),
     "wan22": ("Wan 2.2", (1, 17)),
@@ -204,7 +206,7 @@ def other_vae(file: str, title: str, lengths: tuple[int, ...], lane: Lane) -> No
         name = f"{title} decode of {'a picture' if frames == 1 else f'{frames} frames'}"
         decode(frames)
         lane.figures[f"peak GPU memory of a {name}, GiB"] = lane.peak_gib(partial(decode, frames))
-        lane.figures[f"{name}, ms"] = lane.warm_seconds(partial(decode, frames)) * 1000
+        lane.figures[f"{name}, ms"] = statistics.median(decode(frames).seconds for _ in range(_DECODES)) * 1000
     lane.figures[f"path of {title}'s VAE"] = lane.path
 
 
@@ -265,7 +267,7 @@ def budgets(lane: Lane) -> None:
         with lane.on_a_card_of(budget):
             lane.figures[f"step in {budget} GiB, ms"] = lane.clocked_step_ms(16)
             lane.figures[f"path in {budget} GiB"] = lane.path
-            if lane.path.startswith("Plain ComfyUI"):
+            if lane.job.contestant.node is not None:
                 lane.figures[f"step in {budget} GiB over plain's, by turns"] = lane.share_of_plain(rounds=7)
 
 

@@ -25,6 +25,14 @@ class Column:
         return "" if values[-1] is None else " → ".join(cell(value) or "?" for value in values)
 
 
+class OurFigure(Column):
+    """A figure that plain ComfyUI does not have, such as a ratio of the two sides."""
+
+    def text(self, figures: Sequence[Values]) -> str:
+        (values,) = figures
+        return cell(values[-1])
+
+
 class GainWithPlainAttention(Column):
     """The ratio of the GPU times, if our attention had taken as long as plain ComfyUI's."""
 
@@ -141,6 +149,7 @@ TABLES = {
             Column("Step by the clock, ms", "step {}, ms"),
             Column("GPU time, ms", "GPU time {}, ms"),
             Column("Copies to the card, ms", "copies {}, ms"),
+            OurFigure("Step over plain ComfyUI's, interleaved", "step {} over plain's, by turns"),
         ],
         [
             Row(f"{_MODELS[model]} {case}", model, case)
