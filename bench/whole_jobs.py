@@ -137,7 +137,7 @@ def whole_job(lane: Lane) -> None:
 
 
 def _time_the_whole_job(lane: Lane) -> None:
-    """The third job is timed, since the first builds and the second may measure its own gain."""
+    """The third job is timed. Nothing is built by then, but a VAE or a text encoder may still time the host's code."""
     for _ in range(3):
         seed, prompt = lane.new_seed(), Prompt()
         job = replace(lane.job, whole_pipeline=True, seed=seed, text=f"{_TEXT}, {seed}")
