@@ -25,7 +25,7 @@ from .whole_jobs import ESRGAN, WHOLE_JOBS, detailer, upscaled, whole_job
 
 _ACCURACY_STEPS = 4
 _DECODES = 5
-"""Compile VAE may time the host's code in the first two of them."""
+"""Compile VAE may time the host's code in some of them."""
 _VAES = {
     "wan": ("Wan", (1, 17)),
     "wan22": ("Wan 2.2", (1, 17)),

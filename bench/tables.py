@@ -149,7 +149,7 @@ TABLES = {
             Column("Step by the clock, ms", "step {}, ms"),
             Column("GPU time, ms", "GPU time {}, ms"),
             Column("Copies to the card, ms", "copies {}, ms"),
-            OurFigure("Step over plain ComfyUI's, interleaved", "step {} over plain's, by turns"),
+            OurFigure("Quickstep's step ÷ plain step, interleaved", "step {} over plain's, by turns"),
         ],
         [
             Row(f"{_MODELS[model]} {case}", model, case)
