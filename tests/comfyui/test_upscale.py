@@ -86,6 +86,14 @@ def assert_matches(fast, plain, image, calls):
     return status
 
 
+def with_full_tiles(monkeypatch, free_bytes):
+    """No tile counts as a small one, and `free_bytes()` gives the card's free memory."""
+    module = loaded("compile.comfyui.models.upscale")
+    management = mock.Mock(wraps=module.management, get_free_memory=lambda _: free_bytes())
+    monkeypatch.setattr(module, "_MOST_PIXELS_FOR_A_GRAPH", 1)
+    monkeypatch.setattr(module, "management", management)
+
+
 @pytest.fixture(autouse=True)
 def small_models_count(monkeypatch):
     monkeypatch.setattr(loaded("compile.comfyui.models.upscale"), "_FEWEST_WEIGHTS", 0)
@@ -136,11 +144,8 @@ def test_edge_tiles_and_a_plain_branch_cost_no_second_check():
     ("free_bytes", "limit"), [(24e9, "_MOST_PIXELS_FOR_A_GRAPH"), (80e9, "_MOST_PIXELS_ON_A_LARGE_CARD")]
 )
 def test_a_tile_that_suits_the_card_is_replayed_and_follows_the_model(monkeypatch, free_bytes, limit):
-    module = loaded("compile.comfyui.models.upscale")
-    management = mock.Mock(wraps=module.management, get_free_memory=lambda _: free_bytes)
-    monkeypatch.setattr(module, "_MOST_PIXELS_FOR_A_GRAPH", 1)
-    monkeypatch.setattr(module, limit, 12 * 10)
-    monkeypatch.setattr(module, "management", management)
+    with_full_tiles(monkeypatch, lambda: free_bytes)
+    monkeypatch.setattr(loaded("compile.comfyui.models.upscale"), limit, 12 * 10)
     plain = load("compact")
     fast, convolution = compiled(plain), plain.model.body[2]
     assert assert_matches(fast, plain, picture(pictures=3), {"fused": 3}).calls == {"fused": 1, "fused+graph": 2}
@@ -165,16 +170,14 @@ def test_a_slow_tile_whose_graph_never_comes_is_given_up(monkeypatch):
 
 @pytest.mark.usefixtures("graphs_on_any_device", "no_speed_is_known", "judged")
 def test_a_tile_that_was_slower_without_room_for_its_graph_is_fast_again_with_room(monkeypatch):
-    module, card = loaded("compile.comfyui.models.upscale"), mock.Mock(free_bytes=24e9)
-    monkeypatch.setattr(module, "_MOST_PIXELS_FOR_A_GRAPH", 1)
-    management = mock.Mock(wraps=module.management, get_free_memory=lambda _: card.free_bytes)
-    monkeypatch.setattr(module, "management", management)
-    with_times(monkeypatch, lambda _: (200.0 if card.free_bytes < 40e9 else 50.0, 100.0))
+    free_bytes = 24e9
+    with_full_tiles(monkeypatch, lambda: free_bytes)
+    with_times(monkeypatch, lambda _: (200.0 if free_bytes < 40e9 else 50.0, 100.0))
     plain = load("compact")
     fast = compiled(plain)
     upscale(fast, picture(pictures=24))
     assert "measured slower" in assert_matches(fast, plain, picture(), {"host": 1}).line()
-    card.free_bytes = 80e9
+    free_bytes = 80e9
     assert assert_matches(fast, plain, picture(pictures=4), {"fused": 4}).replays
 
 
