@@ -64,8 +64,12 @@ class Toolkit:
             yield
 
     def add_branch(self, tokens: Tensor, norm: LayerNorm, branch: Callable[[Tensor], Tensor], last: Linear) -> Tensor:
-        """With our LayerNorm the matmul adds the residual, and cuBLAS is faster without a bias."""
-        if self.ops.layer_norm is reference.layer_norm or not last.is_dense or (bias := last.bias) is None:
+        """With our LayerNorm the matmul adds the residual, and cuBLAS is faster without a bias.
+
+        That needs the bias before the branch runs, which would load a streamed layer twice.
+        """
+        has_its_bias = last.is_dense and isinstance(last.stored_bias, Tensor)
+        if self.ops.layer_norm is reference.layer_norm or not has_its_bias or (bias := last.bias) is None:
             # Two statements, since nexfort's Dynamo would trace anew for each bound method that outlives a graph break.
             hidden = branch(norm.forward(tokens))
             return tokens + last.forward(hidden)

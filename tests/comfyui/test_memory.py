@@ -4,6 +4,7 @@ import ctypes
 import gc
 import random
 import weakref
+from collections import Counter
 
 import comfy.memory_management
 import comfy.model_management as management
@@ -161,6 +162,23 @@ def test_a_unet_with_a_lora_keeps_its_kernels_without_any_page():
         patch.setattr(memory, "best_tier", lambda *_: memory.Tier.PLAIN)
         assert_matches(without_room(fast), without_room(plain), ["fused"])
     assert_matches(fast, plain)
+
+
+@pytest.mark.usefixtures("dynamic_vram")
+def test_a_streamed_unet_loads_each_layer_once_in_a_call(monkeypatch):
+    def cast(layer, *args, **kwargs):
+        loads[layer] += 1
+        return usual(layer, *args, **kwargs)
+
+    plain, memory = Setup.of(load_unet(), steps=1, cfg=1.0), loaded("compile.runtime.memory")
+    fast = plain.compiled(config="")
+    streaming = loaded("compile.comfyui.weights.streaming")
+    usual, loads = streaming.cast, Counter()
+    monkeypatch.setattr(memory, "best_tier", lambda *_: memory.Tier.PLAIN)
+    assert_matches(fast, plain, ["fused"])
+    monkeypatch.setattr(streaming, "cast", cast)
+    assert_matches(fast, plain, ["fused"])
+    assert "loaded as they run" in fast.status.line() and set(loads.values()) == {1}
 
 
 def test_a_short_run_captures_nothing_until_its_size_has_come_often_enough(monkeypatch, preparations):

@@ -28,12 +28,12 @@ class _OnUse(NamedTuple):
 
 
 class StreamingBinder(WeightBinder):
-    """A weight is valid until the next one is asked for, and blocks use each before that. Biases last for a call."""
+    """A layer's weight and bias are valid until the next layer is loaded. Reading the weight loads both."""
 
     def __init__(self, pairs: Pairs, device: torch.device) -> None:
         self._pairs, self._device = pairs, device
         self._cast: Cast | None = None
-        self._biases: dict[HostLayer, Tensor] = {}
+        self._latest_bias: dict[HostLayer, Tensor] = {}
 
     def bind(self, call: WeightRequest) -> Binding:
         self.reset()
@@ -49,7 +49,7 @@ class StreamingBinder(WeightBinder):
         return Binding([layer for _, layer in self._pairs], why_no_graph="the weights are loaded on each call")
 
     def unbind(self) -> None:
-        latest, self._cast = self._cast, None
+        latest, self._cast, self._latest_bias = self._cast, None, {}
         if latest is not None:
             latest.release()
 
@@ -58,7 +58,6 @@ class StreamingBinder(WeightBinder):
 
     def reset(self) -> None:
         self.unbind()
-        self._biases.clear()
         for _, layer in self._pairs:
             if isinstance(layer, QuantisedLinear):
                 layer.on_the_host = None
@@ -70,14 +69,13 @@ class StreamingBinder(WeightBinder):
 
     def _weight(self, host: HostLayer, dtype: torch.dtype) -> Tensor:
         weight, bias = self._fetch(host, dtype)
-        if bias is not None and host not in self._biases:
-            self._biases[host] = bias.clone()
+        self._latest_bias = {} if bias is None else {host: bias}
         return weight
 
     def _bias(self, host: HostLayer, dtype: torch.dtype) -> Tensor:
-        if host not in self._biases:
+        if host not in self._latest_bias:
             self._weight(host, dtype)
-        return self._biases[host]
+        return self._latest_bias[host]
 
     def _fetch(self, host: HostLayer, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
         self.unbind()
@@ -85,4 +83,4 @@ class StreamingBinder(WeightBinder):
             bias = without_gguf_types(host.bias)
             return PackedWeight(host, self._device).to(dtype), None if bias is None else bias.to(self._device, dtype)
         self._cast = cast(host, self._device, dtype=dtype, bias_dtype=dtype, compute_dtype=dtype)
-        return without_gguf_types((self._cast.weight, self._cast.bias))
+        return without_gguf_types(self._cast.weight), without_gguf_types(self._cast.bias)
