@@ -18,6 +18,7 @@ class Facts:
     slower: frozenset[Tier] = frozenset()
     """The tiers that have measured slower than the host."""
     is_streaming: bool = False
+    """Whether each layer's weight is loaded as that layer runs."""
     wants_graph: bool = True
     why_no_graph: str | None = None
     names: tuple[str, str] = ("the fast path", "the host")
@@ -27,8 +28,6 @@ class Facts:
 @dataclass(frozen=True)
 class Plan:
     tier: Tier
-    streams: bool = False
-    """Whether each layer's weight is loaded as that layer runs."""
     derived: bool = False
     """Whether the twin keeps rearranged copies of weights."""
     use_graph: bool = False
@@ -38,13 +37,14 @@ class Plan:
 
 def choose_plan(facts: Facts) -> Plan:
     """Raises `Unsupported` if the host should make the call."""
-    if facts.is_streaming:
-        return Plan(Tier.KERNELS, streams=True, notes=(_STREAMED,))
-    if facts.fits is Tier.PLAIN:
+    fits = Tier.KERNELS if facts.is_streaming else facts.fits
+    if fits is Tier.PLAIN:
         raise DoesNotFit
-    tier = max(each for each in Tier if each <= facts.fits and each not in facts.slower)
+    tier = max(each for each in Tier if each <= fits and each not in facts.slower)
     if tier is Tier.PLAIN:
         raise Unsupported("{} measured slower than plain {} on this card".format(*facts.names))
+    if facts.is_streaming:
+        return Plan(tier, notes=(_STREAMED,))
     notes: tuple[Reason, ...] = ()
     if tier < facts.fits:
         notes = (Reason(f"{_GIVEN_UP[tier]}, since the full speed-up measured slower here", Cause.REMARK),)

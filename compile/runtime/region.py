@@ -62,7 +62,7 @@ class Region:
     def run(self, call: Call[Model, Inputs], step: Step, kinds: Kinds) -> Outcome:
         if self._given_up is not None:
             raise Unsupported(*self._given_up)
-        step.timer.start_region(call)
+        step.timer.start_region(call, is_streaming=self.path is not None and self.path.weights.is_streaming)
         guards = self._guards = self._guards or ModuleGuards(self._host.rules, call.is_a_block)
         self._follow_changes(guards, call, step, kinds)
         path = self._best_path(call, step, kinds)

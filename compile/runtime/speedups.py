@@ -31,12 +31,12 @@ class Speedups:
         self.looks_for_hidden_code = False
         """Whether the next call takes the fast path only to see if that code is gone. That call gets no trial."""
 
-    def of(self, first: Call[Any, Any], settings: Settings, counts_pieces: bool) -> Speedup:
+    def of(self, first: Call[Any, Any], settings: Settings, counts_pieces: bool, is_streaming: bool) -> Speedup:
         """`first` is the call of the model's first region."""
         elements = sum(each.numel() for each in tensors_in(first.inputs))
         size = size_class(elements, _SIZE_CLASSES_IN_A_DOUBLING)
         model = (type(first.module).__name__, first.dtype, self._host.describe_weights(first.patcher))
-        setup = (*model, size, *first.variant(), counts_pieces, settings, math_settings())
+        setup = (*model, size, *first.variant(), counts_pieces, is_streaming, settings, math_settings())
         if setup not in self._known:
             card = torch.cuda.get_device_name(first.device) if first.device.type == "cuda" else "CPU"
             week = datetime.date.today().isocalendar()[:2]  # A new driver or host changes the answer.

@@ -47,7 +47,8 @@ class StepTimer:
     def __init__(self, node: NodeState, run: Run, host: Host, speedups: Speedups) -> None:
         self._node, self._run, self._host, self._speedups = node, run, host, speedups
         self._untimed_before = node.status.untimed
-        self._has_begun = False
+        self._is_streaming: bool | None = None
+        """None before the first region."""
         self.trial = NO_TRIAL
         self._shows_foreign_code = False
         """Whether the first region's inputs hold a patch."""
@@ -66,9 +67,9 @@ class StepTimer:
     def slower_tiers(self) -> frozenset[Tier]:
         return self._speedups.slower_tiers(self._speedup)
 
-    def start_region(self, call: Call[Any, Any]) -> None:
-        if not self._has_begun:
-            self._begin(call)
+    def start_region(self, call: Call[Any, Any], is_streaming: bool) -> None:
+        if is_streaming != self._is_streaming:  # A model that turns out not to fit is another set-up.
+            self._begin(call, is_streaming)
         self.trial.start_region()
 
     def note_loaded_weights(self, call: Call[Any, Any]) -> None:
@@ -86,7 +87,7 @@ class StepTimer:
         else:
             self._has_met_foreign_code = self._shows_foreign_code
             self._is_comparable &= not outcome.has_called_foreign_code
-        self._is_comparable &= not (outcome.plan.streams or outcome.has_added_work)
+        self._is_comparable &= not outcome.has_added_work
         self._is_alone = not call.runs_at_each_step
         is_one_graph = outcome.plan.use_graph and not (call.is_a_block or self._shows_foreign_code)
         if is_one_graph:
@@ -105,17 +106,18 @@ class StepTimer:
         elif trial is not NO_TRIAL:
             self._speedup.count_lost_trial()
 
-    def _begin(self, call: Call[Any, Any]) -> None:
+    def _begin(self, call: Call[Any, Any], is_streaming: bool) -> None:
+        self.trial = NO_TRIAL
         self._shows_foreign_code = not call.can_be_timed(is_whole=True) if call.is_a_block else bool(call.patch_names())
         self._expects_foreign_code = self._shows_foreign_code or self._speedups.has_met_hidden_code
-        self._speedup = self._speedups.of(call, self._node.settings, self._expects_foreign_code)
+        self._speedup = self._speedups.of(call, self._node.settings, self._expects_foreign_code, is_streaming)
         if self._is_a_sample_due(call):
             self._host.end_recording()  # The trial keeps some of the call's tensors.
             if self._speedup.is_against_the_host:
                 self.trial = HostTrial(self._host, call.device, len(self._speedup.samples))
             else:
                 self.trial = TracedTrial(call.device)
-        self._stopwatch, self._has_begun = Stopwatch(call.device), True
+        self._stopwatch, self._is_streaming = Stopwatch(call.device), is_streaming
 
     def _is_a_sample_due(self, call: Call[Any, Any]) -> bool:
         if self._speedups.looks_for_hidden_code and not self._shows_foreign_code:

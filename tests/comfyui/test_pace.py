@@ -174,6 +174,22 @@ def test_two_sizes_in_one_step_give_up_their_copies_together(monkeypatch):
 
 
 @pytest.mark.usefixtures("judged")
+@pytest.mark.parametrize("our_ms", [50.0, 300.0])
+def test_a_streamed_unet_is_judged_apart_from_one_that_fits(our_ms):
+    plain, memory = Setup.of(load_unet(), size=32, steps=8), loaded("compile.runtime.memory")
+    fast, is_slower = plain.compiled(cuda_graphs=False), our_ms > 100
+    with pytest.MonkeyPatch.context() as patch:
+        with_times(patch, lambda tier: (our_ms, 100.0))
+        patch.setattr(memory, "best_tier", lambda *_: memory.Tier.PLAIN)
+        assert error(fast.sample(), plain.sample()) < 3 * TOLERANCE
+        assert fast.paths == ({"fused", "host"} if is_slower else {"fused"})
+        assert_matches(fast.but(steps=2), plain.but(steps=2), ["host" if is_slower else "fused"], 3 * TOLERANCE)
+        assert ("measured slower than plain ComfyUI" in fast.status.line()) == is_slower
+    assert_matches(fast.but(steps=1), plain.but(steps=1), ["fused"], 3 * TOLERANCE)
+    assert not fast.status.notes
+
+
+@pytest.mark.usefixtures("judged")
 def test_blocks_that_really_take_longer_end_on_the_host(monkeypatch):
     after_each_piece(monkeypatch, lambda _: time.sleep(0.2))
     before_each_of_the_hosts_blocks(monkeypatch, lambda _: time.sleep(0.1))

@@ -33,13 +33,13 @@ MEMORY, FAULT, OTHER = (Reason("", cause) for cause in (Cause.MEMORY, Cause.FAUL
         ({"wants_graph": False}, DERIVED, {"derived"}, None),
         ({"why_no_graph": "a flag"}, DERIVED, {"derived", "why_no_graph"}, None),
         ({"why_no_graph": "a flag", "wants_graph": False}, DERIVED, {"derived"}, None),
-        ({"is_streaming": True, "fits": PLAIN}, KERNELS, {"streams"}, "the model does not fit"),
+        ({"is_streaming": True, "fits": PLAIN}, KERNELS, set(), "the model does not fit"),
     ],
 )
 def test_the_plan(facts, tier, features, note):
     plan = choose_plan(Facts(**facts))
     assert plan.tier is tier
-    assert {name for name in ("streams", "derived", "use_graph", "why_no_graph") if getattr(plan, name)} == features
+    assert {name for name in ("derived", "use_graph", "why_no_graph") if getattr(plan, name)} == features
     assert [each.words.startswith(note) for each in plan.notes] == [True] * (note is not None)
 
 
@@ -49,6 +49,7 @@ def test_the_plan(facts, tier, features, note):
         ({"fits": PLAIN}, DoesNotFit),
         ({"slower": {DERIVED, GRAPHS, KERNELS}}, Unsupported),
         ({"slower": {KERNELS}, "fits": KERNELS}, Unsupported),
+        ({"slower": {KERNELS}, "is_streaming": True}, Unsupported),
     ],
 )
 def test_the_plans_that_leave_the_call_to_the_host(facts, error):
