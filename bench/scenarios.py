@@ -39,7 +39,7 @@ _VAES = {
 _KINDS_OF_KERNEL = {
     "row kernels": r"^quickstep_rows",
     "attention": r"flash|sdpa|fmha|^_attend|attn_kernel",
-    "convolutions": r"^(?!.*(convrot|triton_|convert))(?:.*(fprop|conv|cudnn))|^_unfold|^_weave",
+    "convolutions": r"^(?!.*(convrot|triton_|convert))(?:.*(fprop|conv|cudnn))|^_unfold|^_interleave_upsample",
     "matmuls": r"nvjet|gemm|Gemm|cublas|cutlass|^_multiply",
     "unpacking": r"^_unpack_gguf",
     "GroupNorm": r"^_measure|^_normalise",

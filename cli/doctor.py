@@ -73,8 +73,8 @@ def _fused() -> str:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         target = Target(Settings(), torch.float16, torch.device("cuda", 0), Cache(Path(scratch)), lambda: None)
         FusedOperations(target).build(Status())
-    if obstacle := why_no_triton():
-        return f"the prebuilt kernels run. {obstacle}"
+    if reason := why_no_triton():
+        return f"the prebuilt kernels run. {reason}"
     return f"the kernels build with Triton {importlib.import_module('triton').__version__}"
 
 

@@ -22,8 +22,8 @@ _SHAPES = Shapes(
     transformers={(width, width // head) for width in (320, 640, 1280) for head in (64, width // 8)}
     | {(768, 12), (1536, 24)},
     group_sizes={4, 8, 16, 32, *(narrowest * times for narrowest in (10, 12) for times in (1, 2, 3, 4, 6, 8))},
-    unit_norms={2**power for power in range(5, 12)},
-    has_finishes=True,
+    rms_norms={2**power for power in range(5, 12)},
+    has_epilogues=True,
 )
 """Of SD1.5, SD2.1, SDXL, its refiner, their ControlNets, the VAEs and the upscale models."""
 _NOT_SOURCE = ("driver.py", "prebuilt.py", "reference.py", "linear_geglu_tma.py")
@@ -65,7 +65,7 @@ def _samples(card: fused.Card, dtype: torch.dtype) -> Iterator[Any]:
     def zeros(*shape: int) -> torch.Tensor:
         return torch.zeros(shape, dtype=dtype)
 
-    for entry in (*fused.DIRECT, *(each for each in fused.RIVALS if each.runs_on(card))):
+    for entry in (*fused.DIRECT, *(each for each in fused.AUTOTUNED if each.runs_on(card))):
         module = fused.kernels(entry.module)
         yield from (
             each for each in module.samples(_SHAPES, zeros) if entry in fused.DIRECT or module.variant(*each.args)

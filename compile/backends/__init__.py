@@ -17,12 +17,12 @@ _OPTIONAL: tuple[type[Backend], ...] = (Nexfort, OnnxRuntime)
 
 def backend_chain(settings: Settings, device: torch.device) -> list[type[Backend]]:
     """The one that was asked for, then those to fall back on."""
-    rungs = [compiler for compiler in _OPTIONAL if compiler.route.name == settings.backend]
+    chain = [each for each in _OPTIONAL if each.route.name == settings.backend]
     if settings.wants_inductor:
-        rungs.append(Inductor)
+        chain.append(Inductor)
     if device.type == "cuda" or interpreting():
-        rungs.append(Fused)
-    return [*rungs, Backend]
+        chain.append(Fused)
+    return [*chain, Backend]
 
 
 def block_backend_chain(settings: Settings, device: torch.device) -> list[type[Backend]]:

@@ -239,18 +239,18 @@ class Cache:
                     shutil.rmtree(entry, ignore_errors=True)
                     total -= sizes[entry]
 
-    def recall(self, question: str) -> str | None:
-        """The tuning result stored for `question`, which spells out all that it depends on."""
+    def recall(self, key: str) -> str | None:
+        """The tuning result stored for `key`, which spells out all that it depends on."""
         try:
-            stored, _, answer = self._tuning_file(question).read_text("utf-8").partition("\n")
+            stored, _, result = self._tuning_file(key).read_text("utf-8").partition("\n")
         except (OSError, UnicodeError):
             return None
-        return answer if stored == question else None
+        return result if stored == key else None
 
-    def remember(self, question: str, answer: str) -> None:
+    def remember(self, key: str, result: str) -> None:
         with contextlib.suppress(OSError):  # Without a cache, tuning is repeated after a restart.
             mark_as_ours(self.folder)
-            write_whole(self._tuning_file(question), f"{question}\n{answer}".encode())
+            write_whole(self._tuning_file(key), f"{key}\n{result}".encode())
 
     def recall_kernel(self, key: str) -> bytes | None:
         """A kernel that NVRTC has built. zlib's checksum tells a damaged file, which must never reach the driver."""
@@ -264,5 +264,5 @@ class Cache:
             mark_as_ours(self.folder)
             write_whole(self.folder / _KERNELS / key / "cubin.z", zlib.compress(cubin))
 
-    def _tuning_file(self, question: str) -> Path:
-        return self.folder / "tuning" / hashlib.sha256(question.encode()).hexdigest()[:16]
+    def _tuning_file(self, key: str) -> Path:
+        return self.folder / "tuning" / hashlib.sha256(key.encode()).hexdigest()[:16]

@@ -60,7 +60,7 @@ class Architecture(Generic[Model]):
     """Whether `rewrite` copes with linear layers in int8 or fp8."""
     pages: bool = False
     """Whether its kernels are worth running where its weights do not fit."""
-    takes_news: bool = False
+    allows_unknown_modules: bool = False
     """Whether `rewrite` leaves a block to the host's code if it holds one of the host's modules that we do not know."""
 
     def build_twin(self, module: nn.Module, kit: Toolkit) -> Twin[Model]:
@@ -124,7 +124,7 @@ class _Copier:
         has_tables = any(table is None or id(table) not in self._left_to_host for table in tables)
         is_known = kind in self._classes and (self._architecture.shares_tables or not has_tables)
         is_new = not (is_known or is_inert(module))
-        if is_new and not self._architecture.takes_news:
+        if is_new and not self._architecture.allows_unknown_modules:
             raise Unsupported(f"the model has a layer that cannot be sped up ({kind.__qualname__})")
         if hasattr(module, "comfy_cast_weights"):
             return self._stand_in(module)

@@ -33,7 +33,7 @@ class FoldedUpsample:
         ops, bias = self._kit.ops, self._conv.bias
         assert bias is not None
         phases = ops.convolve(self._kit.arrange(image), self._folded.tensor, *self._conv.geometry)
-        return as_image(ops.weave(as_pixels(phases), bias))
+        return as_image(ops.interleave_upsample(as_pixels(phases), bias))
 
 
 def _fold(weight: Tensor) -> Tensor:

@@ -79,9 +79,9 @@ class RMSNorm(nn.Module):
     def __init__(self, ops: Operations, norm: Any, silu: bool) -> None:
         super().__init__()
         self._ops, self._norm, self._silu = ops, norm, silu
-        ops.shapes.unit_norms.add(len(norm.gamma))
+        ops.shapes.rms_norms.add(len(norm.gamma))
 
     def forward(self, video: Tensor) -> Tensor:
         weight = self._norm.gamma.to(video).flatten()
         pixels = video.movedim(1, -1).contiguous()
-        return self._ops.unit_norm(pixels, weight, self._norm.scale, _NORMALIZE_EPS, self._silu).movedim(-1, 1)
+        return self._ops.rms_norm(pixels, weight, self._norm.scale, _NORMALIZE_EPS, self._silu).movedim(-1, 1)

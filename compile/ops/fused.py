@@ -53,14 +53,14 @@ class Entry(NamedTuple):
 DIRECT = (
     Entry("group_norm", "group_norm", ("group_norm", "channels_last")),
     Entry("layer_norm", "layer_norm", ("layer_norm",)),
-    Entry("unit_norm", "unit_norm", ("layer_norm",)),
+    Entry("rms_norm", "rms_norm", ("layer_norm",)),
     Entry("geglu", "geglu", ("geglu",)),
     Entry("bias_residual", "bias_residual", ("bias_residual",)),
-    Entry("weave", "weave", ("bias_residual", "folded_upsample", "channels_last")),
-    Entry("finish", "finish", ("bias_residual", "channels_last")),
+    Entry("interleave_upsample", "interleave_upsample", ("bias_residual", "folded_upsample", "channels_last")),
+    Entry("conv_epilogue", "conv_epilogue", ("bias_residual", "channels_last")),
 )
 """The kernels that always replace torch's."""
-RIVALS = (
+AUTOTUNED = (
     Entry("small_group_norm", "group_norm", ("small_group_norm", "group_norm", "channels_last")),
     Entry("unfolded_conv", "convolve", ("unfolded_conv", "channels_last")),
     Entry("joined_conv", "convolve_joined", ("skip_concat", "bias_residual", "channels_last"), Card.has_tf32),
@@ -76,7 +76,7 @@ _KINDS: dict[str, Callable[..., Hashable]] = {
     "linear_geglu": lambda tokens, weight, _: (*weight.shape, size_class(tokens.numel())),
     "attention": attention_kind,
 }
-"""For each operation that has rivals: the inputs that share one timing."""
+"""For each autotuned operation: the inputs that share one timing."""
 
 
 @functools.cache
@@ -105,8 +105,8 @@ def _or_else(kernel: Candidate, usual: Candidate) -> Candidate:
 class FusedOperations(Operations):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
-        if obstacle := why_no_kernels(target.device):
-            raise BackendError(obstacle)
+        if reason := why_no_kernels(target.device):
+            raise BackendError(reason)
         self._on = {name for name, on in vars(target.settings.fusions).items() if on}
         self._on |= {"channels_last"} if target.settings.channels_last else set()
         self._direct = [entry for entry in DIRECT if self._on.issuperset(entry.switches)]
@@ -114,19 +114,19 @@ class FusedOperations(Operations):
             kernel = getattr(kernels(entry.module), entry.operation)
             setattr(self, entry.operation, _or_else(kernel, getattr(self, entry.operation)))
         self._built: dict[str, set[Hashable]] = {}
-        """The variants of each rival that run on this card."""
+        """The variants of each autotuned kernel that run on this card."""
         for operation in _KINDS.keys() - {"attention"}:
-            setattr(self, operation, self._with_rivals(operation, getattr(self, operation)))
+            setattr(self, operation, self._autotuned(operation, getattr(self, operation)))
 
     def _for_short_keys(self, usual: Attention, name: str) -> Attention:
-        return self._with_rivals("attention", usual, name)
+        return self._autotuned("attention", usual, name)
 
-    def _with_rivals(self, operation: str, usual: Candidate, usual_name: str = "usual") -> Candidate:
+    def _autotuned(self, operation: str, usual: Candidate, usual_name: str = "usual") -> Candidate:
         built, cache = self._built, self.target.cache
-        modules = [entry.module for entry in RIVALS if entry.operation == operation]
+        modules = [entry.module for entry in AUTOTUNED if entry.operation == operation]
 
         @functools.cache
-        def contest(fitting: tuple[str, ...]) -> Autotuner:
+        def tuner_for(fitting: tuple[str, ...]) -> Autotuner:
             candidates = {module: getattr(kernels(module), operation) for module in fitting}
             return Autotuner(operation, {usual_name: usual, **candidates}, cache)
 
@@ -135,7 +135,7 @@ class FusedOperations(Operations):
             fitting = tuple(name for name in ready if kernels(name).variant(*inputs, **named) in built[name])
             if not fitting:
                 return usual(*inputs, **named)
-            return contest(fitting)(_KINDS[operation](*inputs), *inputs, **named)
+            return tuner_for(fitting)(_KINDS[operation](*inputs), *inputs, **named)
 
         return run
 
@@ -143,7 +143,7 @@ class FusedOperations(Operations):
         if interpreting():
             return
         card = card_of(self.target.device)
-        wanted = [each for each in RIVALS if self._on.issuperset(each.switches) and each.runs_on(card)]
+        wanted = [each for each in AUTOTUNED if self._on.issuperset(each.switches) and each.runs_on(card)]
         needed = [sample for entry in self._direct for sample in self._samples(entry)]
         optional: dict[Build, Sample] = {}
         for entry in wanted:

@@ -17,12 +17,12 @@ class Operations:
         self.target = target
         self.group_norm = reference.group_norm
         self.layer_norm = reference.layer_norm
-        self.unit_norm = reference.unit_norm
+        self.rms_norm = reference.rms_norm
         self.geglu = reference.geglu
         self.bias_residual = reference.bias_residual
         self.convolve = reference.convolve
-        self.weave = reference.weave
-        self.finish = reference.finish
+        self.interleave_upsample = reference.interleave_upsample
+        self.conv_epilogue = reference.conv_epilogue
         self.shapes = Shapes()
         """Filled in as a twin is made, so that `build` knows what is needed."""
 
@@ -34,8 +34,8 @@ class Operations:
             return reference.linear_geglu(tokens, weight, bias)
         return self.geglu(F.linear(tokens, weight), bias)
 
-    def convolve_joined(self, weight: Tensor, parts: Sequence[Tensor], steps: reference.Finish) -> Tensor:
-        return reference.convolve_joined(weight, parts, steps, self.finish)
+    def convolve_joined(self, weight: Tensor, parts: Sequence[Tensor], epilogue: reference.Epilogue) -> Tensor:
+        return reference.convolve_joined(weight, parts, epilogue, self.conv_epilogue)
 
     def attention(self, usual: Attention, name: str, replaceable: bool) -> Attention:
         """The attention to use in place of `usual`, which must stay unless it is `replaceable`."""

@@ -25,8 +25,8 @@ def interpreting() -> bool:
 
 
 def require_triton() -> None:
-    if obstacle := why_no_triton():
-        raise BackendError(obstacle)
+    if reason := why_no_triton():
+        raise BackendError(reason)
 
 
 def why_no_triton() -> str | None:

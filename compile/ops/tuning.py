@@ -55,14 +55,14 @@ class Autotuner:
         return self._winners[kind]
 
     def _choose(self, kind: Hashable, inputs: tuple[object, ...], named: dict[str, object]) -> str | None:
-        """None if these inputs cannot show whether a rival is right."""
+        """None if these inputs cannot show whether another candidate is right."""
         usual, *others = self._candidates
         first = cast(Tensor, inputs[0])
         if not others or not first.is_cuda:
             return usual
         machine = (torch.cuda.get_device_name(first.device), torch.__version__, torch.backends.cudnn.version())
-        question = repr((self._task, *self._candidates, *machine, _source_digest(_SOURCE), first.dtype, kind))
-        winner = self._cache.recall(question)
+        key = repr((self._task, *self._candidates, *machine, _source_digest(_SOURCE), first.dtype, kind))
+        winner = self._cache.recall(key)
         if winner is None or winner not in self._candidates:
             calls = {name: partial(candidate, *inputs, **named) for name, candidate in self._candidates.items()}
             expected = calls[usual]()
@@ -84,7 +84,7 @@ class Autotuner:
             times[usual] /= _GAIN_NEEDED
             winner = min(times, key=times.__getitem__)
             logger.debug("%s %s: %s", self._task, kind, times)
-            self._cache.remember(question, winner)
+            self._cache.remember(key, winner)
         return winner
 
 

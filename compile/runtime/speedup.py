@@ -69,12 +69,12 @@ class Sample(NamedTuple):
 class Speedup:
     """Two samples must agree to give a figure. The result holds for as long as our own calls take as long."""
 
-    def __init__(self, cache: Cache, question: str, device: torch.device, is_against_the_host: bool = True) -> None:
-        """`question` names the set-up in the cache."""
-        self._cache, self._question, self._device = cache, question, device
+    def __init__(self, cache: Cache, key: str, device: torch.device, is_against_the_host: bool = True) -> None:
+        """`key` names the set-up in the cache."""
+        self._cache, self._key, self._device = cache, key, device
         self.is_against_the_host = is_against_the_host
         """Whether the host's own code is the reference. If not, each piece's traced graph is the reference."""
-        self.slower_tiers, self._result = _parse(cache.recall(question))
+        self.slower_tiers, self._result = _parse(cache.recall(key))
         """The tiers that have measured slower than the host, and the sample that counts."""
         self.samples: list[Sample] = []
         self._sampled_tier: Tier | None = None
@@ -162,7 +162,7 @@ class Speedup:
         else:
             self._rounds += 1
         lasting = None if is_slower else result
-        self._cache.remember(self._question, json.dumps([[each.name for each in self.slower_tiers], lasting]))
+        self._cache.remember(self._key, json.dumps([[each.name for each in self.slower_tiers], lasting]))
 
     def _still_holds(self, result: Sample) -> bool:
         while self._unread and (ms := self._unread[0].milliseconds(wait=False)) is not None:
@@ -185,9 +185,9 @@ def _are_close(first: float, second: float, factor: float) -> bool:
     return max(first, second) <= factor * min(first, second)
 
 
-def _parse(answer: str | None) -> tuple[frozenset[Tier], Sample | None]:
+def _parse(stored: str | None) -> tuple[frozenset[Tier], Sample | None]:
     try:
-        tiers, fields = json.loads(answer or "")
+        tiers, fields = json.loads(stored or "")
         slower_tiers = frozenset(Tier[each] for each in tiers)
         if fields is None:
             return slower_tiers, None

@@ -40,9 +40,9 @@ class Speedups:
         if setup not in self._known:
             card = torch.cuda.get_device_name(first.device) if first.device.type == "cuda" else "CPU"
             week = datetime.date.today().isocalendar()[:2]  # A new driver or host changes the answer.
-            question = repr(("speed-up", card, torch.__version__, week, setup))
+            key = repr(("speed-up", card, torch.__version__, week, setup))
             is_against_the_host = not (counts_pieces and first.is_a_block)
-            self._known[setup] = Speedup(self._host.cache, question, first.device, is_against_the_host)
+            self._known[setup] = Speedup(self._host.cache, key, first.device, is_against_the_host)
         self._in_this_run.add(self._known[setup])
         return self._known[setup]
 

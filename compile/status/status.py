@@ -96,9 +96,9 @@ class Status:
         self.compiled_blocks = regions.total() - regions[PLAIN] if regions.total() > 1 else 0
         if regions.keys() == {PLAIN}:
             self.times.spoil_step()
-        news, self.is_stopped = self.is_stopped or not self.routes.keys() >= regions.keys(), False
+        has_changed, self.is_stopped = self.is_stopped or not self.routes.keys() >= regions.keys(), False
         self.routes.update(route for route, _ in regions.most_common())
-        if news:
+        if has_changed:
             self.publish()
 
     def spoil_timing(self) -> None:

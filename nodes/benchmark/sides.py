@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import nodes
 
-from ...compile.comfyui.ui.prompts import Prompt, Recipe, links_of, recipe_of
+from ...compile.comfyui.ui.prompts import NodeSignature, Prompt, links_of, signature_of
 from ...compile.status.gain import Gain, Source
 from ...compile.status.status import Status
 from ...compile.utils.outcome import PLAIN
@@ -84,13 +84,17 @@ def nodes_of_one_side(prompt: Prompt, node_id: str) -> dict[str, list[str]] | No
         links |= links_of(prompt[links["guider"][0]])
     if "model" not in links:
         return None
-    recipes: dict[str, dict[str, Recipe | None]] = {"baseline": {}, "model": {}}
-    for side, known in recipes.items():
-        recipe_of(prompt, links[side][0], known)
-    shared = set(recipes["baseline"].values()) & set(recipes["model"].values())
+    signatures: dict[str, dict[str, NodeSignature | None]] = {"baseline": {}, "model": {}}
+    for side, known in signatures.items():
+        signature_of(prompt, links[side][0], known)
+    shared = set(signatures["baseline"].values()) & set(signatures["model"].values())
     return {
-        side: [_display_name(recipe[0]) for recipe in reversed(known.values()) if recipe and recipe not in shared]
-        for side, known in recipes.items()
+        side: [
+            _display_name(signature[0])
+            for signature in reversed(known.values())
+            if signature and signature not in shared
+        ]
+        for side, known in signatures.items()
     }
 
 

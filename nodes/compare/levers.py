@@ -20,11 +20,11 @@ class Lever:
     node: str
     """The id of a node that takes a `model` and returns one."""
     inputs: Mapping[str, object] = field(default_factory=dict)
-    obstacle: Callable[[Any], str | None] = lambda _: None
+    why_not: Callable[[Any], str | None] = lambda _: None
     """Says why the lever does not suit a model, without running that model."""
 
     def why_not_for(self, model: Any) -> str | None:
-        return self.obstacle(model) if self.node in nodes.NODE_CLASS_MAPPINGS else "this ComfyUI does not have it"
+        return self.why_not(model) if self.node in nodes.NODE_CLASS_MAPPINGS else "this ComfyUI does not have it"
 
     def apply(self, model: Any) -> Any:
         kind = nodes.NODE_CLASS_MAPPINGS[self.node]
@@ -85,11 +85,11 @@ _SPARSE = {
 EXACT = Lever("Compile UNet", "QuickstepCompileUNet")
 """The one lever that does not change the picture."""
 LEVERS = (
-    Lever("int8 weights", "QuickstepQuantizeInt8", obstacle=_against_int8_weights),
+    Lever("int8 weights", "QuickstepQuantizeInt8", why_not=_against_int8_weights),
     Lever("int8 attention", "ModelAttentionBackend", {"attention": "comfy kitchen attention"}, _against_int8_attention),
     _easy_cache(0.2),
     Lever("Sparse attention", "BlockSparseAttention", _SPARSE),
-    Lever("fp16 accumulation", "QuickstepFp16Accumulation", obstacle=_against_fp16_accumulation),
+    Lever("fp16 accumulation", "QuickstepFp16Accumulation", why_not=_against_fp16_accumulation),
     _easy_cache(0.1),
     _easy_cache(0.4),
 )

@@ -80,15 +80,15 @@ def test_a_faster_kernel_with_another_result_never_wins(tmp_path):
 
 
 @pytest.mark.gpu
-def test_a_rival_that_ran_out_of_memory_is_timed_again(tmp_path):
-    def rival(values):
+def test_a_candidate_that_ran_out_of_memory_is_timed_again(tmp_path):
+    def candidate(values):
         attempts.append(1)
         if len(attempts) == 1:
             raise RuntimeError("Triton Error [CUDA]: out of memory")
         return values.clone()
 
     cache, values, attempts = loaded("compile.cache.store").Cache(tmp_path), torch.ones(8, device="cuda"), []
-    fastest = loaded("compile.ops.tuning").Autotuner("copy", {"usual": torch.clone, "rival": rival}, cache)
+    fastest = loaded("compile.ops.tuning").Autotuner("copy", {"usual": torch.clone, "candidate": candidate}, cache)
     with pytest.raises(RuntimeError, match="out of memory"):
         fastest("any", values)
     assert fastest("any", values).equal(values) and len(attempts) > 1

@@ -229,16 +229,16 @@ def test_dropping_a_model_needs_no_garbage_collection_and_leaves_the_hosts_list_
         fast = Setup.of(load_unet()).compiled()
         fast.sample()
         module = weakref.ref(fast.model.model.diffusion_model)
-        claim, kept = weakref.ref(runner_of(module())._host._buffers), [fast]
+        patcher, kept = weakref.ref(runner_of(module())._host._buffers), [fast]
         del fast
         in_prompt(kept.clear)
         forget_results()
         assert module() is None
     finally:
         gc.enable()
-    assert claim() in management.loaded_models() and claim().loaded_size() == 0
+    assert patcher() in management.loaded_models() and patcher().loaded_size() == 0
     Setup.of(load_unet()).compiled().sample()
-    assert claim() is None
+    assert patcher() is None
 
 
 @pytest.mark.gpu

@@ -117,9 +117,9 @@ def test_a_shared_output_reports_to_the_node_that_feeds_the_sampler():
     for use in "23":
         prompt[f"{use}:5"] = {"class_type": "Compile", "inputs": {"model": ["1", 0]}}
         prompt[f"{use}:6"] = {"class_type": "Sampler", "inputs": {"model": [f"{use}:5", 0], "seed": use}}
-    recipe = prompts.recipe_of(prompt, "2:5", {})
-    assert prompts.nodes_like(prompt, recipe, "3:6") == ["3:5"]
-    assert prompts.nodes_like(prompt, recipe, "made by another node") == ["2:5", "3:5"]
+    signature = prompts.signature_of(prompt, "2:5", {})
+    assert prompts.nodes_like(prompt, signature, "3:6") == ["3:5"]
+    assert prompts.nodes_like(prompt, signature, "made by another node") == ["2:5", "3:5"]
 
 
 @pytest.mark.parametrize(

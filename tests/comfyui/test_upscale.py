@@ -101,7 +101,7 @@ def small_models_count(monkeypatch):
 
 @pytest.fixture
 def convolutions(monkeypatch):
-    """Lists how many parts each deferred convolution has read, and how it was finished."""
+    """Lists how many parts each deferred convolution has read, and its epilogue."""
     operations, seen = loaded("compile.ops.operations").Operations, []
     convolve = operations.convolve_joined
 

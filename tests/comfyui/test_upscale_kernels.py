@@ -1,4 +1,4 @@
-"""The kernels that convolve and finish an upscaler's layers give the reference's results."""
+"""The kernels for an upscaler's convolutions and their epilogues give the reference's results."""
 
 import pytest
 import torch
@@ -7,14 +7,14 @@ from hosting import ON_GPU, error, loaded, noise
 DEVICE = "cuda" if ON_GPU else "cpu"
 
 
-def finishes(channels, image):
-    finish, values = loaded("compile.ops.kernels.reference").Finish, noise(2, channels, seed=2).to(image)
+def epilogues(channels, image):
+    epilogue, values = loaded("compile.ops.kernels.reference").Epilogue, noise(2, channels, seed=2).to(image)
     residuals = ((image, 0.2), (image.flip(2), 1.0))
     return [
-        finish(),
-        finish(values[0], 0.2, False, 0.04, residuals),
-        finish(values[0], values[1], residuals=residuals[:1]),
-        finish(values[0], silu=True),
+        epilogue(),
+        epilogue(values[0], 0.2, False, 0.04, residuals),
+        epilogue(values[0], values[1], residuals=residuals[:1]),
+        epilogue(values[0], silu=True),
     ]
 
 
@@ -27,12 +27,12 @@ def exactly(function, *inputs):
 
 
 @pytest.mark.parametrize(("dtype", "channels"), [(torch.float32, 48), (torch.float32, 27), (torch.float16, 16)])
-def test_the_kernel_that_finishes(dtype, channels):
+def test_the_epilogues_kernel(dtype, channels):
     sums = images(channels, 5, 7, seed=0).to(dtype)
-    for steps in finishes(channels, images(channels, 5, 7, seed=1).to(dtype)):
-        expected = exactly(loaded("compile.ops.kernels.reference").finish, sums, steps)
+    for steps in epilogues(channels, images(channels, 5, 7, seed=1).to(dtype)):
+        expected = exactly(loaded("compile.ops.kernels.reference").conv_epilogue, sums, steps)
         assert (
-            error(loaded("compile.ops.kernels.finish").finish(sums.clone(), steps), expected)
+            error(loaded("compile.ops.kernels.conv_epilogue").conv_epilogue(sums.clone(), steps), expected)
             < 4 * torch.finfo(dtype).eps
         )
 
@@ -48,7 +48,7 @@ def test_the_kernel_that_convolves(widths, channels, size, kind):
     inputs = (
         noise(channels, sum(widths), 3, 3).to(DEVICE) / 9,
         parts,
-        finishes(channels, images(channels, *size, 9))[kind],
+        epilogues(channels, images(channels, *size, 9))[kind],
     )
     assert kernel.variant(*inputs)
     expected = exactly(loaded("compile.ops.kernels.reference").convolve_joined, *inputs)
@@ -56,7 +56,7 @@ def test_the_kernel_that_convolves(widths, channels, size, kind):
 
 
 def test_it_keeps_to_full_precision_where_the_host_does(monkeypatch):
-    inputs = (noise(16, 16, 3, 3).to(DEVICE), [images(16, 2, 2, 0)], loaded("compile.ops.kernels.reference").Finish())
+    inputs = (noise(16, 16, 3, 3).to(DEVICE), [images(16, 2, 2, 0)], loaded("compile.ops.kernels.reference").Epilogue())
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     assert loaded("compile.ops.kernels.joined_conv").variant(*inputs) is None
 
@@ -65,7 +65,7 @@ def test_it_keeps_to_full_precision_where_the_host_does(monkeypatch):
 @pytest.mark.skipif(ON_GPU and torch.cuda.get_device_capability() < (8, 0), reason="needs TF32")
 def test_the_kernel_that_convolves_rounds_without_darkening():
     reference = loaded("compile.ops.kernels.reference")
-    inputs = (noise(64, 96, 3, 3).cuda(), [images(64, 130, 197, 1), images(32, 130, 197, 2)], reference.Finish())
+    inputs = (noise(64, 96, 3, 3).cuda(), [images(64, 130, 197, 1), images(32, 130, 197, 2)], reference.Epilogue())
     actual = loaded("compile.ops.kernels.joined_conv").convolve_joined(*inputs)
     expected = exactly(reference.convolve_joined, *inputs)
     assert error(actual, expected) < 4e-4

@@ -188,10 +188,10 @@ def test_ltx_pads_as_the_host_does_under_its_cudnn_workaround(monkeypatch):
 
 def test_the_self_check_sees_a_wrong_kernel_though_ltx_decodes_into_a_buffer(monkeypatch):
     def wrong(*inputs):
-        return loaded("compile.ops.kernels.reference").unit_norm(*inputs) * 2
+        return loaded("compile.ops.kernels.reference").rms_norm(*inputs) * 2
 
     plain = ltx_vae(monkeypatch)
-    monkeypatch.setattr(loaded("compile.ops.kernels.unit_norm"), "unit_norm", wrong)
+    monkeypatch.setattr(loaded("compile.ops.kernels.rms_norm"), "rms_norm", wrong)
     monkeypatch.setattr(loaded("compile.ops.fused").FusedOperations, "build", lambda *_: None)
     fast = compile_part("VAE", vae=plain, config="")
     assert_same_pixels(fast, plain, "host")

@@ -81,10 +81,10 @@ def test_tiles(models):
 def test_the_self_check_is_small_and_drops_a_wrong_kernel(models, monkeypatch):
     def wrong(pixels, *rest):
         sizes.append(pixels.shape[3])
-        return loaded("compile.ops.kernels.reference").unit_norm(pixels, *rest) * 2
+        return loaded("compile.ops.kernels.reference").rms_norm(pixels, *rest) * 2
 
     plain, sizes = fp32_vae(models, "small-wan"), []
-    monkeypatch.setattr(loaded("compile.ops.kernels.unit_norm"), "unit_norm", wrong)
+    monkeypatch.setattr(loaded("compile.ops.kernels.rms_norm"), "rms_norm", wrong)
     monkeypatch.setattr(loaded("compile.ops.fused").FusedOperations, "build", lambda *_: None)
     fast = compile_part("VAE", vae=plain, config=NORMS_ON)
     assert_same_pixels(fast, plain, "host", size=(2, 12))

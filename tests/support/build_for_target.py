@@ -23,7 +23,7 @@ importlib.import_module("pack.compile.ops.kernels.launch").Kernel.launch = build
 fused = importlib.import_module("pack.compile.ops.fused")
 shapes = importlib.import_module("pack.compile.ops.kernels").Shapes({(320, 8)}, {10}, {96}, True)
 card = fused.Card(False, int(name[3:5])) if name.startswith("gfx") else fused.Card(True, target.arch // 10)
-for entry in (*fused.DIRECT, *fused.RIVALS):
+for entry in (*fused.DIRECT, *fused.AUTOTUNED):
     module = fused.kernels(entry.module)
     for sample in module.samples(shapes, lambda *shape: torch.zeros(shape, dtype=dtype)):
         if entry in fused.DIRECT or (entry.runs_on(card) and module.variant(*sample.args)):

@@ -118,8 +118,8 @@ def test_a_cancelled_build_says_so_while_it_ends_and_after(monkeypatch):
 def test_a_cached_node_keeps_its_own_record_and_an_equal_one_shares_it():
     board = StatusStore()
     for job in ("first", "second"):
-        for node, recipe in (("1:5", "a"), ("2:5", "a"), ("3:5", "a"), ("9", job)):
-            board.expect(job, node, recipe, "Compile")
+        for node, signature in (("1:5", "a"), ("2:5", "a"), ("3:5", "a"), ("9", job)):
+            board.expect(job, node, signature, "Compile")
         for node in ("1:5", "2:5", "9") if job == "first" else ():
             board.set_status(job, node, {"of": node})
     assert board.state({"first"})["statuses"]["3:5"] == {"of": "1:5"}

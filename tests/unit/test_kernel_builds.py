@@ -17,11 +17,11 @@ KERNELS = {
     "_layer_norm",
     "_gate",
     "_add",
-    "_finish",
-    "_weave",
+    "_conv_epilogue",
+    "_interleave_upsample",
     "_unfold",
     "_unfold_by_channel",
-    "_unit_norm",
+    "_rms_norm",
     "_unpack_gguf",
 }
 

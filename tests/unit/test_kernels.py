@@ -17,9 +17,9 @@ from comfyui_quickstep.compile.ops.kernels.attention import attention
 from comfyui_quickstep.compile.ops.kernels.bias_residual import bias_residual
 from comfyui_quickstep.compile.ops.kernels.geglu import geglu
 from comfyui_quickstep.compile.ops.kernels.group_norm import group_norm
+from comfyui_quickstep.compile.ops.kernels.interleave_upsample import interleave_upsample
 from comfyui_quickstep.compile.ops.kernels.layer_norm import layer_norm
-from comfyui_quickstep.compile.ops.kernels.unit_norm import unit_norm
-from comfyui_quickstep.compile.ops.kernels.weave import weave
+from comfyui_quickstep.compile.ops.kernels.rms_norm import rms_norm
 from comfyui_quickstep.compile.utils.nested import map_tensors, tensors_in
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -103,11 +103,11 @@ def test_layer_norm(random, shape):
 
 
 @pytest.mark.parametrize("shape", [(2, 3, 5, 7, 96), (9, 640), (3, 13)])
-def test_unit_norm(random, shape):
+def test_rms_norm(random, shape):
     pixels = random(*shape, mean=1) * 300
     pixels[0] = 0
-    assert_equals_reference(unit_norm, pixels, random(shape[-1]), shape[-1] ** 0.5, 1e-6, True)
-    assert_equals_reference(unit_norm, pixels / 3000, None, shape[-1] ** 0.5, 1.0, False)
+    assert_equals_reference(rms_norm, pixels, random(shape[-1]), shape[-1] ** 0.5, 1e-6, True)
+    assert_equals_reference(rms_norm, pixels / 3000, None, shape[-1] ** 0.5, 1.0, False)
 
 
 def test_a_bias_is_added_in_place_only_if_asked(random):
@@ -139,8 +139,8 @@ def test_no_convolution_is_summed_in_fp16_under_the_fast_flag(random, dtype):
 
 
 @pytest.mark.parametrize(("shape", "channels"), [((2, 4, 6), 136), ((1, 2, 2), 3)])
-def test_weave(random, shape, channels):
-    assert_equals_reference(weave, random(*shape, 4 * channels), random(channels))
+def test_interleave_upsample(random, shape, channels):
+    assert_equals_reference(interleave_upsample, random(*shape, 4 * channels), random(channels))
 
 
 @pytest.mark.parametrize("shape", [(2, 9, 2560), (1, 1, 6), (3, 17, 530)])

@@ -42,7 +42,8 @@ import importlib.util, sys
 sys.modules["triton"] = None
 sys.modules["pack"] = importlib.util.module_from_spec(importlib.util.spec_from_file_location("pack", sys.argv[1]))
 from pack.compile.ops import fused
-print(*(fused.kernels(each.module).__name__ for each in (*fused.DIRECT, *fused.RIVALS)), *fused.kernels("gguf").BLOCKS)
+entries = (*fused.DIRECT, *fused.AUTOTUNED)
+print(*(fused.kernels(each.module).__name__ for each in entries), *fused.kernels("gguf").BLOCKS)
 """
     pack = Path(__file__).parents[2] / "__init__.py"
     done = subprocess.run([sys.executable, "-c", script, pack], capture_output=True, text=True, check=False)

@@ -126,12 +126,12 @@ class OnnxRuntime(Backend):
         return result
 
     def _export(self, forward: Forward, layers: Sequence[Layer], inputs: object, form: str) -> _Export:
-        with onnx_export.Recipe() as recipe:
+        with onnx_export.OpTrace() as trace:
             outputs = map_tensors(lambda _: torch.empty(0), forward(fresh_containers(inputs)))
         opset = PROVIDERS[self._provider].opset
         versions = torch.__version__, importlib.metadata.version("onnxscript"), opset
         shapes = [(layer.shape, getattr(layer, "geometry", None), getattr(layer, "groups", None)) for layer in layers]
-        key = versions, self.target.dtype, form, shapes, self._kinds, recipe.steps, self._has_unet_kernels
+        key = versions, self.target.dtype, form, shapes, self._kinds, trace.steps, self._has_unet_kernels
         write = partial(onnx_export.export, forward, layers, inputs, opset)
         profile = Profile.around(inputs)
         folder, session = self._open("onnx", key, write, profile)

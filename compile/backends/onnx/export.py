@@ -63,7 +63,7 @@ def form_of(inputs: object) -> str:
     return repr(refilled(inputs, forms))
 
 
-class Recipe(TorchFunctionMode):
+class OpTrace(TorchFunctionMode):
     """Lists the torch functions that a forward calls. A host that computes otherwise gives another list."""
 
     def __init__(self) -> None:

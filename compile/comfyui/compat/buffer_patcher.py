@@ -42,7 +42,7 @@ class BufferPatcher(ModelPatcher):  # type: ignore[misc]
                 entry.currently_used = True
 
     def retire(self) -> None:
-        """Live on, empty, until the next claim is made.
+        """Live on, empty, until the next `BufferPatcher` is made.
 
         The garbage collector may call this while ComfyUI loops over its loaded models. Dying would
         shorten that list, and fail the job.

@@ -75,8 +75,8 @@ def _forecast(model: Any, settings: Settings) -> Forecast:
             patches_in(model.model_options.get("transformer_options", {}))
         elif reason := why_never_fast(settings, module, device):
             raise Unsupported(*reason)
-    except Unsupported as obstacle:
-        return Forecast(False, obstacle.reason.words)
+    except Unsupported as refusal:
+        return Forecast(False, refusal.reason.words)
     return forecast(settings, device, module, by_blocks=not is_unet(module))
 
 

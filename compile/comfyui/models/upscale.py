@@ -46,8 +46,8 @@ _RULES = replace(RULES, homes=(*RULES.homes, "spandrel.", "spandrel_extra_arches
 
 def compile_upscale_model(descriptor: Any, node: NodeState) -> Any:
     source = getattr(descriptor, "quickstep_source", descriptor)
-    if obstacle := _why_not_fast(source, node):
-        node.stay_plain(obstacle)
+    if reason := _why_not_fast(source, node):
+        node.stay_plain(reason)
         return source
     node.expect(forecast(node.settings, management.get_torch_device(), source.model, has_back_ends=False))
     clone = copy.copy(source)
@@ -116,7 +116,7 @@ class _UpscaleCall(Call[_UpscaleTwin, Tensor]):
         return [Fused]
 
     def build_twin(self, kit: Toolkit) -> Twin[_UpscaleTwin]:
-        kit.ops.shapes.has_finishes = True
+        kit.ops.shapes.has_epilogues = True
         weights = SteadyBinder(self.module, kit.buffers)
         return Twin(_UpscaleTwin(kit.ops, weights), weights)
 

@@ -26,8 +26,8 @@ def forecast(
             builds = True
         else:
             notes.append(f"{settings.backend} is not installed, so auto runs")
-    elif builds and device.type == "cuda" and (obstacle := why_triton_is_evidently_missing()):
-        notes.append(obstacle)
+    elif builds and device.type == "cuda" and (reason := why_triton_is_evidently_missing()):
+        notes.append(reason)
     if device.type == "cpu" and not builds:
         notes.append("most of the gain needs a GPU")
     if has_run(module, device, settings):

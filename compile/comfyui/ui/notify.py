@@ -9,7 +9,7 @@ from server import PromptServer
 
 from ...status.headline import Shown, after_the_job, as_shown, console_line
 from ...status.status import Status
-from .prompts import Job, nodes_like, recipe_of, running_job
+from .prompts import Job, nodes_like, running_job, signature_of
 from .status_store import STATUS_STORE
 
 EVENT = "quickstep.status"
@@ -30,8 +30,8 @@ def send(event: str, node_id: str | None, data: dict[str, object]) -> None:
 
 def expect_status(node_id: str, title: str, part: str = "") -> None:
     job = running_job()
-    recipe = (recipe_of(job.prompt, node_id, {}), part)
-    _add_to_history(job, node_id + part, STATUS_STORE.expect(job.prompt_id, node_id + part, recipe, title))
+    signature = (signature_of(job.prompt, node_id, {}), part)
+    _add_to_history(job, node_id + part, STATUS_STORE.expect(job.prompt_id, node_id + part, signature, title))
     if job.prompt_id is not None and job.prompt_id not in _watched:
         _watched.add(job.prompt_id)
         server = PromptServer.instance
@@ -46,14 +46,14 @@ def show(node_id: str, status: Shown) -> None:
 
 def status_listener(node_id: str, facts: dict[str, str], part: str = "") -> Callable[[Status], None]:
     """ComfyUI reuses a node's output for any equal node, in this prompt or a later one. `facts` go into a report."""
-    recipe = recipe_of(running_job().prompt, node_id, {})
+    signature = signature_of(running_job().prompt, node_id, {})
     user, addressees = None, [node_id]
 
     def publish(status: Status) -> None:
         nonlocal user, addressees
         context = get_executing_context()
-        if recipe and context is not None and context != user:  # Other threads speak for the node that began them.
-            user, addressees = context, nodes_like(running_job().prompt, recipe, context.node_id)
+        if signature and context is not None and context != user:  # Other threads speak for the node that began them.
+            user, addressees = context, nodes_like(running_job().prompt, signature, context.node_id)
         is_cancelling = management.processing_interrupted()
         shown = {**status.as_dict(), **as_shown(status, is_cancelling)}
         for each in addressees:

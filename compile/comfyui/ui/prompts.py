@@ -18,7 +18,7 @@ class PromptNode(TypedDict, total=False):
 Prompt = dict[str, PromptNode]
 Link = tuple[str, int]
 """The id of the node that an input comes from, and the place of that node's output."""
-Recipe = tuple[str, int]
+NodeSignature = tuple[str, int]
 """A node's class, and a hash of all that leads to it, without the ids. ComfyUI gives equal nodes one output."""
 
 
@@ -55,7 +55,7 @@ def links_of(node: PromptNode) -> dict[str, Link]:
     return {name: link for name, value in node.get("inputs", {}).items() if (link := _as_link(value))}
 
 
-def recipe_of(prompt: Prompt, node_id: str, known: dict[str, Recipe | None]) -> Recipe | None:
+def signature_of(prompt: Prompt, node_id: str, known: dict[str, NodeSignature | None]) -> NodeSignature | None:
     """Adds the node and all that leads to it to `known`. A chain of nodes may be longer than Python's stack."""
     pending = [(node_id, False)]
     while pending:
@@ -77,15 +77,15 @@ def _as_link(value: Any) -> Link | None:
     return (value[0], value[1]) if is_link(value) else None
 
 
-def nodes_like(prompt: Prompt, recipe: Recipe, user: str | None) -> list[str]:
+def nodes_like(prompt: Prompt, signature: NodeSignature, user: str | None) -> list[str]:
     """Those that lead to the node `user`. If none does, as when another node has made `user`, all."""
-    known: dict[str, Recipe | None] = {}
+    known: dict[str, NodeSignature | None] = {}
     for starts in (
         [user] if user else [],
-        [each for each, node in prompt.items() if node.get("class_type") == recipe[0]],
+        [each for each, node in prompt.items() if node.get("class_type") == signature[0]],
     ):
         for start in starts:
-            recipe_of(prompt, start, known)
-        if found := [node_id for node_id, each in known.items() if each == recipe]:
+            signature_of(prompt, start, known)
+        if found := [node_id for node_id, each in known.items() if each == signature]:
             return found
     return []

@@ -24,18 +24,18 @@ class TabState(TypedDict):
 class _Job:
     """Each is by the node's id in the prompt, which within subgraphs is such as "12:5"."""
 
-    recipes: dict[str, Hashable] = field(default_factory=dict)
+    signatures: dict[str, Hashable] = field(default_factory=dict)
     titles: dict[str, str] = field(default_factory=dict)
     statuses: dict[str, Shown] = field(default_factory=dict)
     phases: dict[str, str | None] = field(default_factory=dict)
 
-    def status_for(self, node: str, recipe: Hashable) -> Shown | None:
+    def status_for(self, node: str, signature: Hashable) -> Shown | None:
         """The node's own, else that of an equal node, whose output ComfyUI has given it."""
-        alike = (each for each in (node, *self.statuses) if self.recipes.get(each) == recipe)
+        alike = (each for each in (node, *self.statuses) if self.signatures.get(each) == signature)
         return next((self.statuses[each] for each in alike if each in self.statuses), None)
 
     def shown(self, is_running: bool) -> dict[str, Shown | None]:
-        found = {node: self.status_for(node, recipe) for node, recipe in self.recipes.items()} | self.statuses
+        found = {node: self.status_for(node, signature) for node, signature in self.signatures.items()} | self.statuses
         if is_running:
             return {node: each if each and not each.get("is_earlier") else _WAITING for node, each in found.items()}
         return {node: each and after_the_job(each) for node, each in found.items()}
@@ -46,16 +46,16 @@ class StatusStore:
         self._jobs: OrderedDict[str | None, _Job] = OrderedDict()
         self._lock = threading.Lock()
 
-    def expect(self, job: str | None, node: str, recipe: Hashable, title: str) -> Shown | None:
+    def expect(self, job: str | None, node: str, signature: Hashable, title: str) -> Shown | None:
         """At the start of a job. If ComfyUI has cached all that uses the node, the last that it did still holds.
 
         Returns the node's status in this job so far.
         """
         with self._lock:
             now = self._job(job)
-            found = (each.status_for(node, recipe) for each in reversed(self._jobs.values()) if each is not now)
+            found = (each.status_for(node, signature) for each in reversed(self._jobs.values()) if each is not now)
             earlier = next(filter(None, found), None)
-            now.recipes[node], now.titles[node] = recipe, title
+            now.signatures[node], now.titles[node] = signature, title
             if earlier is not None:
                 now.statuses.setdefault(node, {**earlier, "is_earlier": True})
             return now.statuses.get(node)

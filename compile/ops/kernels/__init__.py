@@ -25,7 +25,7 @@ class Shapes:
     """The width and the heads of each transformer block."""
     group_sizes: set[int] = field(default_factory=set)
     """The channels in a group of each GroupNorm."""
-    unit_norms: set[int] = field(default_factory=set)
+    rms_norms: set[int] = field(default_factory=set)
     """The width of each RMSNorm in a video VAE."""
-    has_finishes: bool = False
-    """Whether its convolutions come with a `Finish`, as an upscale model's do."""
+    has_epilogues: bool = False
+    """Whether its convolutions come with a `Epilogue`, as an upscale model's do."""

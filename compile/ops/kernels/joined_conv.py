@@ -1,4 +1,4 @@
-"""A 3x3 convolution in TF32 that reads its input's parts where they lie, and finishes its result before it stores it.
+"""A 3x3 convolution in TF32 that reads its input's parts where they lie, and applies the epilogue before it stores.
 
 A program makes four lines of the picture at once. Each line that it loads serves up to three of them, which halves
 what a narrow convolution reads from the cache.
@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from . import Samples, Shapes, Zeros
-from .finish import arguments, for_channels, store_finished
+from .conv_epilogue import arguments, for_channels, store_with_epilogue
 from .language import jit, tl
 from .launch import WIDE_VECTOR, Kernel, ceil_div, vector_width
-from .reference import Finish
+from .reference import Epilogue
 
 _MOST_PARTS = 5
 _LINES, _PIXELS, _COLUMNS, _DEPTH = 4, 64, 32, 16
@@ -117,7 +117,7 @@ def _convolve_joined(
         total = sum0 if offset == 0 else sum1 if offset == 1 else sum2 if offset == 2 else sum3
         place = (origin + (y + offset) * width + x) * columns + column
         inside = (x < width) & (column < columns) & (y + offset < height)
-        store_finished(
+        store_with_epilogue(
             total,
             place,
             inside,
@@ -143,19 +143,19 @@ def _cudnn_uses_tf32() -> bool:
         return False
 
 
-def variant(weight: Tensor, parts: Sequence[Tensor], steps: Finish) -> bool | None:
+def variant(weight: Tensor, parts: Sequence[Tensor], epilogue: Epilogue) -> bool | None:
     """Only where the host's own convolution may round to TF32."""
     whole = len(parts) <= _MOST_PARTS and all(part.shape[1] % _DEPTH == 0 for part in parts)
-    aligned = vector_width((len(weight),), (*parts, *steps.tensors())) == WIDE_VECTOR
+    aligned = vector_width((len(weight),), (*parts, *epilogue.tensors())) == WIDE_VECTOR
     return True if whole and aligned and weight.dtype == torch.float32 and _cudnn_uses_tf32() else None
 
 
 def samples(shapes: Shapes, zeros: Zeros) -> Samples:
-    sample = partial(convolve_joined, zeros(_COLUMNS, _DEPTH, 3, 3), (zeros(1, _DEPTH, 1, 1),), Finish())
-    return [sample] if shapes.has_finishes else []
+    sample = partial(convolve_joined, zeros(_COLUMNS, _DEPTH, 3, 3), (zeros(1, _DEPTH, 1, 1),), Epilogue())
+    return [sample] if shapes.has_epilogues else []
 
 
-def convolve_joined(weight: Tensor, parts: Sequence[Tensor], steps: Finish) -> Tensor:
+def convolve_joined(weight: Tensor, parts: Sequence[Tensor], epilogue: Epilogue) -> Tensor:
     """See `reference.convolve_joined`. The inputs must have a `variant`."""
     like: dict[str, Any] = {"device": weight.device, "memory_format": torch.channels_last}
     rounded = torch.empty(weight.shape, dtype=torch.int32, **like)
@@ -166,7 +166,7 @@ def convolve_joined(weight: Tensor, parts: Sequence[Tensor], steps: Finish) -> T
     _convolve_joined.launch(
         pictures * ceil_div(height, _LINES) * ceil_div(width, _PIXELS) * ceil_div(columns, _COLUMNS),
         *(*parts, *[parts[0]] * absent, *ends, rounded.view(torch.float32), output),
-        *(height, width, columns // WIDE_VECTOR, *arguments(steps, output)),
+        *(height, width, columns // WIDE_VECTOR, *arguments(epilogue, output)),
         warps=_WARPS,
         stages=_STAGES,
         VECTOR=WIDE_VECTOR,

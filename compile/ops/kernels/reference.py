@@ -11,7 +11,7 @@ Pair = tuple[int, int]
 MOST_RESIDUALS = 2
 
 
-class Finish(NamedTuple):
+class Epilogue(NamedTuple):
     """What follows a convolution, in this order."""
 
     bias: Tensor | None = None
@@ -24,7 +24,7 @@ class Finish(NamedTuple):
     """channels_last images of the result's shape, each with the factor that it is added with."""
 
     def is_only_a_bias(self) -> bool:
-        return not isinstance(self.slope, Tensor) and self[1:] == Finish()[1:]
+        return not isinstance(self.slope, Tensor) and self[1:] == Epilogue()[1:]
 
     def tensors(self) -> list[Tensor]:
         values = (self.bias, self.slope, *(residual for residual, _ in self.residuals))
@@ -60,7 +60,7 @@ def layer_norm(tokens: Tensor, weight: Tensor, bias: Tensor, eps: float, next_bi
     return F.layer_norm(tokens, tokens.shape[-1:], weight, bias, eps), tokens + next_bias
 
 
-def unit_norm(pixels: Tensor, weight: Tensor | None, scale: float, eps: float, silu: bool) -> Tensor:
+def rms_norm(pixels: Tensor, weight: Tensor | None, scale: float, eps: float, silu: bool) -> Tensor:
     """The last axis brought to the length `scale`, times `weight`, then SiLU if asked. `eps` adds to its square."""
     wide = torch.promote_types(pixels.dtype, torch.float32)
     length = torch.linalg.vector_norm(pixels, dim=-1, keepdim=True, dtype=wide)
@@ -99,29 +99,33 @@ def convolve(image: Tensor, weight: Tensor, stride: Pair, padding: Pair, dilatio
     return F.conv2d(image, weight, None, stride, padding, dilation, groups)
 
 
-def finish(sums: Tensor, steps: Finish) -> Tensor:
-    """Applies `steps` to an image, which it may overwrite."""
-    total = sums if steps.bias is None else sums.add_(steps.bias[:, None, None])
-    if steps.silu:
+def conv_epilogue(sums: Tensor, epilogue: Epilogue) -> Tensor:
+    """Applies `epilogue` to an image, which it may overwrite."""
+    total = sums if epilogue.bias is None else sums.add_(epilogue.bias[:, None, None])
+    if epilogue.silu:
         total = F.silu(total, inplace=True)
-    elif isinstance(steps.slope, Tensor):
-        total = F.prelu(total, steps.slope)
-    elif steps.slope != 1:
-        total = F.leaky_relu_(total, steps.slope)
-    total = total if steps.scale == 1 else total.mul_(steps.scale)
-    for residual, share in steps.residuals:
+    elif isinstance(epilogue.slope, Tensor):
+        total = F.prelu(total, epilogue.slope)
+    elif epilogue.slope != 1:
+        total = F.leaky_relu_(total, epilogue.slope)
+    total = total if epilogue.scale == 1 else total.mul_(epilogue.scale)
+    for residual, share in epilogue.residuals:
         total.add_(residual, alpha=share)
     return total
 
 
 def convolve_joined(
-    weight: Tensor, parts: Sequence[Tensor], steps: Finish, finish: Callable[[Tensor, Finish], Tensor] = finish
+    weight: Tensor,
+    parts: Sequence[Tensor],
+    epilogue: Epilogue,
+    conv_epilogue: Callable[[Tensor, Epilogue], Tensor] = conv_epilogue,
 ) -> Tensor:
-    """A 3x3 convolution that keeps the size, over the channels of all the channels_last `parts`. Then `steps`."""
-    return finish(F.conv2d(parts[0] if len(parts) == 1 else torch.cat(tuple(parts), 1), weight, padding=1), steps)
+    """A 3x3 convolution that keeps the size, over the channels of all the channels_last `parts`. Then `epilogue`."""
+    image = parts[0] if len(parts) == 1 else torch.cat(tuple(parts), 1)
+    return conv_epilogue(F.conv2d(image, weight, padding=1), epilogue)
 
 
-def weave(phases: Tensor, bias: Tensor) -> Tensor:
+def interleave_upsample(phases: Tensor, bias: Tensor) -> Tensor:
     """Pixel (2y + dy, 2x + dx) of the result is phase (dy, dx) of `phases` at (y + dy, x + dx), plus the bias.
 
     `phases` has shape (pictures, height + 1, width + 1, 4 * channels).
@@ -130,8 +134,8 @@ def weave(phases: Tensor, bias: Tensor) -> Tensor:
     pictures, height, width, channels = len(phases), phases.shape[1] - 1, phases.shape[2] - 1, len(bias)
     picture, down, across, _ = phases.stride()
     shape = (pictures, height, 2, width, 2, channels)
-    woven = phases.as_strided(shape, (picture, down, down + 2 * channels, across, across + channels, 1))
-    return torch.add(woven, bias, out=phases.new_empty(shape)).view(pictures, 2 * height, 2 * width, channels)
+    interleaved = phases.as_strided(shape, (picture, down, down + 2 * channels, across, across + channels, 1))
+    return torch.add(interleaved, bias, out=phases.new_empty(shape)).view(pictures, 2 * height, 2 * width, channels)
 
 
 def int8_matmul(

@@ -39,8 +39,8 @@ _MOST_TOKENS_ON_A_CPU = 256
 def why_never_fast(stack: nn.Module) -> str | None:
     try:
         stored_types(stack)
-    except Unsupported as obstacle:
-        return obstacle.reason.words
+    except Unsupported as refusal:
+        return refusal.reason.words
     return None
 
 

@@ -258,5 +258,5 @@ ARCHITECTURE = Architecture(
     rewrite=UNetTwin,
     takes_quantised=True,
     pages=True,
-    takes_news=True,
+    allows_unknown_modules=True,
 )

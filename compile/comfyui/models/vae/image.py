@@ -99,5 +99,5 @@ def _attention(kit: Toolkit, attend: Any, *images: Tensor) -> Tensor:
 _ARCHITECTURE: Architecture[nn.Module] = Architecture(
     (host.Encoder, host.Decoder, host.ResnetBlock, host.AttnBlock, host.Upsample, host.Downsample),
     _rewrite,
-    takes_news=True,
+    allows_unknown_modules=True,
 )

@@ -25,11 +25,11 @@ class _PixelNorm(nn.Module):
         super().__init__()
         self._ops, self._silu = ops, silu
         self._scale, self._eps = channels**0.5, channels * norm.eps
-        ops.shapes.unit_norms.add(channels)
+        ops.shapes.rms_norms.add(channels)
 
     def forward(self, video: Tensor) -> Tensor:
         pixels = video.movedim(1, -1).contiguous()
-        return self._ops.unit_norm(pixels, None, self._scale, self._eps, self._silu).movedim(-1, 1)
+        return self._ops.rms_norm(pixels, None, self._scale, self._eps, self._silu).movedim(-1, 1)
 
 
 def _rewrite(twin: Any, kit: Toolkit) -> VideoTwin:

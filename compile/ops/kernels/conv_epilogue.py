@@ -9,7 +9,7 @@ from . import Samples, Shapes, Zeros
 from .activations import silu
 from .language import jit, tl
 from .launch import WIDE_VECTOR, Argument, Kernel, vector_width
-from .reference import MOST_RESIDUALS, Finish
+from .reference import MOST_RESIDUALS, Epilogue
 from .tiles import tile, tile_count
 
 _TILE_ROWS = 64
@@ -22,7 +22,7 @@ def for_channels(values: tl.tensor, has_values: int, other: float, column: tl.te
 
 
 @jit
-def store_finished(
+def store_with_epilogue(
     total: tl.tensor,
     place: tl.tensor,
     inside: tl.tensor,
@@ -47,7 +47,7 @@ def store_finished(
 
 
 @Kernel
-def _finish(
+def _conv_epilogue(
     sums: tl.tensor,
     rows: int,
     column_vectors: int,
@@ -73,36 +73,36 @@ def _finish(
     bias = for_channels(biases, has_biases, 0.0, column, columns)
     slope = for_channels(slopes, has_slopes, one_slope, column, columns)
     total = tl.load(sums + place, inside, 0.0).to(tl.float32)
-    store_finished(
+    store_with_epilogue(
         total, place, inside, sums, bias, slope, first, second, has_silu, residuals, scale, first_share, second_share
     )
 
 
-def arguments(steps: Finish, unread: Tensor) -> tuple[Argument, ...]:
-    """As a kernel takes them. `unread` stands in for the tensors that `steps` lacks."""
-    bias, slope = steps.bias, steps.slope
+def arguments(epilogue: Epilogue, unread: Tensor) -> tuple[Argument, ...]:
+    """As a kernel takes them. `unread` stands in for the tensors that `epilogue` lacks."""
+    bias, slope = epilogue.bias, epilogue.slope
     slopes, one_slope = (slope, 1.0) if isinstance(slope, Tensor) else (None, slope)
-    (first, first_share), (second, second_share), *_ = (*steps.residuals, *[(unread, 0.0)] * MOST_RESIDUALS)
+    (first, first_share), (second, second_share), *_ = (*epilogue.residuals, *[(unread, 0.0)] * MOST_RESIDUALS)
     return (
         *(unread if bias is None else bias, unread if slopes is None else slopes, first, second),
-        *(int(bias is not None), int(slopes is not None), int(steps.silu), len(steps.residuals)),
-        *map(float, (one_slope, steps.scale, first_share, second_share)),
+        *(int(bias is not None), int(slopes is not None), int(epilogue.silu), len(epilogue.residuals)),
+        *map(float, (one_slope, epilogue.scale, first_share, second_share)),
     )
 
 
 def samples(shapes: Shapes, zeros: Zeros) -> Samples:
-    widths = (WIDE_VECTOR, 1) if shapes.has_finishes else ()
-    return [partial(finish, zeros(1, width, 1, 1), Finish()) for width in widths]
+    widths = (WIDE_VECTOR, 1) if shapes.has_epilogues else ()
+    return [partial(conv_epilogue, zeros(1, width, 1, 1), Epilogue()) for width in widths]
 
 
-def finish(sums: Tensor, steps: Finish) -> Tensor:
-    """See `reference.finish`."""
+def conv_epilogue(sums: Tensor, epilogue: Epilogue) -> Tensor:
+    """See `reference.conv_epilogue`."""
     sums = sums.contiguous(memory_format=torch.channels_last)
     columns = sums.shape[1]
-    rows, vector = sums.numel() // columns, vector_width((columns,), (sums, *steps.tensors()))
-    _finish.launch(
+    rows, vector = sums.numel() // columns, vector_width((columns,), (sums, *epilogue.tensors()))
+    _conv_epilogue.launch(
         tile_count(rows, columns, _TILE_ROWS, _TILE_COLUMNS),
-        *(sums, rows, columns // vector, *arguments(steps, sums)),
+        *(sums, rows, columns // vector, *arguments(epilogue, sums)),
         warps=4,
         VECTOR=vector,
         ROWS=_TILE_ROWS,

@@ -14,7 +14,7 @@ _TILE_COLUMNS = 128
 
 
 @Kernel
-def _weave(
+def _interleave_upsample(
     phases: tl.tensor,
     bias: tl.tensor,
     output: tl.tensor,
@@ -38,16 +38,16 @@ def _weave(
 
 
 def samples(_: Shapes, zeros: Zeros) -> Samples:
-    return [partial(weave, zeros(1, 2, 2, 4 * WIDE_VECTOR), zeros(WIDE_VECTOR))]
+    return [partial(interleave_upsample, zeros(1, 2, 2, 4 * WIDE_VECTOR), zeros(WIDE_VECTOR))]
 
 
-def weave(phases: Tensor, bias: Tensor) -> Tensor:
-    """See `reference.weave`."""
+def interleave_upsample(phases: Tensor, bias: Tensor) -> Tensor:
+    """See `reference.interleave_upsample`."""
     phases = phases.contiguous()
     pictures, height, width, channels = len(phases), phases.shape[1] - 1, phases.shape[2] - 1, len(bias)
     output = phases.new_empty((pictures, 2 * height, 2 * width, channels))
     rows, vector = output.numel() // channels, vector_width((channels,), (phases, bias))
-    _weave.launch(
+    _interleave_upsample.launch(
         tile_count(rows, channels, _TILE_ROWS, _TILE_COLUMNS),
         *(phases, bias, output, rows, height, width, channels // vector),
         warps=4,

@@ -14,7 +14,7 @@ _TILE_ELEMENTS = 4096
 
 
 @Kernel
-def _unit_norm(
+def _rms_norm(
     pixels: tl.tensor,
     weight: tl.tensor,
     output: tl.tensor,
@@ -41,18 +41,18 @@ def _unit_norm(
 
 
 def samples(shapes: Shapes, zeros: Zeros) -> Samples:
-    return [partial(unit_norm, zeros(1, width), zeros(width), 1.0, 1.0, True) for width in shapes.unit_norms]
+    return [partial(rms_norm, zeros(1, width), zeros(width), 1.0, 1.0, True) for width in shapes.rms_norms]
 
 
-def unit_norm(pixels: Tensor, weight: Tensor | None, scale: float, eps: float, silu: bool) -> Tensor:
-    """See `reference.unit_norm`."""
+def rms_norm(pixels: Tensor, weight: Tensor | None, scale: float, eps: float, silu: bool) -> Tensor:
+    """See `reference.rms_norm`."""
     pixels, columns = pixels.contiguous(), pixels.shape[-1]
     if weight is not None and len(weight) != columns:
         raise ValueError(f"{columns} channels do not fit {len(weight)} weights")
     output = torch.empty_like(pixels)
     rows, tile_columns = pixels.numel() // columns, next_power_of_two(columns)
     tile_rows, vector = max(1, _TILE_ELEMENTS // tile_columns), vector_width((columns,), (pixels, weight))
-    _unit_norm.launch(
+    _rms_norm.launch(
         ceil_div(rows, tile_rows),
         *(pixels, pixels if weight is None else weight, output, float(scale), float(eps)),
         *(int(weight is not None), int(silu), rows, columns // vector),
