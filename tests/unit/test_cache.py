@@ -253,6 +253,17 @@ def test_a_failed_build_is_deleted_and_what_its_step_built_before_is_kept(tmp_pa
         with one_build():
             write(tmp_path, {CUBIN: "machine code"})
         with pytest.raises(RuntimeError), one_build():
-            write(tmp_path, {LIBRARY: "half a lib"})
+            write(tmp_path, {LIBRARY: "half a lib", "triton/OTHER/kernel.cubin": "machine code"})
             raise RuntimeError("the linker was killed")
     assert status.notes == build(tmp_path) == [] and present(tmp_path) == {CUBIN}
+
+
+def test_a_failed_build_is_deleted_from_the_cache_that_stands_in(tmp_path):
+    cache = Cache(tmp_path)
+    cache.avoid(OSError(errno.EDQUOT, "Disk quota exceeded"))
+    target = Target(Settings(), torch.float32, torch.device("cpu"), cache, lambda: None)
+    with counting_builds(target, Status()), pytest.raises(RuntimeError), one_build():
+        folder = Path(os.environ["TORCHINDUCTOR_CACHE_DIR"]).parent
+        write_into(folder, {LIBRARY: "half a lib"})
+        raise RuntimeError("the linker was killed")
+    assert tmp_path not in folder.parents and not (folder / LIBRARY).exists()

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 
 from ...cache.store import Cache
@@ -18,10 +18,11 @@ class CacheUse:
         self.until_the_end = ExitStack()
         self._checked: Cache | None = None
 
-    def in_checked_cache(self) -> AbstractContextManager[None]:
+    def checked_cache(self) -> Cache:
+        """The target's, or the one that stands in for it."""
         if self._checked is None:
             self._checked = self.until_the_end.enter_context(self.target.cache.checked(self.status))
-        return self._checked.in_use()
+        return self._checked
 
 
 _use: ContextVar[CacheUse] = ContextVar("cache_use")
@@ -53,19 +54,18 @@ def counting_builds(target: Target, status: Status) -> Iterator[None]:
 def one_build() -> Iterator[None]:
     """Within `counting_builds`. It surrounds a build, and also that build's first run, which tunes its kernels."""
     use = _use.get()
-    cache = use.target.cache
     use.target.before_build()
-    in_cache, began = use.in_checked_cache(), time.time()
-    try:
-        with in_cache:
+    cache, began = use.checked_cache(), time.time()
+    with cache.in_use():
+        try:
             yield
-        cache.record(began)
-    except Exception as error:
-        cache.discard(began)
-        if cache.could_not_take(error):
-            cache.avoid(error)
-            _forget_failed_libraries()
-        raise
+        except Exception as error:
+            cache.discard(began)  # Before `in_use` ends, and takes the new files for sound.
+            if cache.could_not_take(error):
+                cache.avoid(error)
+                _forget_failed_libraries()
+            raise
+    cache.record(began)
 
 
 def _forget_failed_libraries() -> None:
