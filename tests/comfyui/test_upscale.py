@@ -367,6 +367,12 @@ def test_a_hook_sees_the_hosts_own_tensors():
     assert_matches(fast, plain, picture(), {"fused": 1})
 
 
+def test_an_error_in_describing_a_tile_costs_no_job(monkeypatch):
+    monkeypatch.setattr(loaded("compile.comfyui.models.upscale"), "_graph_bytes", lambda *_: 1 / 0)
+    plain = load("compact")
+    assert "ZeroDivisionError" in assert_matches(compiled(plain), plain, picture(), {"host": 1}).line()
+
+
 def test_a_wrong_kernel_is_caught(monkeypatch):
     operations = loaded("compile.ops.operations").Operations
     convolve = operations.convolve_joined

@@ -72,20 +72,24 @@ def _why_not_fast(descriptor: Any, node: NodeState) -> str | None:
     return None
 
 
-def _upscale(node: NodeState, source: Any, model: nn.Module, image: Tensor) -> Any:
-    node.begin_for(running_job_id())
-    if node.settings.backend not in ("auto", "fused"):
-        node.status.note(f"the {node.settings.backend} back end is not for this model, so fused runs")
-    call = _UpscaleCall(
-        module=model,
-        inputs=image,
-        dtype=image.dtype,
-        device=image.device,
-        patcher=getattr(source, "patcher", source),
-        working_bytes=_graph_bytes(image, source.scale),
-        least_magnitude=_DIM_PICTURE,
-        descriptor=source,
-    )
+def _upscale(node: NodeState, source: Any, model: nn.Module, image: Tensor) -> object:
+    call = None
+    with node.error_boundary():
+        node.begin_for(running_job_id())
+        if node.settings.backend not in ("auto", "fused"):
+            node.status.note(f"the {node.settings.backend} back end is not for this model, so fused runs")
+        call = _UpscaleCall(
+            module=model,
+            inputs=image,
+            dtype=image.dtype,
+            device=image.device,
+            patcher=getattr(source, "patcher", source),
+            working_bytes=_graph_bytes(image, source.scale),
+            least_magnitude=_DIM_PICTURE,
+            descriptor=source,
+        )
+    if call is None:
+        return source._call_fn(model, image)
     with Run(expects_its_sizes_again=False) as run, node.within(run):  # Edge tiles differ from picture to picture.
         run.expect_steps(1)
         return make_call(call, node, _RULES)
