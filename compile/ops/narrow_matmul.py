@@ -38,6 +38,19 @@ def by_slabs(tokens: Tensor, weight: Tensor) -> Tensor:
     return torch.cat([by_copy(tokens, slab) for slab in slabs], dim=-1)
 
 
+def by_terms(tokens: Tensor, weight: Tensor, terms: Terms | None = None) -> Tensor:
+    """Tensor cores multiply 16-bit values exactly and sum them in fp32."""
+    dtype = _type_of_terms(weight)
+    halves, factors = terms or split(tokens.flatten(0, -2), dtype)
+    total = torch.add(*torch.mm(halves, weight.to(dtype).T, out_dtype=torch.float32).chunk(2))
+    return (total if factors is None else total.mul_(factors)).view(*tokens.shape[:-1], -1)
+
+
+def _type_of_terms(weight: Tensor) -> torch.dtype:
+    """Every 8-bit value is also a bf16 one."""
+    return torch.bfloat16 if weight.itemsize == 1 else weight.dtype
+
+
 def why_no_split_matmul(stored: torch.dtype) -> str | None:
     """Why torch cannot multiply such a weight into an fp32 result on a GPU."""
     if stored == torch.float16 and getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False):
@@ -52,8 +65,8 @@ class NarrowMatmul:
     """
 
     def __init__(self, cache: Cache) -> None:
-        self._by_terms = ByTerms()
-        self._fastest = Autotuner("narrow matmul", {"copy": by_copy, "terms": self._by_terms}, cache)
+        self._fastest = Autotuner("narrow matmul", {"copy": by_copy, "terms": by_terms}, cache)
+        self._latest_terms: tuple[Tensor, torch.dtype, Terms] | None = None
         self._latest_rotation: tuple[Tensor, Tensor, Tensor] | None = None
         self.has_gained = False
         """Whether anything has beaten the copy since `forget`."""
@@ -63,6 +76,8 @@ class NarrowMatmul:
             return F.linear(tokens, weight)
         multiply = self._choose(tokens, weight)
         self.has_gained |= multiply is not by_copy
+        if multiply is by_terms:
+            return by_terms(tokens, weight, self._shared_terms(tokens, _type_of_terms(weight)))
         return multiply(tokens, weight)
 
     def rotated(self, tokens: Tensor, matrix: Tensor) -> Tensor:
@@ -74,7 +89,7 @@ class NarrowMatmul:
         return latest[2]
 
     def forget(self) -> None:
-        self._by_terms.latest, self._latest_rotation, self.has_gained = None, None, False
+        self._latest_terms, self._latest_rotation, self.has_gained = None, None, False
 
     def _choose(self, tokens: Tensor, weight: Tensor) -> Candidate:
         if not tokens.is_cuda:
@@ -84,18 +99,8 @@ class NarrowMatmul:
         kind = (weight.shape, weight.dtype, size_class(tokens.numel() // tokens.shape[-1]))
         return self._fastest.winner(kind, tokens, weight)
 
-
-class ByTerms:
-    """Tensor cores multiply 16-bit values exactly and sum them in fp32. Every 8-bit value is also a bf16 one."""
-
-    def __init__(self) -> None:
-        self.latest: tuple[Tensor, torch.dtype, Terms] | None = None
-
-    def __call__(self, tokens: Tensor, weight: Tensor) -> Tensor:
-        if weight.itemsize == 1:
-            weight = weight.bfloat16()
-        if self.latest is None or self.latest[0] is not tokens or self.latest[1] != weight.dtype:
-            self.latest = tokens, weight.dtype, split(tokens.flatten(0, -2), weight.dtype)
-        terms, factors = self.latest[2]
-        total = torch.add(*torch.mm(terms, weight.T, out_dtype=torch.float32).chunk(2))
-        return (total if factors is None else total.mul_(factors)).view(*tokens.shape[:-1], -1)
+    def _shared_terms(self, tokens: Tensor, dtype: torch.dtype) -> Terms:
+        latest = self._latest_terms
+        if latest is None or latest[0] is not tokens or latest[1] != dtype:
+            latest = self._latest_terms = tokens, dtype, split(tokens.flatten(0, -2), dtype)
+        return latest[2]

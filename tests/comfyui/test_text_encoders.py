@@ -7,6 +7,7 @@ import weakref
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import comfy.memory_management
 import comfy.model_management
@@ -90,7 +91,7 @@ def by_terms(monkeypatch):
 
     def choose(self, tokens, weight):
         types.append(weight.dtype)
-        return self._by_terms
+        return narrow_matmul().by_terms
 
     monkeypatch.setattr(narrow_matmul().NarrowMatmul, "_choose", choose)
     if not ON_GPU:  # torch has this for GPUs only.
@@ -158,6 +159,16 @@ def test_the_way_that_this_device_picks_is_right(monkeypatch):
     assert "no faster way to multiply" in pair.status.line()
 
 
+def test_layers_share_the_terms_of_one_input_and_the_tuner_times_the_splitting(by_terms, tmp_path):
+    module, device = narrow_matmul(), comfy.model_management.get_torch_device()
+    inputs = noise(1, 5, 256).to(device), noise(64, 256, seed=1).to(device, torch.bfloat16)
+    matmul = module.NarrowMatmul(loaded("compile.cache.store").Cache(tmp_path))
+    for multiply, splits in ((matmul, 1), (matmul._fastest._candidates["terms"], 2)):
+        with mock.patch.object(module, "split", wraps=module.split) as split:
+            assert torch.equal(multiply(*inputs), multiply(*inputs))
+        assert split.call_count == splits
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_terms_keep_rows_of_any_size(dtype, by_terms):
     rows = noise(1, 5, 256) * torch.tensor([1e-12, 1.0, 1e9, 1.0, 0.0])[:, None]
@@ -165,7 +176,7 @@ def test_terms_keep_rows_of_any_size(dtype, by_terms):
     weight = noise(64, 256, seed=1).to(dtype)
     weight[:, 0] = 0
     device = comfy.model_management.get_torch_device()
-    product = narrow_matmul().ByTerms()(rows.to(device), weight.to(device)).cpu()
+    product = narrow_matmul().by_terms(rows.to(device), weight.to(device)).cpu()
     expected = rows.double() @ weight.double().T
     assert all(error(product[0, row], expected[0, row]) < 1e-5 for row in range(4)) and not product[0, 4].any()
 
