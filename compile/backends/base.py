@@ -1,7 +1,7 @@
 """What compilers share. On its own it compiles nothing, and blocks run as they are written."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from types import FunctionType
 from typing import Any
 
@@ -38,8 +38,11 @@ class Backend:
         """`block`, or a faster equal. The twin has `repeats` blocks of its kind."""
         return block
 
-    def run_model(self, forward: Forward, layers: Sequence[Layer], inputs: object) -> object:
-        """`forward(inputs)` for a whole unpatched model, or a faster equal. `layers` hold its weights."""
+    def run_model(self, forward: Forward, layers: Sequence[Layer], inputs: object, use_graph: bool = False) -> object:
+        """`forward(inputs)` for a whole unpatched model, or a faster equal. `layers` hold its weights.
+
+        With `use_graph` a `whole_model` back end may record and replay by itself, and says so in `has_replayed`.
+        """
         return forward(inputs)
 
     def weights_changed(self, version: Hashable) -> None:
@@ -81,10 +84,6 @@ class Backend:
     def why_no_graph(self) -> str | None:
         """Why this back end cannot run inside a CUDA graph, or None."""
         return None
-
-    def own_graphs(self) -> AbstractContextManager[None]:
-        """Within it a `whole_model` back end may record and replay by itself, and says so in `has_replayed`."""
-        return nullcontext()
 
 
 class Fused(Backend):

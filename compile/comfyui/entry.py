@@ -12,6 +12,7 @@ from types import FunctionType
 from typing import Any, TypeVar
 
 from ..runtime.run import NodeState
+from ..utils.scoped import variable_set
 from .ui.prompts import running_job_id
 
 Owner = TypeVar("Owner")
@@ -38,8 +39,7 @@ class Entry(ABC):
         if _entered.get() == id(owner):  # One of the owner's methods calls another.
             yield
             return
-        with ExitStack() as scope:
-            scope.callback(_entered.reset, _entered.set(id(owner)))
+        with variable_set(_entered, id(owner)), ExitStack() as scope:
             with self.node.error_boundary():
                 self.node.begin_for(running_job_id())
                 for each in self.interceptors(owner, method):

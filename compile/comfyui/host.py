@@ -17,10 +17,11 @@ from torch import nn
 
 from ..cache.store import Cache, chosen_folder
 from ..config.settings import Settings
+from ..runtime.call import AnyCall
 from ..runtime.foreign_code import GuardRules
 from ..runtime.host import Host
 from ..runtime.run import NodeState
-from ..runtime.runner import AnyCall, Runner
+from ..runtime.runner import Runner
 from .compat import dynamic_vram
 from .compat.buffer_patcher import BufferPatcher
 from .compat.recording import RECORDING

@@ -4,15 +4,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..backends import Backend
 from ..config.settings import Settings
 from ..modeling.pieces import Pieces
-from ..modeling.toolkit import NARROWEST_FOR_KERNELS, Toolkit
-from ..modeling.video import RMSNorm, arranged, arranging, enlarged, joined
+from ..modeling.toolkit import Toolkit
+from ..modeling.video import RMSNorm, arranged, arranging, convolved, enlarged, joined, noise_like
 from ..ops.operations import Operations
 from ..utils.outcome import Unsupported
 from .parts import ComponentCall, Keywords
@@ -67,10 +66,9 @@ def _convolve(ops: Operations, conv: Any, video: Tensor, cache_x: Tensor | None 
     if missing := frames_before - sum(each.shape[2] for each in parts[:-1]):
         parts.insert(0, video.new_zeros(()).expand(*video.shape[:2], missing, *video.shape[3:]))
     padded = joined(parts) if parts[1:] else arranged(video)
-    convolve = partial(F.conv3d, padded, conv.weight, stride=conv.stride, padding=(0, height, width))
-    if len(conv.weight) < NARROWEST_FOR_KERNELS:
-        return convolve(bias=conv.bias)
-    return ops.bias_residual(arranged(convolve()).movedim(1, -1), conv.bias, in_place=True).movedim(-1, 1)
+    return convolved(
+        ops, partial(F.conv3d, padded, conv.weight, stride=conv.stride, padding=(0, height, width)), conv.bias
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,8 +85,7 @@ class _VideoCall(ComponentCall):
     def sample_for_check(self) -> "_VideoCall":
         """A whole video would take too long."""
         name, video = next(iter(self.inputs.items()))
-        random = torch.Generator().manual_seed(0)
-        small = {name: torch.randn(1, video.shape[1], *self.check_size, generator=random, device="cpu").to(video)}
+        small = {name: noise_like(video, self.check_size)}
         return replace(self, inputs=self.inputs | small, as_given=self.as_given | small)
 
     def run_twin(self, model: Any, inputs: Keywords, pieces: Pieces) -> object:

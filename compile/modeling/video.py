@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..ops.operations import Operations
+from .toolkit import NARROWEST_FOR_KERNELS
 
 _FRAME_AXIS = 2
 _WORD = torch.int64
@@ -71,6 +72,19 @@ def _is_whole_words(pixels: Tensor) -> bool:
     *strides, last = pixels.stride()
     counts = (pixels.shape[-1], int(pixels.storage_offset()), *strides)
     return last == 1 and not any(count * pixels.itemsize % _WORD.itemsize for count in counts)
+
+
+def convolved(ops: Operations, convolve: Callable[[Tensor | None], Tensor], bias: Tensor | None) -> Tensor:
+    """`convolve(bias)`. torch's addition of a bias is slow in this layout, so our kernel adds all but a narrow one."""
+    if bias is None or len(bias) < NARROWEST_FOR_KERNELS:
+        return convolve(bias)
+    return ops.bias_residual(arranged(convolve(None)).movedim(1, -1), bias, in_place=True).movedim(-1, 1)
+
+
+def noise_like(video: Tensor, size: Sequence[int]) -> Tensor:
+    """For a self-check. A crop may be flat grey, which decodes to values so small that rounding looks like an error."""
+    noise = torch.randn(1, video.shape[1], *size, generator=torch.Generator().manual_seed(0), device="cpu")
+    return noise.clamp(-1, 1).to(video)
 
 
 class RMSNorm(nn.Module):

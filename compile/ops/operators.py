@@ -4,14 +4,15 @@ They are registered by hand: `torch.library.custom_op` costs more Python for eac
 """
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 
 import torch
 from torch import Tensor
 
 from ..cache.store import Cache
+from ..utils.scoped import variable_set
 from .attention import FastestAttention, flash_first_attention
 
 HOST_CALLERS: set[Callable[..., Tensor]] = set()
@@ -32,14 +33,9 @@ def operator(name: str, schema: str, run: Callable[..., Tensor], empty: Callable
 _cache: ContextVar[Cache] = ContextVar("cache")
 
 
-@contextmanager
-def timings_in(cache: Cache) -> Iterator[None]:
+def timings_in(cache: Cache) -> AbstractContextManager[None]:
     """An operator takes no object, so it is called inside this block."""
-    before = _cache.set(cache)
-    try:
-        yield
-    finally:
-        _cache.reset(before)
+    return variable_set(_cache, cache)
 
 
 def cache_for_timings() -> Cache:

@@ -11,6 +11,7 @@ import torch
 
 from ..status.status import summary
 from ..utils.outcome import BackendError
+from ..utils.version import release_of
 from .preload import preload
 
 _OLDEST = (3, 3)
@@ -37,7 +38,7 @@ def why_no_triton() -> str | None:
     except Exception as error:
         state = "is not installed" if isinstance(error, ModuleNotFoundError) else f"does not load ({summary(error)})"
         return f"Triton {state}; for more speed {_install_steps()}"
-    if _release(version) < _OLDEST:
+    if release_of(version) < _OLDEST:
         return f"Triton {version} is too old; for more speed {_install_steps()}"
     return None if interpreting() else _missing_tool()
 
@@ -57,13 +58,9 @@ def explain_build_failure(error: Exception) -> str:
     )
 
 
-def _release(version: str) -> tuple[int, ...]:
-    return tuple(int(part) for part in version.split(".")[:2])
-
-
 def _install_steps() -> str:
     """Each torch needs its own Triton."""
-    torch_release, package = _release(torch.__version__), "triton-windows" if sys.platform == "win32" else "triton"
+    torch_release, package = release_of(torch.__version__), "triton-windows" if sys.platform == "win32" else "triton"
     if torch_release < min(_TRITON_MINOR):  # As in nexfort's environment.
         return f"update PyTorch to 2.8 or later, and install {package}"
     minor = _TRITON_MINOR.get(torch_release)

@@ -107,4 +107,4 @@ def _mean_milliseconds(function: Callable[[], Tensor], repeats: int) -> float:
     for _ in range(repeats):
         function()
     stopwatch.stop()
-    return cast(float, stopwatch.milliseconds(wait=True)) / repeats
+    return stopwatch.wait() / repeats

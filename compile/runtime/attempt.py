@@ -22,7 +22,7 @@ from .guards import ModuleGuards
 from .host import Host
 from .kind import SharedKindState
 from .recovery import Progress
-from .self_check import CPU, InputBackup, Limits, compare
+from .self_check import CPU, InputBackup, compare
 from .step import Step
 from .weights import TwinWeights
 
@@ -146,7 +146,8 @@ class Attempt(Pieces, Generic[Model, Inputs]):
                 lambda: (piece.built(*inputs), written),
                 lambda: (piece.traced(*inputs), written),
                 InputBackup((activations, written), CPU),
-                Limits(self._call.dtype, max(twin.tolerance, self._call.tolerance())),
+                self._call.dtype,
+                max(twin.tolerance, self._call.tolerance()),
             )
         if verdict.fault:
             raise BackendError(f"a compiled piece gave {verdict.fault} in its self-check, and its back end is off")

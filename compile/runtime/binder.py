@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Collection, Hashable, Iterable
+from dataclasses import dataclass
 from itertools import chain
 from operator import is_
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,17 +13,16 @@ from torch import Tensor, nn
 from ..modeling.layers import Layer
 
 
-class WeightRequest(Protocol):
-    """What a binder reads of a `Call`."""
+@dataclass(frozen=True, kw_only=True)
+class WeightRequest:
+    """The part of a `Call` that a binder reads."""
 
-    @property
-    def dtype(self) -> torch.dtype: ...
-    @property
-    def device(self) -> torch.device: ...
-    @property
-    def patcher(self) -> object: ...
-    @property
-    def working_bytes(self) -> float | None: ...
+    dtype: torch.dtype
+    device: torch.device
+    patcher: object = None
+    """What the binder needs to know of the host's state."""
+    working_bytes: float | None = 0.0
+    """An estimate of the call's activations, if there is one."""
 
 
 class Binding(NamedTuple):

@@ -4,9 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
-import torch
 from torch import nn
 
 from ..backends import Backend, backend_chain
@@ -14,7 +13,7 @@ from ..config.settings import Settings
 from ..modeling.layers import Layer
 from ..modeling.pieces import Pieces
 from ..modeling.toolkit import Toolkit
-from .binder import WeightBinder
+from .binder import WeightBinder, WeightRequest
 from .guards import Setting
 
 Model = TypeVar("Model")
@@ -38,7 +37,7 @@ class Twin(Generic[Model]):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Call(ABC, Generic[Model, Inputs]):
+class Call(WeightRequest, ABC, Generic[Model, Inputs]):
     """A region is what takes one route: a whole UNet, VAE or text encoder, or one block of a transformer."""
 
     is_a_block: ClassVar[bool] = False
@@ -47,16 +46,10 @@ class Call(ABC, Generic[Model, Inputs]):
     """Otherwise the region runs once in a job, or once for each tile."""
 
     module: nn.Module
-    dtype: torch.dtype
-    device: torch.device
     inputs: Inputs
     """Tensors and plain values in containers. An unpatched whole model reads nothing else but its weights."""
-    patcher: object = None
-    """What the binder needs to know of the host's state."""
     place: str = ""
     """Where the region lies in the model, if it is not all of the model."""
-    working_bytes: float | None = 0.0
-    """An estimate of the call's activations, if there is one."""
     least_magnitude: float = 0.0
     """The self-check judges a result whose values are smaller as if they were this large."""
 
@@ -129,3 +122,6 @@ class Call(ABC, Generic[Model, Inputs]):
     def without_coarse_rounding(self, model: Model) -> AbstractContextManager[None]:
         """Within it neither `model` nor the host rounds activations so coarsely that a check would be blind."""
         return nullcontext()
+
+
+AnyCall = Call[Any, Any]

@@ -1,10 +1,10 @@
 """One back end over one twin. Each call is planned, checked if it is the first of its sort, and run."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Generic, NamedTuple
+from typing import Generic
 
 from ..backends import Backend
 from ..modeling.pieces import Pieces
@@ -22,17 +22,10 @@ from .memory import Budget, Tier
 from .plan import Facts, Plan, choose_plan
 from .recovery import Progress
 from .run import logging_errors
-from .self_check import CPU, InputBackup, Limits, compare
+from .self_check import CPU, InputBackup, compare
 from .step import Step
 from .step_timer import Outcome
 from .weights import TwinWeights
-
-
-class Prepared(NamedTuple):
-    plan: Plan
-    check_key: Hashable
-    size: Hashable
-    has_run_the_host: bool
 
 
 class FastPath(Generic[Model, Inputs]):
@@ -42,12 +35,12 @@ class FastPath(Generic[Model, Inputs]):
         call: Call[Model, Inputs],
         host: Host,
         guards: ModuleGuards,
-        kinds: Callable[[Hashable], SharedKindState],
+        kinds: Mapping[Hashable, SharedKindState],
     ) -> None:
         self.backend, self._host = backend, host
         self.kit = kit = Toolkit(backend.operations(backend.target))
         self.twin = twin = call.build_twin(kit)
-        self.kind = kinds(twin.kind)
+        self.kind = kinds[twin.kind]
         self.weights = TwinWeights(kit.buffers, backend, twin.binder, twin.streaming_binder)
         self._built = Built(twin, kit, self.weights, self.kind, host, guards)
         repeats = Counter(block.kind for block in kit.blocks)
@@ -70,8 +63,8 @@ class FastPath(Generic[Model, Inputs]):
         """Not where a compiler follows the blocks' Python, which then cannot load a weight."""
         return self.weights.can_stream and not (self.backend.traces or self.backend.whole_model)
 
-    def prepare(self, call: Call[Model, Inputs], step: Step) -> Prepared:
-        """Plans the call, and makes the self-check if one is due. No foreign code runs."""
+    def run(self, call: Call[Model, Inputs], step: Step) -> Outcome:
+        """Plans the call, makes the self-check if one is due, and runs the twin. Call `finish` or `undo` next."""
         self._attempt, size = None, shapes_in(call.inputs)
         task = call.check_key(self.twin.model)
         step.enter(self.backend)
@@ -79,17 +72,12 @@ class FastPath(Generic[Model, Inputs]):
             self._host.end_recording()
         plan = self._plan(call, size, step)
         key = (self.backend.route, plan.derived, task)
-        is_due = key not in self.kind.checked
-        if is_due:
+        if key not in self.kind.checked:
             try:
                 self._check(call, plan, key, step)
             finally:
                 self.weights.binder.unbind()
-        return Prepared(plan, key, size, has_run_the_host=is_due)
-
-    def run(self, call: Call[Model, Inputs], prepared: Prepared, step: Step) -> Outcome:
-        """Call `finish` or `undo` next."""
-        plan, key, size, _ = prepared
+            self._built.guards.accept(call.module)  # What the host's own forward leaves on its modules is no change.
         try:
             result, route = self._bind_and_run(call, plan, key, step)
         finally:
@@ -198,7 +186,7 @@ class FastPath(Generic[Model, Inputs]):
 
         with sample.without_coarse_rounding(self.twin.model):
             tolerance = max(self.twin.tolerance, sample.tolerance())
-            verdict = compare(ours, reference, backup, Limits(sample.dtype, tolerance, sample.least_magnitude))
+            verdict = compare(ours, reference, backup, sample.dtype, tolerance, sample.least_magnitude)
         if verdict.is_blind:
             raise Unchecked
         status.checks += 1
@@ -239,23 +227,30 @@ class FastPath(Generic[Model, Inputs]):
             if not use_graph or patches or call.is_a_block:
                 result = launch(call.inputs)
             elif backend.whole_model:
-                with backend.own_graphs():
-                    result, is_replay = launch(call.inputs), backend.has_replayed
+                result, is_replay = launch(call.inputs, own_graphs=True), backend.has_replayed
             else:
                 result, is_replay = self._graphs.run(None, launch, call.inputs, step)
         if is_replay or (len(self.kind.graphs) and not (call.is_a_block and self._graph_bytes)):
             self._graph_bytes = max(self._graph_bytes, _graph_bytes(call))
         return result, backend.route._replace(graph=is_replay)
 
-    def _launch(self, call: Call[Model, Inputs], key: Hashable, pieces: Pieces, step: Step, inputs: Inputs) -> object:
-        """One call of the twin, without a graph of the whole model."""
+    def _launch(
+        self,
+        call: Call[Model, Inputs],
+        key: Hashable,
+        pieces: Pieces,
+        step: Step,
+        inputs: Inputs,
+        own_graphs: bool = False,
+    ) -> object:
+        """One call of the twin, without our graph of the whole model. `own_graphs` lets the back end record one."""
         forward = partial(call.run_twin, self.twin.model, pieces=pieces)
         with self._preparing((key, shapes_in(inputs), type(pieces) is WholeAttempt), step):
             if call.is_a_block:
                 return forward(inputs)
             if call.patch_names():
                 return forward(fresh_containers(inputs))
-            return self.backend.run_model(forward, self.twin.layers, fresh_containers(inputs))
+            return self.backend.run_model(forward, self.twin.layers, fresh_containers(inputs), own_graphs)
 
     @contextmanager
     def _preparing(self, size: Hashable, step: Step) -> Iterator[None]:

@@ -5,14 +5,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
 from ..utils.nested import fresh_containers
 from ..utils.timing import Stopwatch, Timing, timed
-from .call import Call
+from .call import AnyCall
 from .guards import ModuleGuards
 from .host import Host
 from .self_check import CPU, InputBackup, same_noise
@@ -42,7 +42,7 @@ class HostTrial(Trial):
         """`number` counts the samples before this one."""
         self._host, self._device, self._number = host, device, number
         self._regions: _RegionsByKind = defaultdict(list)
-        self._calls: dict[RegionKind, Call[Any, Any]] = {}
+        self._calls: dict[RegionKind, AnyCall] = {}
         """The latest call of each kind, whose inputs serve all regions of that kind."""
         self._latest = Stopwatch(device)
         self._pieces: list[Stopwatch] = []
@@ -57,7 +57,7 @@ class HostTrial(Trial):
         yield
         stopwatch.stop()
 
-    def end_region(self, call: Call[Any, Any], kind: RegionKind, guards: ModuleGuards) -> None:
+    def end_region(self, call: AnyCall, kind: RegionKind, guards: ModuleGuards) -> None:
         self._latest.stop()
         self._regions[kind].append(_TimedRegion(call.module, guards, self._pieces or [self._latest]))
         self._calls[kind] = call.without_patches()

@@ -1,6 +1,7 @@
 """Keeps one region's fast path in step with the host's module: guards the module, and builds on the best back end."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any
 
@@ -26,23 +27,17 @@ class Kinds:
     """The kinds of region in one model, under one choice of settings."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype, host: Host) -> None:
-        self._details = (device, dtype, host)
-        self._states: dict[Hashable, SharedKindState] = {}
+        self.states: defaultdict[Hashable, SharedKindState] = defaultdict(lambda: SharedKindState(device, dtype, host))
         self.missing_backends: dict[Route, Reason] = {}
         """Those that failed before they had a twin, and so for every kind."""
 
-    def state_of(self, kind: Hashable) -> SharedKindState:
-        if kind not in self._states:
-            self._states[kind] = SharedKindState(*self._details)
-        return self._states[kind]
-
     def failures(self) -> list[Reason]:
-        tables = (self.missing_backends, *(state.failed_backends for state in self._states.values()))
+        tables = (self.missing_backends, *(state.failed_backends for state in self.states.values()))
         return [reason for table in tables for reason in table.values()]
 
     def forget_failures(self) -> None:
         self.missing_backends.clear()
-        for state in self._states.values():
+        for state in self.states.values():
             state.failed_backends.clear()
 
 
@@ -66,10 +61,7 @@ class Region:
         guards = self._guards = self._guards or ModuleGuards(self._host.rules, call.is_a_block)
         self._follow_changes(guards, call, step, kinds)
         path = self._best_path(call, step, kinds)
-        prepared = path.prepare(call, step)
-        if prepared.has_run_the_host:  # What the host's own forward leaves on its modules is no change.
-            guards.accept(call.module)
-        outcome = path.run(call, prepared, step)
+        outcome = path.run(call, step)
         step.add(outcome.route)
         step.timer.end_region(call, outcome, path.kind, guards)
         return outcome
@@ -133,7 +125,7 @@ class Region:
             failed = kinds.missing_backends
             try:
                 if backend.route not in failed:
-                    path = FastPath(backend(target), call, host, self._guards, kinds.state_of)
+                    path = FastPath(backend(target), call, host, self._guards, kinds.states)
                     if backend.route not in (failed := path.kind.failed_backends):
                         path.kit.ops.build(step.status)
                         return path

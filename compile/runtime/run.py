@@ -4,7 +4,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Protocol
@@ -14,20 +14,16 @@ import torch
 from ..config.settings import Settings
 from ..status.status import Forecast, Status, summary
 from ..utils.outcome import PLAIN, Cause, Reason, Unsupported
+from ..utils.scoped import attributes, variable_set
 
 _repeating = ContextVar("repeating", default=False)
 
 logger = logging.getLogger(__name__)
 
 
-@contextmanager
-def runs_that_repeat() -> Iterator[None]:
+def runs_that_repeat() -> AbstractContextManager[None]:
     """For a benchmark. Within it even a short run prepares all that it can, and no run times the host."""
-    before = _repeating.set(True)
-    try:
-        yield
-    finally:
-        _repeating.reset(before)
+    return variable_set(_repeating, True)
 
 
 @contextmanager
@@ -103,13 +99,8 @@ class NodeState:
     def __deepcopy__(self, memo: object) -> "NodeState":
         return self
 
-    @contextmanager
-    def within(self, run: Run) -> Iterator[None]:
-        outer, self.run = self.run, run
-        try:
-            yield
-        finally:
-            self.run = outer
+    def within(self, run: Run) -> AbstractContextManager[None]:
+        return attributes(self, run=run)
 
     @contextmanager
     def error_boundary(self) -> Iterator[None]:

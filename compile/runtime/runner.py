@@ -25,7 +25,7 @@ from ..utils.outcome import (
     Unsupported,
     is_out_of_memory,
 )
-from .call import Call
+from .call import AnyCall
 from .fast_path import FastPath
 from .guards import ModuleGuards
 from .host import Host
@@ -38,7 +38,6 @@ from .step import Step
 from .step_timer import StepTimer
 
 Result = TypeVar("Result")
-AnyCall = Call[Any, Any]
 RunRegion = Callable[[AnyCall], object]
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)

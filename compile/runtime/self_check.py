@@ -34,12 +34,6 @@ class InputBackup:
             tensor.copy_(saved)
 
 
-class Limits(NamedTuple):
-    dtype: torch.dtype
-    tolerance: float = 0.0
-    least_magnitude: float = 0.0
-
-
 class Verdict(NamedTuple):
     is_blind: bool
     """Whether the reference is empty or not finite, so that a wrong result would not show."""
@@ -47,7 +41,12 @@ class Verdict(NamedTuple):
 
 
 def compare(
-    ours: Callable[[], object], reference: Callable[[], object], backup: InputBackup, limits: Limits
+    ours: Callable[[], object],
+    reference: Callable[[], object],
+    backup: InputBackup,
+    dtype: torch.dtype,
+    tolerance: float,
+    least_magnitude: float = 0.0,
 ) -> Verdict:
     """Both may change what `backup` holds, which is as before afterwards.
 
@@ -63,7 +62,6 @@ def compare(
             expected = reference()
         if not comparable(expected):
             return Verdict(is_blind=True)
-        dtype, tolerance, least_magnitude = limits
         return Verdict(False, disagreement(actual, expected, dtype, least_magnitude, tolerance, backup.copies))
     finally:
         backup.restore()

@@ -1,7 +1,6 @@
 """Finds the `Speedup` of a call's set-up."""
 
 import datetime
-from typing import Any
 
 import torch
 
@@ -9,7 +8,7 @@ from ..config.settings import Settings
 from ..ops.tuning import size_class
 from ..utils.nested import tensors_in
 from ..utils.recent import Recent
-from .call import Call
+from .call import AnyCall
 from .cuda_graphs.graphs import math_settings
 from .host import Host
 from .memory import Tier
@@ -31,7 +30,7 @@ class Speedups:
         self.looks_for_hidden_code = False
         """Whether the next call takes the fast path only to see if that code is gone. That call gets no trial."""
 
-    def of(self, first: Call[Any, Any], settings: Settings, counts_pieces: bool, is_streaming: bool) -> Speedup:
+    def of(self, first: AnyCall, settings: Settings, counts_pieces: bool, is_streaming: bool) -> Speedup:
         """`first` is the call of the model's first region."""
         elements = sum(each.numel() for each in tensors_in(first.inputs))
         size = size_class(elements, _SIZE_CLASSES_IN_A_DOUBLING)

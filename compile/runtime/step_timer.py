@@ -2,12 +2,12 @@
 
 import logging
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..status.gain import CallKind
 from ..utils.outcome import Route
 from ..utils.timing import Stopwatch
-from .call import Call
+from .call import AnyCall
 from .guards import ModuleGuards
 from .host import Host
 from .host_trial import HostTrial
@@ -67,19 +67,19 @@ class StepTimer:
     def slower_tiers(self) -> frozenset[Tier]:
         return self._speedups.slower_tiers(self._speedup)
 
-    def start_region(self, call: Call[Any, Any], is_streaming: bool) -> None:
+    def start_region(self, call: AnyCall, is_streaming: bool) -> None:
         if is_streaming != self._is_streaming:  # A model that turns out not to fit is another set-up.
             self._begin(call, is_streaming)
         self.trial.start_region()
 
-    def note_loaded_weights(self, call: Call[Any, Any]) -> None:
+    def note_loaded_weights(self, call: AnyCall) -> None:
         """The host would be timed with the weights in place, so our time for loading them must not count."""
         if call.runs_at_each_step:
             self._node.status.spoil_timing()
         else:  # Such a model may load at every call, so no later call would be better.
             self.trial.start_region()
 
-    def end_region(self, call: Call[Any, Any], outcome: Outcome, kind: Hashable, guards: ModuleGuards) -> None:
+    def end_region(self, call: AnyCall, outcome: Outcome, kind: Hashable, guards: ModuleGuards) -> None:
         self._size = self._size or (outcome.size, *call.patch_names(), outcome.is_whole)
         self._regions += 1
         if call.is_a_block:
@@ -106,7 +106,7 @@ class StepTimer:
         elif trial is not NO_TRIAL:
             self._speedup.count_lost_trial()
 
-    def _begin(self, call: Call[Any, Any], is_streaming: bool) -> None:
+    def _begin(self, call: AnyCall, is_streaming: bool) -> None:
         self.trial = NO_TRIAL
         self._shows_foreign_code = not call.can_be_timed(is_whole=True) if call.is_a_block else bool(call.patch_names())
         self._expects_foreign_code = self._shows_foreign_code or self._speedups.has_met_hidden_code
@@ -119,7 +119,7 @@ class StepTimer:
                 self.trial = TracedTrial(call.device)
         self._stopwatch, self._is_streaming = Stopwatch(call.device), is_streaming
 
-    def _is_a_sample_due(self, call: Call[Any, Any]) -> bool:
+    def _is_a_sample_due(self, call: AnyCall) -> bool:
         if self._speedups.looks_for_hidden_code and not self._shows_foreign_code:
             return False
         if self._speedup.has_waited and self._expects_foreign_code:

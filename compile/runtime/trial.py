@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..modeling.pieces import TracedPiece
 from ..utils.timing import Stopwatch
-from .call import Call
+from .call import AnyCall
 from .guards import ModuleGuards
 from .speedup import Sample
 
@@ -29,7 +29,7 @@ class Trial:
 
     def start_region(self) -> None: ...
 
-    def end_region(self, call: Call[Any, Any], kind: RegionKind, guards: ModuleGuards) -> None: ...
+    def end_region(self, call: AnyCall, kind: RegionKind, guards: ModuleGuards) -> None: ...
 
     def timing_a_piece(self) -> AbstractContextManager[None]:
         """For a piece of a whole model that runs patches."""

@@ -1,8 +1,12 @@
-"""Attributes that are set on an instance for the length of one `with` block."""
+"""Attributes and context variables that are set for the length of one `with` block."""
 
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TypeVar
+
+Value = TypeVar("Value")
 
 _ABSENT = object()
 CALL = "_compiled_call_impl"
@@ -20,6 +24,15 @@ def attributes(owner: object, **values: object) -> Iterator[None]:
     finally:
         for name, value in before.items():
             _put(state, name, value)
+
+
+@contextmanager
+def variable_set(variable: ContextVar[Value], value: Value) -> Iterator[None]:
+    before = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(before)
 
 
 class Interceptor:

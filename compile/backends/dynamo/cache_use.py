@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from ...cache.store import Cache
 from ...config.target import Target
 from ...status.status import Status
+from ...utils.scoped import variable_set
 
 
 class CacheUse:
@@ -40,8 +41,7 @@ def counting_builds(target: Target, status: Status) -> Iterator[None]:
 
     graphs, hits = counters["stats"]["unique_graphs"], counters["inductor"]["fxgraph_cache_hit"]
     use = CacheUse(target, status)
-    with use.until_the_end:
-        use.until_the_end.callback(_use.reset, _use.set(use))
+    with use.until_the_end, variable_set(_use, use):
         yield
     loads = counters["inductor"]["fxgraph_cache_hit"] - hits + use.cached_graphs
     status.cache_loads += loads

@@ -67,7 +67,7 @@ class OnnxRuntime(Backend):
         self._exports: dict[str, _Export] = {}
         self._version: Hashable = None
         self._digest: str | None = None
-        self._status, self._wants_a_graph = Status(), False
+        self._status = Status()
 
     def compile(self, block: Block, repeats: int) -> Forward:
         self._kinds.append(block.kind)
@@ -93,15 +93,7 @@ class OnnxRuntime(Backend):
     def why_no_graph(self) -> str | None:
         return "ONNX Runtime launches its own work"
 
-    @contextmanager
-    def own_graphs(self) -> Iterator[None]:
-        self._wants_a_graph = True
-        try:
-            yield
-        finally:
-            self._wants_a_graph = False
-
-    def run_model(self, forward: Forward, layers: Sequence[Layer], inputs: object) -> object:
+    def run_model(self, forward: Forward, layers: Sequence[Layer], inputs: object, use_graph: bool = False) -> object:
         form = onnx_export.form_of(inputs)
         if self._provider == "tensorrt" and form in self._exports and not self._exports[form].profile.holds(inputs):
             del self._exports[form]
@@ -114,9 +106,9 @@ class OnnxRuntime(Backend):
         if not session.has_weights:
             lent = {id(tensor) for layer in layers for tensor in (layer.stored_weight, layer.stored_bias)}
             session.bind_weights(onnx_export.named_weights(layers), lent)
-        results = session.run(onnx_export.named_inputs(inputs), self.target.device, self._wants_a_graph)
+        results = session.run(onnx_export.named_inputs(inputs), self.target.device, use_graph)
         self.has_replayed = session.has_replayed
-        if self._wants_a_graph and session.why_no_graph and not session.has_replayed:
+        if use_graph and session.why_no_graph and not session.has_replayed:
             self._status.note(f"no CUDA graph: {session.why_no_graph}")
         result = onnx_export.refilled(export.outputs, results)
         if not session.checked:

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 from comfy.conds import CONDCrossAttn, CONDRegular
+from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrappersMP
+from comfy.samplers import CFGGuider
 from torch import Tensor, nn
 
 from ...config.settings import Settings
@@ -33,7 +35,7 @@ _PROMPT = "c_crossattn"
 _MOST_PROMPT_BYTES = 32 * 1024**2  # Training passes every caption of its data set.
 
 
-def compile_model(model: Any, node: NodeState) -> Any:
+def compile_model(model: ModelPatcher, node: NodeState) -> ModelPatcher:
     """A clone of `model` that runs through Quickstep. It replaces an earlier Compile node's work."""
     if not hasattr(model, "add_wrapper_with_key"):
         node.stay_plain(f"the model is a {type(model).__name__}, which runs in its own way", Cause.FOREIGN_CODE)
@@ -50,7 +52,7 @@ def compile_model(model: Any, node: NodeState) -> Any:
     return clone
 
 
-def plain_model(model: Any) -> Any:
+def plain_model(model: ModelPatcher) -> ModelPatcher:
     """A clone of `model` with our compilation taken off, and its LoRAs and patches kept."""
     clone = model.clone()
     clone.remove_attachments(KEY)
@@ -59,12 +61,12 @@ def plain_model(model: Any) -> Any:
     return clone
 
 
-def node_state_of(model: Any) -> NodeState | None:
+def node_state_of(model: ModelPatcher) -> NodeState | None:
     node: NodeState | None = model.get_attachment(KEY)
     return node
 
 
-def _forecast(model: Any, settings: Settings) -> Forecast:
+def _forecast(model: ModelPatcher, settings: Settings) -> Forecast:
     module: Any = getattr(model.model, "diffusion_model", None)
     device = model.load_device
     try:
@@ -80,7 +82,7 @@ def _forecast(model: Any, settings: Settings) -> Forecast:
     return forecast(settings, device, module, by_blocks=not is_unet(module))
 
 
-def _other_runner(module: Any, wrappers: Any) -> Reason | None:
+def _other_runner(module: object, wrappers: Options) -> Reason | None:
     if not isinstance(module, nn.Module):
         return Reason(f"the model is a {type(module).__name__}, which runs in its own way", Cause.FOREIGN_CODE)
     if wrappers.get(WrappersMP.APPLY_MODEL, {}).get(_OTHER_COMPILERS_KEY) or hasattr(module, "_orig_mod"):
@@ -107,7 +109,7 @@ def _sample(node: NodeState, executor: Executor, *args: object, **kwargs: object
             status.publish()
 
 
-def _without_waits(node: NodeState, executor: Executor, guider: Any, *args: Any, **kwargs: object) -> object:
+def _without_waits(node: NodeState, executor: Executor, guider: CFGGuider, *args: Any, **kwargs: object) -> object:
     """Removes two usual reasons for the host to wait for the GPU at every step, so that Python can work ahead."""
     with ExitStack() as joined:
         with logging_errors():
@@ -146,7 +148,7 @@ def _upload_prompts(tables: list[dict[str, Any]], device: torch.device) -> None:
             table[_PROMPT] = type(table[_PROMPT])(table[_PROMPT].cond.to(device))
 
 
-def _is_plain_prompt(prompt: Any) -> bool:
+def _is_plain_prompt(prompt: CONDRegular) -> bool:
     return type(prompt) in (CONDRegular, CONDCrossAttn) and type(prompt.cond) is Tensor
 
 

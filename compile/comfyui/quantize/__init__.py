@@ -7,9 +7,10 @@ from typing import Any
 
 import comfy.lora
 import comfy.model_management as management
-import comfy.model_patcher
 import comfy.utils
 import torch
+from comfy.model_base import BaseModel
+from comfy.model_patcher import ModelPatcher
 from torch import Tensor, nn
 
 from ...modeling.repeated_blocks import repeated_blocks
@@ -34,16 +35,16 @@ class CannotQuantize(ValueError):
     """Its text is for the user."""
 
 
-def is_int8_already(patcher: Any) -> bool:
+def is_int8_already(patcher: ModelPatcher) -> bool:
     return "int8_tensorwise" in _formats_in(patcher.model)
 
 
-def has_convertible_weights(patcher: Any) -> bool:
+def has_convertible_weights(patcher: ModelPatcher) -> bool:
     """Whether they are in 16 bits, 32 bits or fp8."""
     return patcher.model.model_config.custom_operations is None and _formats_in(patcher.model) <= set(_FP8_FORMATS)
 
 
-def quantize_model(patcher: Any, disable_dynamic: bool = False) -> tuple[Any, list[LayerResult]]:
+def quantize_model(patcher: ModelPatcher, disable_dynamic: bool = False) -> tuple[ModelPatcher, list[LayerResult]]:
     """A patcher like `patcher` over a new model, into which the LoRAs are merged. Raises `CannotQuantize`."""
     # The model is shared with all clones of the patcher, and may have the patches of whichever ran last.
     management.unload_model_and_clones(patcher, unload_additional_models=False)
@@ -57,7 +58,7 @@ def quantize_model(patcher: Any, disable_dynamic: bool = False) -> tuple[Any, li
     model = _empty_model_like(patcher, weights, dtype)
     if any(model.diffusion_model.load_state_dict(weights, strict=False, assign=is_dynamic)):
         raise CannotQuantize(_CHANGED_BY_A_NODE)
-    kind = type(patcher) if is_dynamic else comfy.model_patcher.ModelPatcher
+    kind = type(patcher) if is_dynamic else ModelPatcher
     fresh = kind(model, patcher.load_device, patcher.offload_device)
     result = patcher.clone(disable_dynamic=disable_dynamic, model_override=fresh.get_clone_model_override())
     result.patches, result.patches_uuid, result.size = {}, uuid.uuid4(), 0
@@ -67,7 +68,7 @@ def quantize_model(patcher: Any, disable_dynamic: bool = False) -> tuple[Any, li
     return result, results
 
 
-def _quantize_again(patcher: Any, disable_dynamic: bool = False) -> Any:
+def _quantize_again(patcher: ModelPatcher, disable_dynamic: bool = False) -> ModelPatcher:
     """ComfyUI loads a model a second time for another card, and for LoRA hooks."""
     return quantize_model(patcher, disable_dynamic)[0]
 
@@ -76,7 +77,7 @@ def _formats_in(model: nn.Module) -> set[str]:
     return {each for module in model.modules() if (each := getattr(module, "quant_format", None))}
 
 
-def _require_convertible(patcher: Any) -> None:
+def _require_convertible(patcher: ModelPatcher) -> None:
     module = getattr(patcher.model, "diffusion_model", None)
     if not isinstance(module, nn.Module) or is_unet(module) or not repeated_blocks(module):
         raise CannotQuantize("Only a transformer, such as Flux, Qwen-Image or Wan, can be quantized. Remove this node.")
@@ -96,7 +97,7 @@ def _has_foreign_code(module: nn.Module) -> bool:
 
 
 def _converted_weights(
-    patcher: Any, dtype: torch.dtype, shares_memory: bool
+    patcher: ModelPatcher, dtype: torch.dtype, shares_memory: bool
 ) -> tuple[dict[str, Tensor], list[LayerResult]]:
     """The new model's state dict. One layer at a time is on the card."""
     root, device = patcher.model.diffusion_model, patcher.load_device
@@ -126,7 +127,7 @@ def _belongs_to_the_old_format(name: str, layers: Mapping[str, nn.Module]) -> bo
     return last in _OF_THE_OLD_FORMAT and path in layers
 
 
-def _patched(patcher: Any, key: str, stored: Any, device: torch.device) -> Tensor:
+def _patched(patcher: ModelPatcher, key: str, stored: Any, device: torch.device) -> Tensor:
     """In fp32, with the patcher's own LoRAs."""
     weight = stored.to(device)
     weight = (weight.dequantize() if hasattr(weight, "_qdata") else weight).to(torch.float32, copy=True)
@@ -136,14 +137,14 @@ def _patched(patcher: Any, key: str, stored: Any, device: torch.device) -> Tenso
     return patched
 
 
-def _kept(patcher: Any, key: str, stored: Tensor, dtype: torch.dtype, shares_memory: bool) -> Tensor:
+def _kept(patcher: ModelPatcher, key: str, stored: Tensor, dtype: torch.dtype, shares_memory: bool) -> Tensor:
     is_fp8 = hasattr(stored, "_qdata") or stored.dtype in _FP8_TYPES
     if is_fp8 or key in patcher.patches:
         return _patched(patcher, key, stored, patcher.load_device).to("cpu", dtype if is_fp8 else stored.dtype)
     return stored.detach().to("cpu", copy=not shares_memory)
 
 
-def _empty_model_like(patcher: Any, weights: dict[str, Tensor], dtype: torch.dtype) -> Any:
+def _empty_model_like(patcher: ModelPatcher, weights: dict[str, Tensor], dtype: torch.dtype) -> BaseModel:
     """With the host's layers for a quantised file."""
     source = patcher.model
     config: Any = object.__new__(type(source.model_config))  # Its `__getattr__` answers to any name, so `copy` fails.

@@ -12,6 +12,7 @@ import torch
 from ...status.status import Status
 from ...utils.comparing import comparable
 from ...utils.nested import fresh_containers, is_broadcast, layout_of, tensors_in
+from ...utils.recent import Recent
 from ...utils.timing import Timing, timed
 from ..host import Host
 from ..self_check import InputBackup
@@ -126,12 +127,7 @@ class ModelGraphs(GraphCache):
 
     def __init__(self, device: torch.device, dtype: torch.dtype, host: Host) -> None:
         super().__init__(device, Graphs(device, dtype, host, _MOST_MODEL_GRAPHS), host)
-        self._uncaptured: Counter[Hashable] = Counter()
-
-    def end_run(self) -> None:
-        super().end_run()
-        if len(self._uncaptured) > _MOST_MODEL_GRAPHS**2:
-            self._uncaptured.clear()
+        self._uncaptured: Recent[int] = Recent()
 
     def clear(self) -> None:
         """The calls so far would have repaid no graph, since that graph would be dropped now."""
@@ -143,11 +139,11 @@ class ModelGraphs(GraphCache):
             self._note(f"this run has more than {_MOST_MODEL_GRAPHS} sizes", step.status)
             return False
         # A size that comes again and again repays its graph in later runs.
-        if step.steps_left + self._uncaptured[layout] < CALLS_THAT_REPAY_A_CAPTURE:
-            self._uncaptured[layout] += 1
+        calls = self._uncaptured.pop(layout, 0)
+        if step.steps_left + calls < CALLS_THAT_REPAY_A_CAPTURE:
+            self._uncaptured[layout] = calls + 1
             step.status.note("no CUDA graph yet: so few steps would not repay it")
             return False
-        del self._uncaptured[layout]
         if len(self):
             step.status.note("captured another graph, as for a new size or prompt length")
         return True

@@ -7,7 +7,7 @@ from types import MethodType
 from typing import Any
 
 from comfy.cldm.cldm import ControlNet
-from comfy.controlnet import ControlLora
+from comfy.controlnet import ControlBase, ControlLora
 from comfy.model_management import get_torch_device
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
@@ -26,7 +26,7 @@ from .control_lora import ControlLoraCall, ControlLoraRegion
 _WORKING_BYTES_PER_LATENT_BYTE = 1300
 
 
-def compile_controlnet(control: Any, node: NodeState) -> Any:
+def compile_controlnet(control: ControlBase, node: NodeState) -> ControlBase:
     clone, module = _without_entry(control.copy()), getattr(control, "control_model", None)
     if type(control) is ControlLora:
         region = ControlLoraRegion.of(clone)
@@ -48,7 +48,7 @@ class _ControlEntry:
         self.node, self._lora = node, lora
         self._encoded_hints = WeakIdKeyDictionary()
 
-    def attach(self, control: Any) -> Any:
+    def attach(self, control: ControlBase) -> ControlBase:
         methods: dict[str, Callable[..., object]] = {"copy_to": self._copy_to, "__reduce_ex__": self._reduce}
         methods |= {"get_control": self._get_control, "__deepcopy__": self._deep_copy}
         if self._lora is not None:
@@ -59,37 +59,37 @@ class _ControlEntry:
         state.update({name: MethodType(each, control) for name, each in methods.items()})
         return control
 
-    def _copy_to(self, control: Any, target: Any) -> None:
+    def _copy_to(self, control: ControlBase, target: ControlBase) -> None:
         """The host calls it for each copy, and so do the packs that convert a ControlNet to a class of their own."""
         _usual(control, "copy_to")(target)
         if self._lora is None or type(target) is ControlLora:
             self.attach(target)
 
-    def _reduce(self, control: Any, protocol: int) -> object:
+    def _reduce(self, control: ControlBase, protocol: int) -> object:
         """Else `copy.copy` would leave our methods bound to the original."""
         clone = object.__new__(type(control))
         vars(clone).update(vars(control))
         return partial(self.attach, clone), ()
 
-    def _deep_copy(self, control: Any, memo: dict[int, object]) -> object:
+    def _deep_copy(self, control: ControlBase, memo: dict[int, object]) -> object:
         return self.attach(copy.deepcopy(_without_entry(copy.copy(control)), memo))
 
-    def _pre_run(self, control: Any, unet: Any, *args: object, **kwargs: object) -> None:
+    def _pre_run(self, control: ControlBase, unet: Any, *args: object, **kwargs: object) -> None:
         """The host builds a Control-LoRA's model anew for each run."""
         assert self._lora is not None
         _usual(control, "pre_run")(unet, *args, **kwargs)
         with self.node.error_boundary():
             control.quickstep_model = self._lora.begin(control.control_model, control.control_weights, unet)
 
-    def _cleanup(self, control: Any) -> None:
+    def _cleanup(self, control: ControlBase) -> None:
         vars(control).pop("quickstep_model", None)
         _usual(control, "cleanup")()
 
-    def _get_control(self, control: Any, *args: object, **kwargs: object) -> object:
+    def _get_control(self, control: ControlBase, *args: object, **kwargs: object) -> object:
         with Interceptor(control.control_model, CALL, partial(self._run, control)):
             return _usual(control, "get_control")(*args, **kwargs)
 
-    def _run(self, control: Any, /, *args: object, **kwargs: Any) -> object:
+    def _run(self, control: ControlBase, /, *args: object, **kwargs: Any) -> object:
         call = None
         if kwargs.get("hint", control.cond_hint) is control.cond_hint:  # Otherwise an earlier link shares the model.
             with self.node.error_boundary():
@@ -97,7 +97,7 @@ class _ControlEntry:
                 call = self._describe(control, args, kwargs)
         return control.control_model(*args, **kwargs) if call is None else make_call(call, self.node)
 
-    def _describe(self, control: Any, args: tuple[object, ...], given: Keywords) -> ControlNetCall:
+    def _describe(self, control: ControlBase, args: tuple[object, ...], given: Keywords) -> ControlNetCall:
         module = control.control_model
         if args or not all(type(given.get(name)) is Tensor for name in ("x", "hint", "context")):
             raise Unsupported("the ControlNet is called in a way that only its own code knows")
@@ -122,13 +122,13 @@ class _ControlEntry:
         return ControlLoraCall(module=outline, patcher=patcher, model=control.quickstep_model, **fields)
 
 
-def _usual(control: Any, name: str) -> Callable[..., object]:
+def _usual(control: ControlBase, name: str) -> Callable[..., object]:
     """The method that ours has taken the place of."""
     method: Callable[..., object] = control.quickstep_replaced[name] or partial(getattr(type(control), name), control)
     return method
 
 
-def _without_entry(control: Any) -> Any:
+def _without_entry(control: ControlBase) -> ControlBase:
     state = vars(control)
     for name, method in state.pop("quickstep_replaced", {}).items():
         state.pop(name) if method is None else state.update({name: method})
@@ -144,7 +144,7 @@ def plain_conditioning(conditioning: Any) -> Any:
     """
     copies: dict[int, Any] = {}
 
-    def plain(control: Any) -> Any:
+    def plain(control: ControlBase) -> ControlBase:
         if not any(compiled_links(control)):
             return control
         if id(control) not in copies:

@@ -2,12 +2,12 @@
 
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
 
+from comfy.sd import CLIP
 from torch import nn
 
+from ....runtime.call import AnyCall
 from ....runtime.run import NodeState
-from ....runtime.runner import AnyCall
 from ....utils.scoped import Interceptor
 from ...entry import Entry, with_entry, without_entry
 from ...host import make_call
@@ -16,7 +16,7 @@ from .clip import ClipCall, is_clip
 from .language_model import STACKS, LanguageModelCall, why_never_fast
 
 
-def compile_clip(clip: Any, node: NodeState) -> Any:
+def compile_clip(clip: CLIP, node: NodeState) -> CLIP:
     clone = without_entry(clip.clone())
     stacks = list(_stacks(clone.cond_stage_model).values())
     reasons = [None if is_clip(stack) else why_never_fast(stack) for stack in stacks]
@@ -40,11 +40,11 @@ class _ClipEntry(Entry):
     methods = ("encode",)
     why_unreached = "another node runs the text encoder in its own way"
 
-    def interceptors(self, owner: Any, method: str) -> list[AbstractContextManager[object]]:
+    def interceptors(self, owner: CLIP, method: str) -> list[AbstractContextManager[object]]:
         stacks = _stacks(owner.cond_stage_model).items()
         return [Interceptor(stack, "forward", partial(self._run, owner, path, stack)) for path, stack in stacks]
 
-    def _run(self, clip: Any, path: str, stack: nn.Module, /, *args: object, **kwargs: object) -> object:
+    def _run(self, clip: CLIP, path: str, stack: nn.Module, /, *args: object, **kwargs: object) -> object:
         call: AnyCall | None = None
         with self.node.error_boundary():
             if is_clip(stack):

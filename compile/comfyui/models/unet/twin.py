@@ -157,7 +157,7 @@ class UNetTwin:
         usual_pixels = batch * math.ceil(height / 2**halvings) * math.ceil(width / 2**halvings)
         return image.numel() > usual_pixels * image.shape[1]
 
-    def _rewrite_residual(self, host: Any) -> None:
+    def _rewrite_residual(self, host: openaimodel.ResBlock) -> None:
         if host.updown or host.use_scale_shift_norm or host.skip_t_emb or host.exchange_temb_dims:
             return
         if not has_only(self._kit, host, *_RESIDUAL_LAYERS):
@@ -168,7 +168,7 @@ class UNetTwin:
         index = self._timesteps.add(host.emb_layers[1])
         take_over(self._kit, host, lambda x, emb: block.compiled(x, self._timesteps(emb, index)))
 
-    def _rewrite_transformer(self, host: Any) -> None:
+    def _rewrite_transformer(self, host: attention.SpatialTransformer) -> None:
         if not has_only(self._kit, host, "norm", "proj_in", "proj_out", "transformer_blocks."):
             return
         bridge = TokenBridge(self._kit, host.norm, host.proj_in, host.proj_out)
@@ -209,7 +209,7 @@ class UNetTwin:
     def _projected(self, context: Tensor, key: int, value: int) -> tuple[Tensor, Tensor]:
         return self._contexts(context, key), self._contexts(context, value)
 
-    def _transformer_block(self, host: Any) -> TransformerBlock:
+    def _transformer_block(self, host: attention.BasicTransformerBlock) -> TransformerBlock:
         precision = host.attn_precision
         if precision not in self._attentions:
             self._attentions[precision] = attention_policy.attention_for(self._kit.ops, precision)
@@ -233,7 +233,7 @@ def _join(image: Tensor, skip: Tensor, _: Options) -> tuple[Tensor, None]:
     return as_image(torch.cat((as_pixels(image), as_pixels(skip)), dim=-1)), None
 
 
-def _is_usual(kit: Toolkit, block: Any) -> bool:
+def _is_usual(kit: Toolkit, block: attention.BasicTransformerBlock) -> bool:
     if type(block) is not attention.BasicTransformerBlock or not has_only(kit, block, *_TRANSFORMER_LAYERS):
         return False
     unusual = block.disable_self_attn or block.switch_temporal_ca_to_sa or not block.is_res or block.attn2 is None

@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 from comfy.ldm.models.autoencoder import AutoencodingEngine
+from comfy.sd import VAE
 from torch import Tensor, nn
 
 from ....config.settings import Settings
 from ....ops.preload import preload
+from ....runtime.call import AnyCall
 from ....runtime.run import NodeState, Run
-from ....runtime.runner import AnyCall
 from ....status.status import Forecast
 from ....utils.outcome import Reason, Unsupported
 from ....utils.scoped import CALL, Interceptor
@@ -28,7 +29,7 @@ from .video import VideoCall, VideoKind, is_usual_call, video_kind
 _HALVES = {"encode": "encoder", "decode": "decoder"}
 
 
-def compile_vae(vae: Any, node: NodeState) -> Any:
+def compile_vae(vae: VAE, node: NodeState) -> VAE:
     vae = plain_vae(vae)
     autoencoder = vae.first_stage_model
     axes = getattr(vae, "latent_dim", None)  # Another pack's wrapper may lack it.
@@ -41,7 +42,7 @@ def compile_vae(vae: Any, node: NodeState) -> Any:
     return with_entry(vae, _VaeEntry(node, kind))
 
 
-def plain_vae(vae: Any) -> Any:
+def plain_vae(vae: VAE) -> VAE:
     """A copy of `vae` with our compilation taken off. It shares the weights."""
     plain = without_entry(copy.copy(vae))
     if hasattr(vae, "patcher"):  # A checkpoint without a VAE gives one that has none.
@@ -73,7 +74,7 @@ class _VaeEntry(Entry):
         super().__init__(node)
         self._kind = kind
 
-    def interceptors(self, owner: Any, method: str) -> list[AbstractContextManager[object]]:
+    def interceptors(self, owner: VAE, method: str) -> list[AbstractContextManager[object]]:
         kind, model, task = self._kind, owner.first_stage_model, next(filter(method.startswith, _HALVES))
         module, name = (model, task) if kind and kind.runs_whole else (getattr(model, _HALVES[task]), CALL)
         interceptor = Interceptor(module, name, partial(self._run, module, owner.patcher, task))

@@ -8,13 +8,13 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from .....backends import Backend, Fused, backend_chain
 from .....config.settings import Settings
 from .....modeling.pieces import Pieces
 from .....modeling.toolkit import Toolkit
+from .....modeling.video import noise_like
 from .....runtime.call import Call, Twin
 from ....protocols import Patcher
 from .h3 import H3
@@ -72,7 +72,7 @@ class VideoCall(Call[VideoTwin, Inputs]):
         video, options = self.inputs
         # Were both sides of the self-check to write into one buffer, they could never differ.
         unbuffered = {name: value for name, value in options.items() if name != _OUTPUT_BUFFER}
-        return replace(self, inputs=(_noise(video, self.kind.check_sizes[self.task][2 - video.ndim :]), unbuffered))
+        return replace(self, inputs=(noise_like(video, self.kind.check_sizes[self.task][2 - video.ndim :]), unbuffered))
 
     def run_twin(self, model: VideoTwin, inputs: Inputs, pieces: Pieces) -> object:
         with model.entered():
@@ -87,9 +87,3 @@ class VideoCall(Call[VideoTwin, Inputs]):
     def _run(self, module: nn.Module, inputs: Inputs) -> Tensor:
         result: Tensor = (getattr(module, self.task) if self.kind.runs_whole else module)(inputs[0], **inputs[1])
         return result
-
-
-def _noise(like: Tensor, size: tuple[int, ...]) -> Tensor:
-    """A crop may be flat grey, which decodes to values so near zero that rounding looks like an error."""
-    noise = torch.randn(1, like.shape[1], *size, generator=torch.Generator().manual_seed(0), device="cpu")
-    return noise.clamp(-1, 1).to(like)

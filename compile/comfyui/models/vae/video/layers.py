@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from .....modeling.copying import copy_module
-from .....modeling.toolkit import NARROWEST_FOR_KERNELS, Toolkit
-from .....modeling.video import BORDER_SOURCES, arranged, joined
+from .....modeling.toolkit import Toolkit
+from .....modeling.video import BORDER_SOURCES, arranged, convolved, joined
 from .....ops.operations import Operations
 from .kind import VideoTwin
 
@@ -43,13 +43,9 @@ def _in_the_hosts_layout(layer: nn.Module, video: Tensor, *args: object, **kwarg
 def _convolve(
     ops: Operations, conv: Any, unpadded: Any, video: Tensor, weight: Tensor, bias: Tensor | None, **options: Any
 ) -> Tensor:
-    """The host's convolution, with its ways around cuDNN's faults. Its addition of the bias is slow in this layout."""
+    """The host's convolution, with its ways around cuDNN's faults."""
     layer, video = (unpadded, joined([video], conv.padding_mode)) if _we_pad(conv, video) else (conv, arranged(video))
-    convolve = partial(type(conv)._conv_forward, layer, video, weight, **options)
-    if bias is None or len(bias) < NARROWEST_FOR_KERNELS:
-        result: Tensor = convolve(bias)
-        return result
-    return ops.bias_residual(convolve(None).movedim(1, -1), bias, in_place=True).movedim(-1, 1)
+    return convolved(ops, partial(type(conv)._conv_forward, layer, video, weight, **options), bias)
 
 
 def _we_pad(conv: Any, video: Tensor) -> bool:
