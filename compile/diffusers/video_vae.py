@@ -66,9 +66,8 @@ def _convolve(ops: Operations, conv: Any, video: Tensor, cache_x: Tensor | None 
     if missing := frames_before - sum(each.shape[2] for each in parts[:-1]):
         parts.insert(0, video.new_zeros(()).expand(*video.shape[:2], missing, *video.shape[3:]))
     padded = joined(parts) if parts[1:] else arranged(video)
-    return convolved(
-        ops, partial(F.conv3d, padded, conv.weight, stride=conv.stride, padding=(0, height, width)), conv.bias
-    )
+    convolve = partial(F.conv3d, padded, conv.weight, stride=conv.stride, padding=(0, height, width))
+    return convolved(ops, convolve, conv.bias)
 
 
 @dataclass(frozen=True, kw_only=True)
