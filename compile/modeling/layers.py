@@ -93,9 +93,9 @@ class Norm(Layer):
 
     @property
     def affine(self) -> tuple[Tensor, Tensor, float]:
-        bias = self.bias
+        weight, bias = self.weight, self.bias
         assert bias is not None
-        return self.weight, bias, self.eps
+        return weight, bias, self.eps
 
 
 class GroupNorm(Norm):

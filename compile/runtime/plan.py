@@ -42,7 +42,10 @@ def choose_plan(facts: Facts) -> Plan:
         raise DoesNotFit
     tier = max(each for each in Tier if each <= fits and each not in facts.slower)
     if tier is Tier.PLAIN:
-        raise Unsupported("{} measured slower than plain {} on this card".format(*facts.names))
+        slower = "{} measured slower than plain {} on this card".format(*facts.names)
+        if facts.is_streaming:
+            raise Unsupported(f"the model does not fit in free memory, and {slower}", Cause.MEMORY)
+        raise Unsupported(slower)
     if facts.is_streaming:
         return Plan(tier, notes=(_STREAMED,))
     notes: tuple[Reason, ...] = ()

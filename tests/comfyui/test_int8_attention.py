@@ -115,7 +115,7 @@ def test_the_launch_flag_leaves_a_blocks_graphs_on(monkeypatch):
 def test_the_self_check_allows_for_its_rounding(chooser, monkeypatch):
     fast_path, tolerances = loaded("compile.runtime.fast_path"), set()
     usual = fast_path.compare
-    monkeypatch.setattr(fast_path, "compare", lambda *check: tolerances.add(check[-1].tolerance) or usual(*check))
+    monkeypatch.setattr(fast_path, "compare", lambda *check: tolerances.add(check[-2]) or usual(*check))
     plain = family_setup("Qwen-Image 2.1 without its cache")
     if chooser == "a node":
         choose_int8_attention(plain.model)

@@ -184,9 +184,21 @@ def test_a_streamed_unet_is_judged_apart_from_one_that_fits(our_ms):
         assert error(fast.sample(), plain.sample()) < 3 * TOLERANCE
         assert fast.paths == ({"fused", "host"} if is_slower else {"fused"})
         assert_matches(fast.but(steps=2), plain.but(steps=2), ["host" if is_slower else "fused"], 3 * TOLERANCE)
-        assert ("measured slower than plain ComfyUI" in fast.status.line()) == is_slower
+        line = fast.status.line()
+        assert "does not fit" in line and ("measured slower than plain ComfyUI" in line) == is_slower
     assert_matches(fast.but(steps=1), plain.but(steps=1), ["fused"], 3 * TOLERANCE)
     assert not fast.status.notes
+
+
+def test_the_step_in_which_a_streamed_unet_fills_its_pages_is_not_judged(trials, monkeypatch):
+    plain, memory = Setup.of(load_unet(), size=32, steps=1), loaded("compile.runtime.memory")
+    monkeypatch.setattr(memory, "best_tier", lambda *_: memory.Tier.PLAIN)
+    fast = plain.compiled(cuda_graphs=False)
+    for seed in range(5):
+        fast.but(seed=seed).sample()
+    assert fast.paths == {"fused"} and not trials
+    fast.but(steps=5).sample()
+    assert trials
 
 
 @pytest.mark.usefixtures("judged")

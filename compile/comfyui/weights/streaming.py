@@ -34,6 +34,8 @@ class StreamingBinder(WeightBinder):
         self._pairs, self._device = pairs, device
         self._cast: Cast | None = None
         self._latest_bias: dict[HostLayer, Tensor] = {}
+        self._is_first_call = True
+        """Of a run. That call fills the pages of the layers that do fit."""
 
     def bind(self, call: WeightRequest) -> Binding:
         self.reset()
@@ -46,7 +48,9 @@ class StreamingBinder(WeightBinder):
                 layer.copy_from(*self._fetch(host, layer.dtype))
             else:
                 layer.bind(_OnUse(self._weight, host), _OnUse(self._bias, host) if layer.has_bias else None)
-        return Binding([layer for _, layer in self._pairs], why_no_graph="the weights are loaded on each call")
+        has_loaded, self._is_first_call = self._is_first_call, False
+        layers = [layer for _, layer in self._pairs]
+        return Binding(layers, why_no_graph="the weights are loaded on each call", has_loaded=has_loaded)
 
     def unbind(self) -> None:
         latest, self._cast, self._latest_bias = self._cast, None, {}
@@ -55,6 +59,7 @@ class StreamingBinder(WeightBinder):
 
     def release_weights(self) -> None:
         self.reset()
+        self._is_first_call = True
 
     def reset(self) -> None:
         self.unbind()
