@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from ...utils.nested import Nest, items_of, refilled, set_item, tensors_in
-from ...utils.scoped import attributes
 
 _MARK = "_dynamo_weak_dynamic_indices"
 """What `torch._dynamo.maybe_mark_dynamic` sets."""
@@ -18,10 +17,18 @@ _MARK = "_dynamo_weak_dynamic_indices"
 
 @contextmanager
 def _opened(axes: Iterable[tuple[Tensor, set[int]]]) -> Iterator[None]:
-    with ExitStack() as scope:
-        for tensor, chosen in axes:
-            scope.enter_context(attributes(tensor, **{_MARK: chosen | vars(tensor).get(_MARK, set())}))
+    marked = []
+    for tensor, chosen in axes:
+        marked.append((vars(tensor), vars(tensor).get(_MARK)))
+        vars(tensor)[_MARK] = chosen | (marked[-1][1] or set())
+    try:
         yield
+    finally:
+        for state, before in reversed(marked):
+            if before is None:
+                state.pop(_MARK, None)
+            else:
+                state[_MARK] = before
 
 
 @contextmanager
