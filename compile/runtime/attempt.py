@@ -4,10 +4,12 @@ Once foreign code has run, the call cannot be made again. From then on a piece t
 """
 
 import traceback
+from array import array
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Generic
+from functools import partial
+from typing import Generic, cast
 
 import torch
 from torch import Tensor
@@ -110,12 +112,14 @@ class Attempt(Pieces, Generic[Model, Inputs]):
             return piece.traced(*inputs)
         written, self._backup = tuple(inputs[place] for place in piece.written), None
         try:
-            self._check_once(piece, inputs, written)
+            own = self._built.weights.binder.own_tensor_ids()
+            varying = {place: each for place, each in enumerate(inputs) if id(each) not in own}
+            self._check_once(piece, inputs, tuple(varying.values()), written)
             if written and self._step.is_repeatable:
                 self.progress = Progress.CHANGED_INPUTS
             else:
                 self._backup = InputBackup(written)
-            return self._step.timer.trial.run_traced(piece, inputs, self._run_built)
+            return self._step.timer.trial.run_traced(piece, inputs, partial(self._run_built, varying))
         except Exception as error:
             if self.progress is not Progress.FOREIGN_CODE_RAN:
                 raise
@@ -132,15 +136,16 @@ class Attempt(Pieces, Generic[Model, Inputs]):
         if self._backup is not None:
             self._backup.restore()
 
-    def _check_once(self, piece: TracedPiece, inputs: Sequence[object], written: tuple[object, ...]) -> None:
+    def _check_once(
+        self, piece: TracedPiece, inputs: Sequence[object], activations: tuple[object, ...], written: tuple[object, ...]
+    ) -> None:
         """The piece's own traced graph is its reference, so no foreign code runs for the check."""
         twin, kind, binder = self._built.twin, self._built.kind, self._built.weights.binder
-        if (key := (piece, shapes_in(inputs))) in kind.checked_pieces:
+        if (key := (piece, shapes_in(activations))) in kind.checked_pieces:  # A piece fixes its weights' shapes.
             return
         self._built.host.end_recording()
         self._step.status.spoil_timing()
         binder.preload(self._call)
-        activations = tuple(each for each in inputs if isinstance(each, Tensor) and not binder.holds(each))
         with self._call.without_coarse_rounding(twin.model):
             verdict = compare(
                 lambda: (piece.built(*inputs), written),
@@ -154,11 +159,10 @@ class Attempt(Pieces, Generic[Model, Inputs]):
         if not verdict.is_blind:
             kind.checked_pieces[key] = None
 
-    def _run_built(self, piece: TracedPiece, inputs: Sequence[object]) -> Sequence[object]:
+    def _run_built(self, varying: dict[int, object], piece: TracedPiece, inputs: Sequence[object]) -> Sequence[object]:
+        """`varying` has the inputs that are not the twin's own, by their places."""
         if self._graph_name is None or self.progress is Progress.FOREIGN_CODE_RAN:
             return piece.built(*inputs)
-        holds = self._built.weights.binder.holds
-        varying = {place: each for place, each in enumerate(inputs) if not (isinstance(each, Tensor) and holds(each))}
         if any(isinstance(each, Tensor) and each.device != self._call.device for each in varying.values()):
             return piece.built(*inputs)  # A graph would freeze a value that is read on the CPU.
         if shares_memory(inputs, piece.written):
@@ -168,8 +172,8 @@ class Attempt(Pieces, Generic[Model, Inputs]):
             whole = [given.get(place, each) for place, each in enumerate(inputs)]
             return piece.built(*whole), [whole[place] for place in piece.written]
 
-        weights = (each for place, each in enumerate(inputs) if isinstance(each, Tensor) and place not in varying)
-        name = (self._graph_name, piece, *map(Tensor.data_ptr, weights))
+        addresses = [each.data_ptr() for place, each in enumerate(cast(list[Tensor], inputs)) if place not in varying]
+        name = (self._graph_name, piece, array("Q", addresses).tobytes())  # Bytes are hashed only once.
         (outputs, _), _ = self._built.kind.graphs.run(name, launch, varying, self._step, in_place=True)
         return outputs
 

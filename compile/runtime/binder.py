@@ -1,7 +1,7 @@
 """Points a twin at the host's weights for the length of one call."""
 
 import math
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Container, Hashable, Iterable
 from dataclasses import dataclass
 from itertools import chain
 from operator import is_
@@ -74,9 +74,9 @@ class WeightBinder:
         """The memory left once all weights are present."""
         return math.inf
 
-    def holds(self, tensor: Tensor) -> bool:
-        """Whether an input of a traced graph belongs to the twin, so that a CUDA graph can read it where it lies."""
-        return False
+    def own_tensor_ids(self) -> Container[int]:
+        """Of the inputs of a traced graph that belong to the twin. A CUDA graph can read those where they lie."""
+        return ()
 
 
 class WeightFingerprint:

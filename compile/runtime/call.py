@@ -4,8 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, Generic, TypeVar
 
+import torch
 from torch import nn
 
 from ..backends import Backend, backend_chain
@@ -13,6 +15,7 @@ from ..config.settings import Settings
 from ..modeling.layers import Layer
 from ..modeling.pieces import Pieces
 from ..modeling.toolkit import Toolkit
+from ..utils.nested import shapes_in
 from .binder import WeightBinder, WeightRequest
 from .guards import Setting
 
@@ -52,6 +55,10 @@ class Call(WeightRequest, ABC, Generic[Model, Inputs]):
     """Where the region lies in the model, if it is not all of the model."""
     least_magnitude: float = 0.0
     """The self-check judges a result whose values are smaller as if they were this large."""
+
+    @cached_property
+    def size(self) -> tuple[torch.Size, ...]:
+        return shapes_in(self.inputs)
 
     @abstractmethod
     def build_twin(self, kit: Toolkit) -> Twin[Model]:

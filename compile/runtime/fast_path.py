@@ -9,7 +9,7 @@ from typing import Generic
 from ..backends import Backend
 from ..modeling.pieces import Pieces
 from ..modeling.toolkit import Toolkit
-from ..utils.nested import fresh_containers, shapes_in, tensors_in
+from ..utils.nested import fresh_containers, tensors_in
 from ..utils.outcome import TORCH, BackendError, NotWhole, Route, Unchecked
 from .attempt import Attempt, Built, WholeAttempt
 from .call import Call, Inputs, Model
@@ -65,12 +65,12 @@ class FastPath(Generic[Model, Inputs]):
 
     def run(self, call: Call[Model, Inputs], step: Step) -> Outcome:
         """Plans the call, makes the self-check if one is due, and runs the twin. Call `finish` or `undo` next."""
-        self._attempt, size = None, shapes_in(call.inputs)
+        self._attempt = None
         task = call.check_key(self.twin.model)
         step.enter(self.backend)
         if not call.is_a_block:  # A whole model keeps buffers and graphs.
             self._host.end_recording()
-        plan = self._plan(call, size, step)
+        plan = self._plan(call, step)
         key = (self.backend.route, plan.derived, task)
         if key not in self.kind.checked:
             try:
@@ -91,7 +91,7 @@ class FastPath(Generic[Model, Inputs]):
         if is_whole and self.kind.checked.get(key) is False:  # The foreign code is gone, so the next call is checked.
             del self.kind.checked[key]
         route = TORCH if attempt.has_failed else route
-        return Outcome(result, route, size, plan, is_whole, attempt.has_called_foreign_code, attempt.has_added_work)
+        return Outcome(result, route, plan, is_whole, attempt.has_called_foreign_code, attempt.has_added_work)
 
     def finish(self) -> Exception | None:
         """After `run` has returned. Gives the failure of a piece, if the call has got over one."""
@@ -108,7 +108,7 @@ class FastPath(Generic[Model, Inputs]):
 
     def ran_short(self, call: Call[Model, Inputs], by_our_estimate: bool) -> None:
         """Choose the tier anew, and let the weights come back, for us or for the host."""
-        self._budget.ran_short(call.working_bytes, shapes_in(call.inputs), by_our_estimate)
+        self._budget.ran_short(call.working_bytes, call.size, by_our_estimate)
         self.weights.binder.prioritize()
 
     def start_streaming(self) -> None:
@@ -133,9 +133,9 @@ class FastPath(Generic[Model, Inputs]):
         self.kind.graphs.clear()
         self._graph_bytes = 0
 
-    def _plan(self, call: Call[Model, Inputs], size: Hashable, step: Step) -> Plan:
+    def _plan(self, call: Call[Model, Inputs], step: Step) -> Plan:
         binder, is_streaming = self.weights.binder, self.weights.is_streaming
-        fits = self._budget.tier(call.working_bytes, size, lambda: binder.spare_bytes(call) + self.held_bytes)
+        fits = self._budget.tier(call.working_bytes, call.size, lambda: binder.spare_bytes(call) + self.held_bytes)
         plan = choose_plan(
             Facts(
                 fits=fits,
@@ -245,7 +245,7 @@ class FastPath(Generic[Model, Inputs]):
     ) -> object:
         """One call of the twin, without our graph of the whole model. `own_graphs` lets the back end record one."""
         forward = partial(call.run_twin, self.twin.model, pieces=pieces)
-        with self._preparing((key, shapes_in(inputs), type(pieces) is WholeAttempt), step):
+        with self._preparing((key, call.size, type(pieces) is WholeAttempt), step):
             if call.is_a_block:
                 return forward(inputs)
             if call.patch_names():

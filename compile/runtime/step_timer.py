@@ -27,7 +27,6 @@ class Outcome(NamedTuple):
 
     result: object
     route: Route
-    size: Hashable
     plan: Plan
     is_whole: bool
     """Whether the call was one piece."""
@@ -80,7 +79,7 @@ class StepTimer:
             self.trial.start_region()
 
     def end_region(self, call: AnyCall, outcome: Outcome, kind: Hashable, guards: ModuleGuards) -> None:
-        self._size = self._size or (outcome.size, *call.patch_names(), outcome.is_whole)
+        self._size = self._size or (call.size, *call.patch_names(), outcome.is_whole)
         self._regions += 1
         if call.is_a_block:
             self._has_met_foreign_code |= outcome.has_called_foreign_code or not call.can_be_timed(outcome.is_whole)
@@ -94,7 +93,7 @@ class StepTimer:
             self._speedup.count_graph_call(was_replayed=outcome.route.graph)
         has_yet_to_capture = is_one_graph and self._speedup.has_yet_to_capture
         self._tier = None if has_yet_to_capture else max(outcome.plan.tier, self._tier or Tier.KERNELS)
-        self.trial.end_region(call, RegionKind(kind, outcome.size, outcome.is_whole), guards)
+        self.trial.end_region(call, RegionKind(kind, call.size, outcome.is_whole), guards)
 
     def finish(self, is_all_fast: bool) -> None:
         status, trial, self.trial = self._node.status, self.trial, NO_TRIAL

@@ -35,6 +35,8 @@ _RUN_AS_WRITTEN = ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAc
 _CANNOT_BE_WHOLE = (exc.Unsupported, exc.UserError, exc.UncapturedHigherOrderOpError, exc.FailOnRecompileLimitHit)
 _MOST_BUILDS_OF_A_FUNCTION = 4096
 """The host's functions are shared by all models and settings."""
+_NO_PROFILER_MARKS = {"record_runtime_overhead": False} if hasattr(config, "record_runtime_overhead") else {}
+"""The marks cost two Python calls in every call of a graph."""
 
 
 @dataclass
@@ -83,6 +85,7 @@ class _FrameCallback:
             "recompile_limit": MOST_SHAPES if is_whole else _MOST_BUILDS_OF_A_FUNCTION,
             "accumulated_recompile_limit": _MOST_BUILDS_OF_A_FUNCTION,
             "suppress_errors": False,
+            **_NO_PROFILER_MARKS,
             **settings,
         }
 

@@ -1,6 +1,6 @@
 """Borrows one block's weights from ComfyUI, which may page them in for this call alone."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -36,6 +36,10 @@ class BlockBinder(WeightBinder):
         self._pages: Pages | None = None
         self._copies = Copies()
         self._steady: dict[int, Tensor] = {}
+        tables = (each for _, copy in pairs for each in (vars(copy), copy._parameters))
+        values = (getattr(value, "handle", value) for table in tables for value in table.values())
+        self._constants = {id(value): value for value in values if isinstance(value, Tensor)}
+        """The twin's tensors that are not borrowed, such as ConvRot's matrix."""
         self._held: dict[int, Tensor] = {}
         self._addresses: list[int] = []
         self._address_epoch = 0
@@ -55,12 +59,10 @@ class BlockBinder(WeightBinder):
         has_loaded = self._is_kept and not is_current
         return Binding(address_epoch=self._address_epoch, why_no_graph=why_no_graph, has_loaded=has_loaded)
 
-    def holds(self, tensor: Tensor) -> bool:
+    def own_tensor_ids(self) -> Container[int]:
         if not self._held:
-            tables = (each for _, copy in self._pairs for each in (vars(copy), copy._parameters, copy._buffers))
-            values = [getattr(value, "handle", value) for table in tables for value in table.values()]
-            self._held = {id(value): value for value in values if isinstance(value, Tensor)}
-        return id(tensor) in self._held
+            self._held = self._constants | {id(table[name]): table[name] for table, name, _ in self._lent}
+        return self._held
 
     def is_current(self) -> bool:
         if is_current := self._fingerprint.has_the_same_tensors():

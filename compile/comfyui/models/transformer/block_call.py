@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields
-from functools import cached_property, partial
+from functools import partial
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ from ....utils.outcome import StaleTwin, Unsupported
 from ...attention import ATTENTION_OVERRIDE, INT8_ATTENTION, why_attention_cannot_replay
 from ...protocols import Options, Patcher
 from ...weights.formats import Weight
-from ...weights.gguf import without_gguf_types
+from ...weights.gguf import is_gguf_tensor, without_gguf_types
 from . import int8_attention
 from .replaced_forward import ReplacedForwardRules
 from .tracing import BlockRules, CodeInCall, code_in_call
@@ -52,6 +52,9 @@ class BlockCall(Call[BlockTwin, BlockInputs]):
     as_given: tuple[tuple[object, ...], dict[str, object]]
     replacement: FunctionType | None
     """Another pack's `forward` for the block, which is traced."""
+    leaves: list[object]
+    """Of the arguments."""
+    code: CodeInCall
 
     @classmethod
     def describe(
@@ -69,12 +72,17 @@ class BlockCall(Call[BlockTwin, BlockInputs]):
         at = names.index(OPTIONS) if OPTIONS in names and len(args) <= len(names) else len(args)
         named = {**dict(zip(names[at:], args[at:], strict=False)), **kwargs}
         options = {OPTIONS: given} if isinstance(given := named.get(OPTIONS), dict) else {}
-        inputs = without_gguf_types((args[:at], {name: each for name, each in named.items() if name not in options}))
+        inputs = args[:at], {name: each for name, each in named.items() if name not in options}
+        if any(map(is_gguf_tensor, leaves := leaves_of(inputs))):
+            leaves = leaves_of(inputs := without_gguf_types(inputs))
+        functions = [leaf for leaf in leaves if isinstance(leaf, _FUNCTIONS)]
         return cls(
             module=block,
             dtype=dtype,
             device=device,
-            inputs=BlockInputs(inputs[0], inputs[1], cells_in(inputs)),
+            inputs=BlockInputs(*inputs, cells_in(functions)),
+            leaves=leaves,
+            code=code_in_call(functions, options.get(OPTIONS, {})),
             patcher=patcher,
             place=place,
             options=options,
@@ -92,27 +100,27 @@ class BlockCall(Call[BlockTwin, BlockInputs]):
     def check_key(self, model: BlockTwin) -> Hashable:
         if model.has_unknown_keywords:
             raise StaleTwin("a layer is given keywords that only ComfyUI's own layer knows")
-        for leaf in self._leaves:
+        for leaf in self.leaves:
             if not isinstance(leaf, (Tensor, *_FUNCTIONS, *PLAIN_TYPES)):  # It could hold state, which a check repeats.
                 raise Unsupported(f"a block is given a {type(leaf).__name__}, which cannot be compiled")
-        shapes = ((leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf is None for leaf in self._leaves)
+        shapes = ((leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf is None for leaf in self.leaves)
         return (
             *shapes,
             *self.inputs.kwargs,
-            self._code,
+            self.code,
             model.tracing.key,
             self.replacement and self.replacement.__code__,
         )
 
     def tolerance(self) -> float:
-        is_in_use = self._code.attention == INT8_ATTENTION or int8_attention.is_named_in(self.module)
+        is_in_use = self.code.attention == INT8_ATTENTION or int8_attention.is_named_in(self.module)
         return int8_attention.TOLERANCE if is_in_use else 0.0
 
     def run_twin(self, model: BlockTwin, inputs: BlockInputs, pieces: Pieces) -> object:
         if self.replacement is None:
-            rules = BlockRules(model.tracing, self._code)
+            rules = BlockRules(model.tracing, self.code)
         else:
-            rules = ReplacedForwardRules(model.tracing, self._code, self.replacement.__code__)
+            rules = ReplacedForwardRules(model.tracing, self.code, self.replacement.__code__)
         model.block.replacement = self.replacement
         return model.block.compiled(
             BlockArguments(inputs.args, inputs.kwargs, self.options, inputs.cells, rules, pieces)
@@ -127,13 +135,13 @@ class BlockCall(Call[BlockTwin, BlockInputs]):
         return self.module(*args, **kwargs)
 
     def variant(self) -> Sequence[str]:
-        return (*self._code.option_names, self._code.attention or "")
+        return (*self.code.option_names, self.code.attention or "")
 
     def can_be_timed(self, is_whole: bool) -> bool:
         """An attention of the host's own, such as its Sage, runs between pieces too, and is no foreign code."""
-        attention = self._code.attention
-        others = set(self._code.option_names) - {ATTENTION_OVERRIDE if attention else None}
-        return not (others or self._code.external or self.replacement) and (is_whole or attention is not None)
+        attention = self.code.attention
+        others = set(self.code.option_names) - {ATTENTION_OVERRIDE if attention else None}
+        return not (others or self.code.external or self.replacement) and (is_whole or attention is not None)
 
     def layers_for_check(self, model: BlockTwin) -> "BlockCall":
         return _LayersCall(
@@ -151,15 +159,6 @@ class BlockCall(Call[BlockTwin, BlockInputs]):
 
     def without_coarse_rounding(self, model: BlockTwin) -> AbstractContextManager[None]:
         return model.without_coarse_rounding()
-
-    @cached_property
-    def _leaves(self) -> list[object]:
-        return leaves_of(self.inputs[:2])
-
-    @cached_property
-    def _code(self) -> CodeInCall:
-        functions = [leaf for leaf in self._leaves if isinstance(leaf, _FUNCTIONS)]
-        return code_in_call(functions, self.options.get(OPTIONS, {}))
 
 
 @dataclass(frozen=True, kw_only=True)
