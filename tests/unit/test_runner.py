@@ -2,7 +2,7 @@
 
 import copy
 import threading
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import cpu_graphs
 import pytest
@@ -99,7 +99,7 @@ class WholeCall(Call):
         return ["patch"] * (self.patch is not None)
 
     def sample_for_check(self):
-        return self if self.patch is None else WholeCall(**{**vars(self), "patch": None})
+        return self if self.patch is None else replace(self, patch=None)
 
     def run_twin(self, model, inputs, pieces):
         if self.patch is not None:
