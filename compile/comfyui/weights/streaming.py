@@ -35,7 +35,7 @@ class StreamingBinder(WeightBinder):
         self._cast: Cast | None = None
         self._latest_bias: dict[HostLayer, Tensor] = {}
         self._is_first_call = True
-        """Of a run. That call fills the pages of the layers that do fit."""
+        """Whether the next call is the first of a run. The first call fills the pages of the layers that do fit."""
 
     def bind(self, call: WeightRequest) -> Binding:
         self.reset()

@@ -28,4 +28,4 @@ class Shapes:
     rms_norms: set[int] = field(default_factory=set)
     """The width of each RMSNorm in a video VAE."""
     has_epilogues: bool = False
-    """Whether its convolutions come with a `Epilogue`, as an upscale model's do."""
+    """Whether its convolutions come with an `Epilogue`, as an upscale model's do."""
